@@ -1,0 +1,30 @@
+"""Scaling laws for MLflow: log a ladder of small runs, forecast the large one."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sl_tracker.errors import InputError, SlTrackerError, TooFewPoints
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `import sl_tracker` and `--help` cost nothing.
+_HOMES = {
+    "Fit": "fitting.result",
+    "fit": "fitting.forecast",
+}
+
+__all__ = ["Fit", "InputError", "SlTrackerError", "TooFewPoints", "fit"]
+
+if TYPE_CHECKING:
+    from sl_tracker.fitting.forecast import fit
+    from sl_tracker.fitting.result import Fit
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sl_tracker' has no attribute {name!r}")
+    return getattr(import_module(f"sl_tracker.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,23 @@
+"""Results as the plain values that strict JSON can hold."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+def to_plain(value: Any) -> Any:
+    """Dataclasses and tables become dicts and lists; NaN and infinity become None."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, str | int) or value is None:
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if hasattr(value, "columns"):
+        return to_plain(value.to_dict("records"))
+    return to_plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,1 @@
+"""Real MLflow stores and servers for tests."""
