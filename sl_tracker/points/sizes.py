@@ -1,0 +1,64 @@
+"""Sizes as people write them: 7e9, 7B, 1.4T, 1,300,000."""
+
+import math
+import re
+from decimal import Decimal
+from typing import SupportsFloat
+
+from sl_tracker.errors import InputError
+
+_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+_POWERS |= {"thousand": 3, "million": 6, "bn": 9, "billion": 9, "trillion": 12}
+_SIZE = re.compile(r"\+?(\d[\d.,_'’ ]*|\.\d+)(e[+-]?\d{1,3})? ?([a-z]*)")
+_GROUPED = re.compile(r"([1-9]\d{0,2}([.,_'’ ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
+_UNGROUPED = re.compile(r"(\d*)(?:[.,](\d*))?")
+_LONGEST = 64
+
+
+def parse_size(size: str | SupportsFloat) -> float:
+    """A positive, finite number from a number or from text such as "124M"."""
+    try:
+        value = parse_number(size) if isinstance(size, str) else float(size)
+    except (TypeError, OverflowError):
+        value = math.nan
+    if isinstance(size, bool) or not 0 < value < math.inf:
+        raise InputError(f"a size must be a positive, finite number such as 7e9 or 7B, not {size!r}")
+    return value
+
+
+def parse_number(text: str, decimal: str = "") -> float:
+    """Any number, with optional digit groups and suffix.
+
+    `decimal` is the decimal mark where the surroundings show it. Without it "1,300" is refused.
+    """
+    cleaned = " ".join(text.lower().replace("−", "-").split())
+    sign, cleaned = ("-", cleaned[1:]) if cleaned.startswith("-") else ("", cleaned)
+    match = _SIZE.fullmatch(cleaned) if len(cleaned) <= _LONGEST else None
+    digits = _plain_digits(match[1].strip(), decimal, text) if match else None
+    if match is None or digits is None or match[3] not in _POWERS:
+        raise InputError(f"{text[:_LONGEST]!r} is not a number; write it like 7e9, 7B, 1.4T or 1,300,000")
+    # Decimal keeps "1.1B" exactly equal to 1.1e9.
+    return float(Decimal(sign + digits + (match[2] or "")).scaleb(_POWERS[match[3]]))
+
+
+def _plain_digits(digits: str, decimal: str, text: str) -> str | None:
+    grouped, ungrouped = _GROUPED.fullmatch(digits), _UNGROUPED.fullmatch(digits)
+    if grouped and ungrouped:
+        mark = grouped[2]
+        if mark == "," and not decimal:
+            whole, fraction = digits.replace(",", ""), digits.replace(",", ".")
+            raise InputError(f"{text!r} could mean {whole} or {fraction}; write the one you mean")
+        if mark == (decimal or "."):
+            grouped = None
+    if grouped:
+        return f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}"
+    return f"{ungrouped[1] or 0}.{ungrouped[2] or 0}" if ungrouped else None
+
+
+def format_size(value: float) -> str:
+    """Three significant digits, such as "124M" or "1.4T"; parse_size reads the result back."""
+    rounded = float(f"{value:.3g}")
+    for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if unit <= abs(rounded) < 1e15:
+            return f"{rounded / unit:.3g}{suffix}"
+    return f"{rounded:.3g}".replace("e+", "e")
