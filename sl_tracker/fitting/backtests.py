@@ -1,0 +1,61 @@
+"""Hides the largest runs, fits the rest, and measures the miss."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.fitting.reach import REACHES, reach
+from sl_tracker.fitting.sample import Sample
+from sl_tracker.laws.forms import Array, Law
+
+HIDDEN_SIZE = "largest size hidden"
+COLUMNS = ("test", "fitted", "hidden", *REACHES, "error", "bias", "baseline_error")
+# A backtest that misses by more does not support a forecast at its reach.
+TOLERATED_ERROR = 0.05
+
+# Fits the first sample and gives the loss of the second.
+Forecaster = Callable[[Sample, Sample], Array]
+
+
+def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster) -> pd.DataFrame:
+    rows = []
+    for name, shown, hidden in _splits(sample):
+        if not shown.any() or (known := sample.where(shown)).lack(law, pinned):
+            continue
+        target = sample.where(hidden)
+        errors = forecaster(known, target) / target.loss - 1
+        baseline = np.abs(_polynomial(known, target) / target.loss - 1).mean()
+        reaches = [
+            values.max() for values in reach(known, target.params, target.tokens, target.flops).values()
+        ]
+        rows.append((name, len(known), len(target), *reaches, np.abs(errors).mean(), errors.mean(), baseline))
+    return pd.DataFrame(rows, columns=list(COLUMNS))
+
+
+def supported_reach(backtests: pd.DataFrame) -> dict[str, float]:
+    """The furthest reach in N, D and C at which a backtest held."""
+    held = backtests["error"].to_numpy(float) <= TOLERATED_ERROR
+    return {name: float(backtests[name].to_numpy(float)[held].max(initial=1.0)) for name in REACHES}
+
+
+def _splits(sample: Sample) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    largest = sample.size == sample.size.max()
+    yield HIDDEN_SIZE, ~largest, largest
+    longest = sample.tokens > sample.tokens.max() / 1.5
+    yield "longest runs hidden", ~longest, longest
+    top = sample.flops.max()
+    for factor in (3, 10, 100):
+        yield f"compute {factor}× beyond", sample.flops <= top / (3 * factor), sample.flops > top / 3
+
+
+def _polynomial(known: Sample, target: Sample) -> Array:
+    """The baseline: log loss as a quadratic in log N and log D, or a plane where points are few."""
+    centre = np.log([known.params, known.tokens]).mean(axis=1, keepdims=True)
+
+    def design(sample: Sample) -> Array:
+        x, y = np.log([sample.params, sample.tokens]) - centre
+        return np.stack([x**0, x, y, x * x, x * y, y * y][: 6 if len(known) > 8 else 3], axis=1)
+
+    weights = np.linalg.lstsq(design(known), np.log(known.loss), rcond=1e-6)[0]
+    return np.asarray(np.exp(np.minimum(design(target) @ weights, 700)))

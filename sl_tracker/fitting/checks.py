@@ -1,0 +1,5 @@
+from sl_tracker.fitting.diagnostics import Diagnostic
+
+
+def diagnose(fit: object) -> list[Diagnostic]:
+    return []

@@ -1,0 +1,15 @@
+"""What may be wrong with a fit, in plain words, each with what to do."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    name: str
+    # A fit with a serious diagnostic should not be planned on.
+    serious: bool
+    finding: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.advice}"

@@ -1,0 +1,141 @@
+"""The built-in laws in the coordinates that the solver works in.
+
+With x and y the centred logs of the two variables, and the loss in units of its own geometric mean,
+L = E + (exp((a - alpha x) / k) + exp((b - beta y) / k))^k. There k only rounds the corner between two
+power laws, so it hardly trades off against the rest, and pins and ties are all linear.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.sample import Sample
+from sl_tracker.laws.forms import Array, FamilyLaw
+
+NAMES = ("E", "A", "alpha", "B", "beta", "k")
+E, A, ALPHA, B, BETA, K = range(6)
+LOW = np.array([0.0, -30.0, 1e-3, -30.0, 1e-3, 0.1])
+HIGH = np.array([np.inf, 30.0, 2.0, 30.0, 2.0, 3.0])
+_START_EXPONENTS = (0.05, 0.1, 0.2, 0.3, 0.45, 0.65, 1.0)
+_START_FLOORS = (0.0, 0.5, 0.75, 0.9)
+
+
+class Family:
+    """One law of the family, with its pins, on one sample. Its parameters are the coordinates left free."""
+
+    def __init__(self, law: FamilyLaw, sample: Sample, pin: Mapping[str, float]) -> None:
+        self.law = law
+        self.fixed = _with_pins(law, pin)
+        self.one_term = len(law.variables) == 1
+        logs = np.log([sample.variables[law.variables[0]], sample.variables[law.variables[-1]], sample.loss])
+        self.centre = logs.mean(axis=1)
+        self.x, self.y, self.log_loss = logs - self.centre[:, None]
+        self.free = [index for index, name in enumerate(NAMES) if name not in self.fixed]
+        self.low, self.high = LOW[self.free], HIGH[self.free]
+        # Coordinates are `offset + parameters @ basis`.
+        self.offset, self.basis = self._constraints()
+
+    def _constraints(self) -> tuple[Array, Array]:
+        # Each row is a coordinate as a combination of (free parameters..., 1).
+        rows = np.zeros((6, len(self.free) + 1))
+        rows[self.free, range(len(self.free))] = 1
+        one = np.eye(len(self.free) + 1)[-1]
+        for index in (K, E, ALPHA, BETA, A, B):
+            value = self.fixed.get(NAMES[index])
+            if isinstance(value, str):
+                rows[index] = rows[NAMES.index(value)]
+            elif value is None:
+                continue
+            elif index in (K, E):
+                rows[index] = one * value / (np.exp(self.centre[2]) if index == E else 1)
+            elif index in (ALPHA, BETA):
+                rows[index] = value * rows[K]
+            elif value > 0:
+                slope = rows[index + 1] * self.centre[index // 2]
+                rows[index] = np.log(value) * rows[K] - slope - self.centre[2] * one
+        return rows[:, -1], rows[:, :-1].T
+
+    def coordinates(self, parameters: Array) -> Array:
+        return (self.offset + parameters @ self.basis).astype(parameters.dtype)
+
+    def curve(self, parameters: Array) -> tuple[Array, Array]:
+        """The centred log loss at each point (batch, n), and its Jacobian (batch, p, n)."""
+        floor, a, alpha, b, beta, k = self.coordinates(parameters).T[:, :, None]
+        x, y = self.x.astype(parameters.dtype), self.y.astype(parameters.dtype)
+        u, v = a - alpha * x, b - beta * y
+        slopes: dict[int, Array] = {}
+        if self.fixed.get("k") == 1:
+            first = np.exp(u)
+            second = np.zeros_like(u) if self.one_term else np.exp(v)
+            loss = floor + first + second
+            slopes[E] = 1 / loss
+        else:
+            gap = (u - v) / k
+            tail = np.exp(-np.abs(gap))
+            rounding, minor = np.log1p(tail), tail / (1 + tail)
+            reducible = np.exp(np.maximum(u, v) + k * rounding)
+            first = reducible * np.where(gap > 0, 1 - minor, minor)
+            second, loss = reducible - first, floor + reducible
+            slopes[E] = 1 / loss
+            slopes[K] = reducible * (rounding + np.abs(gap) * minor) * slopes[E]
+        slopes[A], slopes[B] = first * slopes[E], second * slopes[E]
+        slopes[ALPHA], slopes[BETA] = slopes[A] * -x, slopes[B] * -y
+        jacobian = np.stack([slopes[index] for index in self.free], axis=1)
+        for column, index in zip(*np.nonzero(self.basis), strict=True):
+            if index not in self.free:
+                jacobian[:, column] += float(self.basis[column, index]) * slopes[index]
+        return np.log(loss), jacobian
+
+    def starts(self) -> Array:
+        """A grid of floors and exponents, each with the amplitudes that suit it: there the law is linear."""
+        grid = np.meshgrid(_START_FLOORS, _START_EXPONENTS, _START_EXPONENTS[: 1 if self.one_term else None])
+        share, alpha, beta = (axis.ravel() for axis in grid)
+        parameters = np.zeros((len(share), 6))
+        parameters[:, [E, ALPHA, BETA, K]] = np.c_[
+            share * np.exp(self.log_loss.min()), alpha, beta, 0 * beta + 1
+        ]
+        if isinstance(pinned := self.fixed.get("beta"), float) and K in self.free:
+            parameters[:, K] = np.clip(beta / pinned, LOW[K], HIGH[K])
+        start = self.coordinates(parameters[:, self.free])
+        # A few hundred points are plenty to place a start.
+        x, y, log_loss = (values[:: len(self.x) // 256 + 1] for values in (self.x, self.y, self.log_loss))
+        k = start[:, [K]]
+        excess = np.maximum(np.exp(log_loss) - start[:, [E]], 1e-3) ** (1 / k)
+        terms = np.stack([np.exp(-start[:, [ALPHA]] * x / k), np.exp(-start[:, [BETA]] * y / k)], axis=1)
+        terms[:, 1] *= not self.one_term
+        terms /= excess[:, None]
+        amplitudes = (np.linalg.pinv(terms @ terms.transpose(0, 2, 1)) @ terms.sum(axis=2)[:, :, None])[
+            :, :, 0
+        ]
+        amplitudes = np.maximum(amplitudes, 0.02 * np.abs(amplitudes).sum(axis=1, keepdims=True) + 1e-100)
+        start[:, [A, B]] = k * np.log(amplitudes)
+        return np.clip(start[:, self.free], self.low, self.high)
+
+    def coefficients(self, parameters: Array) -> dict[str, Array]:
+        floor, a, alpha, b, beta, k = self.coordinates(parameters).T
+        x, y, unit = self.centre
+        values = {
+            "E": floor * np.exp(unit),
+            "A": np.exp((a + alpha * x + unit) / k),
+            "B": np.exp((b + beta * y + unit) / k),
+            "alpha": alpha / k,
+            "beta": beta / k,
+            "k": k,
+        }
+        pins = {name: np.full_like(k, at) for name, at in self.fixed.items() if not isinstance(at, str)}
+        return {name: (values | pins)[name] for name in self.law.coefficients}
+
+
+def _with_pins(law: FamilyLaw, pin: Mapping[str, float]) -> dict[str, float | str]:
+    fixed = dict(law.fixed)
+    for name, value in pin.items():
+        if value < 0 or (value == 0 and name != "E"):
+            raise InputError(
+                f"{name} cannot be pinned at {value}: E is zero or more, and the rest are positive"
+            )
+        tied = law.fixed.get(name)
+        if isinstance(tied, str) and pin.get(tied, value) != value:
+            raise InputError(f"the {law.name} law has {name} = {tied}, so they cannot be pinned apart")
+        fixed[tied if isinstance(tied, str) else name] = float(value)
+    return fixed

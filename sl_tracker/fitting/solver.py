@@ -1,0 +1,86 @@
+"""Levenberg-Marquardt on a Huber objective, for a whole batch of small problems at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sl_tracker.laws.forms import Array
+
+# Maps parameters (batch, p) to residuals (batch, n) and their Jacobian (batch, p, n).
+Residuals = Callable[[Array], tuple[Array, Array]]
+# Maps parameters (batch, p) and their rows in the batch to a penalty, its gradient and its Hessian.
+Penalty = Callable[[Array, np.ndarray], tuple[Array, Array, Array]]
+# Residuals per block: few enough for a block's arrays to stay in the processor's cache.
+_BLOCK = 32_768
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise sum(weights * huber(residuals)) + penalty within bounds. Infinite `delta` is least squares."""
+
+    residuals: Residuals
+    low: Array
+    high: Array
+    delta: float = np.inf
+    penalty: Penalty | None = None
+
+    def quadratic(self, theta: Array, weights: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
+        """The objective, its gradient and its Gauss-Newton Hessian, in the precision of `weights`."""
+        size, width = theta.shape
+        value, gradient, hessian = np.empty(size), np.empty((size, width)), np.empty((size, width, width))
+        stride = max(1, _BLOCK // weights.shape[1])
+        for first in range(0, size, stride):
+            block = slice(first, first + stride)
+            residual, jacobian = self.residuals(theta[block].astype(weights.dtype))
+            weight = weights[rows[block]]
+            distance = np.abs(residual)
+            inner = np.minimum(distance, self.delta)
+            value[block] = np.einsum("sn,sn->s", weight * inner, distance - inner / 2)
+            if self.delta < np.inf:
+                weight *= self.delta / np.maximum(distance, self.delta)
+            weighted = jacobian * weight[:, None, :]
+            gradient[block] = (weighted @ residual[:, :, None])[:, :, 0]
+            hessian[block] = weighted @ jacobian.transpose(0, 2, 1)
+        if self.penalty is not None:
+            for total, part in zip((value, gradient, hessian), self.penalty(theta, rows), strict=True):
+                total += part
+        return value, gradient, hessian
+
+
+def solve(
+    problem: Problem, start: Array, weights: Array, *, steps: int = 200, tolerance: float = 1e-9
+) -> tuple[Array, Array]:
+    """The minimiser and minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
+    theta = np.clip(start, problem.low, problem.high).astype(float)
+    active = np.arange(len(theta))
+    damping = np.full(len(theta), 1e-4)
+    # A trial step may overflow; its objective is then not lower, and the step is refused.
+    with np.errstate(all="ignore"):
+        value, gradient, hessian = problem.quadratic(theta, weights, active)
+        active = active[np.isfinite(value) & np.isfinite(hessian).all(axis=(1, 2))]
+        for _ in range(steps):
+            if not active.size:
+                break
+            step = _step(problem, theta[active], gradient[active], hessian[active], damping[active])
+            trial = np.clip(theta[active] + step, problem.low, problem.high)
+            new_value, new_gradient, new_hessian = problem.quadratic(trial, weights, active)
+            gain = value[active] - new_value
+            better = (gain > 0) & np.isfinite(new_hessian).all(axis=(1, 2))
+            moved = active[better]
+            theta[moved], value[moved] = trial[better], new_value[better]
+            gradient[moved], hessian[moved] = new_gradient[better], new_hessian[better]
+            damping[active] = np.maximum(damping[active] * np.where(better, 0.2, 8.0), 1e-12)
+            settled = (np.abs(gain) <= tolerance * value[active]) | (damping[active] > 1e6)
+            active = active[~settled]
+    return theta, np.where(np.isfinite(value), value, np.inf)
+
+
+def _step(problem: Problem, theta: Array, gradient: Array, hessian: Array, damping: Array) -> Array:
+    # A parameter that presses on its bound is held there, so that the others move as if it were fixed.
+    free = ~(((theta <= problem.low) & (gradient > 0)) | ((theta >= problem.high) & (gradient < 0)))
+    matrix = hessian * (free[:, :, None] & free[:, None, :])
+    diagonal = np.einsum("sii->si", hessian)
+    scale = diagonal + 1e-6 * diagonal.max(axis=1, keepdims=True) + 1e-100
+    np.einsum("sii->si", matrix)[...] += scale * (damping[:, None] + ~free)
+    return -np.linalg.solve(matrix, (gradient * free)[:, :, None])[:, :, 0]
