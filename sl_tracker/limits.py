@@ -2,10 +2,14 @@
 
 MAX_DRAWS = 20_000
 
-# Any number given to the planner, and the sizes or budgets in one request.
-MAX_PLANNED = 1e40
+# The sizes or budgets in one request to the planner, and the runs that it suggests.
 MAX_CANDIDATES = 100
 MAX_SUGGESTED_RUNS = 100
 # Parameters, tokens or FLOPs asked of a law.
 MAX_SIZE = 1e40
 MAX_FIT_FILE_BYTES = 512 * 2**20
+
+# A table of points. Compressed formats count by their unpacked size.
+MAX_ROWS = 200_000
+MAX_CELLS = 5_000_000
+MAX_TABLE_BYTES = 100 * 10**6
