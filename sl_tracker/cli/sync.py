@@ -1,0 +1,27 @@
+"""sl-tracker sync: upload what is left in the spool."""
+
+import argparse
+import sys
+
+from sl_tracker.cli.output import emit
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--spool",
+        metavar="DIR",
+        help="the spool's folder (default: $SL_TRACKER_SPOOL, else ~/.local/state/sl-tracker/spool)",
+    )
+    parser.add_argument(
+        "--tracking-uri", metavar="URI", help="send everything to this store, not to the trainer's"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from sl_tracker.tracking.sync import sync
+
+    synced = sync(args.spool, tracking_uri=args.tracking_uri)
+    emit(args, vars(synced), str(synced))
+    for problem in synced.problems:
+        print(f"sl-tracker: {problem}", file=sys.stderr)
+    return 1 if synced.problems else 0

@@ -1,0 +1,71 @@
+"""The names of everything kept in MLflow. docs/formats.md describes them."""
+
+import re
+
+SCHEMA_VERSION = 1
+
+# Tags that we write.
+SCHEMA = "sl.schema"
+KIND = "sl.kind"
+# Chosen before the run exists, so that a request whose answer was lost need not make a second run.
+ID = "sl.id"
+TRUNK_ID = "sl.trunk"
+TRUNK_EXPERIMENT = "sl.trunk_experiment"
+PROBLEM = "sl.problem"
+PARENT = "mlflow.parentRunId"
+
+# Values of KIND. Only points feed a law.
+TRUNK = "trunk"
+POINT = "point"
+ANALYSIS = "analysis"
+
+# Tags that users set. On a trunk they apply to its branches.
+LEFT_OUT = "sl.left_out"
+STUDY = "sl.study"
+
+# Facts are params. A param cannot be edited, so a tag of the same name takes its place.
+FACT = "sl."
+CHANGED_FACT = "sl.changed."
+
+# Apart, so that a chart of sl/point/loss against sl/point/params shows no un-annealed trunk.
+TRUNK_METRIC = "sl/trunk/"
+POINT_METRIC = "sl/point/"
+
+# Losses compare only where these facts agree.
+STUDY_FACTS = ("data", "tokenizer", "validation_set")
+NUMERIC_FACTS = (
+    "total_params",
+    "non_embedding_params",
+    "active_params",
+    "unique_tokens",
+    "lr",
+    "batch_tokens",
+    "seed",
+    "peak_flops",
+)
+# The facts that every point carries itself, and that become columns of the points table.
+POINT_FACTS = ("study", "run", "device", *STUDY_FACTS, *NUMERIC_FACTS)
+
+LONGEST_NAME = 200
+LONGEST_VALUE = 5000
+
+_REFUSED = re.compile(r"[^\w.\- /]|(?<!\w)/|/(?!\w)|[ .]\Z|_(?=x[0-9A-F])")
+_ESCAPED = re.compile(r"_x([0-9A-F]{2,5})_")
+
+
+def marks(kind: str) -> dict[str, str]:
+    """The tags that say whose run this is and how to read it."""
+    return {KIND: kind, SCHEMA: str(SCHEMA_VERSION)}
+
+
+def escape(name: str) -> str:
+    """A name that MLflow accepts in a key: "pass@8" becomes "pass_x40_8"."""
+    return _REFUSED.sub(lambda found: f"_x{ord(found[0]):02X}_", name)
+
+
+def unescape(name: str) -> str:
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), name)
+
+
+def key(prefix: str, name: str) -> str:
+    return prefix + (escape(name)[:LONGEST_NAME].rstrip("/") or "_")

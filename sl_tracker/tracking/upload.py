@@ -1,0 +1,99 @@
+"""Sends spool files from where they were left, and removes those that have arrived whole."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+
+from sl_tracker.tracking import spool
+from sl_tracker.tracking.address import public_uri
+from sl_tracker.tracking.destination import Destination
+from sl_tracker.tracking.spool import Bookmark, Header, Record
+
+METRICS_PER_REQUEST = 1000
+# A server that has failed for this long is not about to recover.
+PATIENCE_SECONDS = 5.0
+QUICK_PAUSE_SECONDS = 0.2
+# A file with no end record may belong to a trainer that is alive on another machine.
+KEEP_UNENDED_SECONDS = 7 * 24 * 3600
+# Longer than one request can hang in the process that holds the lock.
+LOCK_SECONDS = 45
+
+
+@dataclass
+class Upload:
+    """Delivers records of one trunk to one store. After a failure, call again."""
+
+    client: MlflowClient
+    on_sent: Callable[[list[Record]], object]
+    _destinations: dict[Header, Destination] = field(default_factory=dict)
+    # Also in memory, because a full disk cannot hold them.
+    _bookmarks: dict[Path, Bookmark] = field(default_factory=dict)
+
+    def send(self, header: Header, records: list[Record]) -> None:
+        self._destinations.setdefault(header, Destination(self.client, header)).send(records)
+        self.on_sent(records)
+
+    def send_file(self, path: Path) -> int:
+        """Gives the number of damaged lines; a file that has any is kept as NAME.damaged."""
+        trunk = spool.trunk_of(path)
+        lock = path.with_name(f"{trunk}.lock")
+        with FileLock(lock, timeout=LOCK_SECONDS):
+            damaged = self._send_rest(path) if path.exists() else 0
+        if not spool.files(path.parent, trunk):
+            lock.unlink(missing_ok=True)
+        return damaged
+
+    def _send_rest(self, path: Path) -> int:
+        mark = self._bookmark(path)
+        if header := spool.read_header(path):
+            for records, damaged, offset in batches(spool.read_records(path, mark.offset)):
+                if records:
+                    self.send(header, records)
+                    mark.ended = records[-1]["kind"] == "end"
+                mark.offset, mark.damaged = offset, mark.damaged + damaged
+                mark.save(path)
+        if mark.ended or time.time() - path.stat().st_mtime > KEEP_UNENDED_SECONDS:
+            # The bookmark first: one that outlived its file would be litter, a lost one is harmless.
+            path.with_suffix(".sent").unlink(missing_ok=True)
+            del self._bookmarks[path]
+            if mark.damaged:
+                path.rename(path.with_suffix(".damaged"))
+            else:
+                path.unlink()
+        return mark.damaged
+
+    def _bookmark(self, path: Path) -> Bookmark:
+        uri = public_uri(self.client.tracking_uri)
+        fresh = Bookmark(uri)
+        known = [self._bookmarks.get(path, fresh), Bookmark.load(path)]
+        self._bookmarks[path] = max((m for m in known if m.tracking_uri == uri), key=lambda m: m.offset)
+        return self._bookmarks[path]
+
+
+def batches(lines: Iterable[tuple[Record | None, int]]) -> Iterator[tuple[list[Record], int, int]]:
+    """Records grouped into requests, each with its count of damaged lines and its last position."""
+    batch: list[Record] = []
+    size = reached = 0
+    for record, position in lines:
+        metrics = len(record["metrics"]) if record and record["kind"] == "metrics" else None
+        if batch and (metrics is None or size + metrics > METRICS_PER_REQUEST):
+            yield batch, 0, reached
+            batch, size = [], 0
+        if record is None:
+            yield [], 1, position
+        elif metrics is None:
+            yield [record], 0, position
+        else:
+            batch.append(record)
+            size, reached = size + max(metrics, 1), position
+    if batch:
+        yield batch, 0, reached
+
+
+def damage_notice(path: Path, lines: int) -> str:
+    kept = path if path.exists() else path.with_suffix(".damaged")
+    return f"the spool file {kept} has damaged lines ({lines}), which were skipped; all its others were sent"
