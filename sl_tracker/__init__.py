@@ -11,13 +11,33 @@ __version__ = "0.1.0"
 _HOMES = {
     "Fit": "fitting.result",
     "fit": "fitting.forecast",
+    "Impossible": "planning.result",
+    "Plan": "planning.result",
+    "compare": "planning.compare",
+    "plan": "planning.plan",
+    "suggest": "planning.suggest",
 }
 
-__all__ = ["Fit", "InputError", "SlTrackerError", "TooFewPoints", "fit"]
+__all__ = [
+    "Fit",
+    "Impossible",
+    "InputError",
+    "Plan",
+    "SlTrackerError",
+    "TooFewPoints",
+    "compare",
+    "fit",
+    "plan",
+    "suggest",
+]
 
 if TYPE_CHECKING:
     from sl_tracker.fitting.forecast import fit
     from sl_tracker.fitting.result import Fit
+    from sl_tracker.planning.compare import compare
+    from sl_tracker.planning.plan import plan
+    from sl_tracker.planning.result import Impossible, Plan
+    from sl_tracker.planning.suggest import suggest
 
 
 def __getattr__(name: str) -> Any:

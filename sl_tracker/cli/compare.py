@@ -1,0 +1,28 @@
+"""`sl-tracker compare`."""
+
+import argparse
+
+from sl_tracker.cli.output import emit
+from sl_tracker.cli.sources import add_source_arguments, load_points, settings_of
+from sl_tracker.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--baseline", metavar="STUDY", help="the study to measure against (default: the first)"
+    )
+    parser.add_argument("--studies", nargs="+", metavar="STUDY", help="those to compare (default: all)")
+    parser.add_argument(
+        "--flops", nargs="+", metavar="C", help="budgets (default: those that the data covers)"
+    )
+    add_source_arguments(parser, laws=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    from sl_tracker.planning.compare import compare
+
+    if args.study:
+        raise InputError("compare takes two or more studies: name them with --studies")
+    choices = {name: getattr(args, name) for name in ("baseline", "studies", "flops")}
+    result = compare(load_points(args), **choices, **settings_of(args))
+    emit(args, vars(result), str(result))

@@ -1,0 +1,108 @@
+"""From FLOPs to GPU-hours, days and money, and back."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import pandas as pd
+
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.result import Fit
+from sl_tracker.laws.forms import Array
+from sl_tracker.planning.amounts import Amount, positive
+from sl_tracker.planning.hardware import ACCELERATORS, find_accelerator
+
+Flops = TypeVar("Flops", float, Array)
+DEFAULTS = {"gpu": "H100", "gpus": 8, "mfu": 0.4, "price": 2.0}
+# No chip worth planning for is slower, so a smaller peak was meant in TFLOP/s.
+_SLOWEST_PEAK = 1e6
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`assumed` names the settings that are defaults, and `logged` those read from the ladder's runs."""
+
+    gpu: str
+    peak: float
+    gpus: float
+    mfu: float
+    price: float
+    assumed: tuple[str, ...] = ()
+    logged: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.mfu > 1:
+            raise InputError(f"mfu is a fraction of the peak, such as 0.4, not {self.mfu:g}")
+        if self.gpus % 1:
+            raise InputError(f"gpus must be a whole number, not {self.gpus:g}")
+
+    @property
+    def flops_per_gpu_hour(self) -> float:
+        return self.peak * self.mfu * 3600
+
+    def gpu_hours(self, flops: Flops) -> Flops:
+        return flops / self.flops_per_gpu_hour
+
+    def days(self, flops: Flops) -> Flops:
+        return self.gpu_hours(flops) / self.gpus / 24
+
+    def dollars(self, flops: Flops) -> Flops:
+        return self.gpu_hours(flops) * self.price
+
+    def __str__(self) -> str:
+        text = f"{self.gpus:,.0f} × {self.gpu} at {self.mfu:.1%} MFU and ${self.price:g} a GPU-hour"
+        origins = {"from the ladder": self.logged, "assumed": self.assumed}
+        remarks = "; ".join(f"{origin}: {', '.join(names)}" for origin, names in origins.items() if names)
+        return f"{text} ({remarks})" if remarks else text
+
+
+def cluster_for(
+    fit: Fit,
+    gpu: Amount | None = None,
+    gpus: Amount | None = None,
+    mfu: Amount | None = None,
+    price: Amount | None = None,
+) -> Cluster:
+    """What was given, else what the ladder logged, else the defaults. `gpu` is a name or a peak in FLOP/s."""
+    choices = {"gpu": gpu, "gpus": gpus, "mfu": mfu, "price": price}
+    given = {name: value for name, value in choices.items() if value is not None}
+    logged = {name: value for name, value in _logged(fit.points).items() if name not in given}
+    values = DEFAULTS | logged | given
+    return Cluster(
+        *_accelerator(values["gpu"]),
+        gpus=positive("gpus", values["gpus"]),
+        mfu=positive("mfu", values["mfu"]),
+        price=positive("price", values["price"]),
+        assumed=tuple(name for name in DEFAULTS if name not in given | logged),
+        logged=tuple(logged),
+    )
+
+
+def _accelerator(gpu: object) -> tuple[str, float]:
+    if known := find_accelerator(str(gpu)):
+        return known.name, known.peak
+    try:
+        peak = positive("gpu", gpu)
+    except InputError:
+        peak = 0
+    if peak < _SLOWEST_PEAK:
+        names = ", ".join(entry.name for entry in ACCELERATORS)
+        raise InputError(f"gpu must be a peak in FLOP/s, such as 989e12, or one of {names}; not {gpu!r}")
+    return f"a {peak / 1e12:.3g} TFLOP/s device", peak
+
+
+def _logged(points: pd.DataFrame) -> dict[str, Amount]:
+    """The MFU of the largest size, which is the most like the planned run, and the device it was read on."""
+    if "mfu" not in points:
+        return {}
+    rows = points.assign(mfu=pd.to_numeric(points["mfu"], errors="coerce"))
+    rows = rows[(rows["mfu"] > 0) & (rows["mfu"] <= 1) & (rows["params"] > 0)]
+    if rows.empty:
+        return {}
+    rows = rows[rows["params"] == rows["params"].max()].sort_values("mfu")
+    middle = rows.iloc[(len(rows) - 1) // 2]
+    logged: dict[str, Amount] = {"mfu": middle["mfu"]}
+    if find_accelerator(str(middle.get("device"))):
+        logged["gpu"] = middle["device"]
+    elif (peak := pd.to_numeric(middle.get("peak_flops", 0), errors="coerce")) >= _SLOWEST_PEAK:
+        logged["gpu"] = peak
+    return logged

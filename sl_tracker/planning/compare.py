@@ -1,0 +1,162 @@
+"""The public `compare`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.forecast import fit as fit_law
+from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.fitting.result import Fit
+from sl_tracker.laws.forms import Array
+from sl_tracker.planning.amounts import Amount, positives
+from sl_tracker.planning.comparable import check_comparable, same_validation_set
+from sl_tracker.planning.comparison import BETTER, CANNOT_TELL, DEPENDS, WORSE, Comparison
+from sl_tracker.planning.frontier import ROWS, Frontier, crossings, joint_interval
+from sl_tracker.points.table import Source, read_points
+from sl_tracker.progress import progress
+
+# Frontiers are tabulated this many decades past the budgets, which bounds the multipliers that can be read.
+_MARGIN, _PER_DECADE = 4, 5
+# Recipes this far apart at every budget are more likely scored on different text.
+_IMPLAUSIBLE = 100
+_CROSSING_COLUMNS = ["study", "flops", "low", "high", "chance", "better_above", "established"]
+
+
+def compare(
+    source: Source | Mapping[str, Fit],
+    *,
+    studies: Sequence[str] | None = None,
+    baseline: str | None = None,
+    flops: Amount | Iterable[Amount] | None = None,
+    columns: Mapping[str, str] | None = None,
+    **settings: Any,
+) -> Comparison:
+    """How much compute each study's recipe saves against `baseline` (by default the first), by budget.
+
+    `source` is a table with two or more studies, fitted with `settings`, or fits by name. The budgets
+    `flops` default to those that all the studies cover, and two beyond.
+    """
+    fits = _fits(source, studies, columns, settings)
+    baseline = next(iter(fits)) if baseline is None else baseline
+    if baseline not in fits:
+        raise InputError(f"the baseline must be one of {', '.join(map(repr, fits))}, not {baseline!r}")
+    notes = check_comparable(fits)
+    budgets = _covered_budgets(fits) if flops is None else np.unique(positives("flops", flops))
+    decades = np.log10(budgets[[0, -1]]) + np.array([-_MARGIN, _MARGIN])
+    grid = np.union1d(budgets, np.logspace(*decades, int(np.ptp(decades) * _PER_DECADE)))
+    random = np.random.default_rng(fits[baseline].settings.seed)
+    frontiers = {name: Frontier.of(fit, grid, ROWS, random) for name, fit in fits.items()}
+
+    tables, found, verdicts = [], [], {}
+    for study in (name for name in fits if name != baseline):
+        pair = {name: fits[name] for name in (study, baseline)}
+        table = _by_budget(pair, frontiers, budgets)
+        _refuse_implausible(pair, table)
+        tables.append(table)
+        found += _crossings(study, baseline, frontiers, table)
+        verdicts[study] = _verdict(table)
+    notes += [f"Warning on {name}: {d}" for name, fit in fits.items() for d in fit.diagnostics if d.serious]
+    table, crossed = pd.concat(tables, ignore_index=True), pd.DataFrame(found, columns=_CROSSING_COLUMNS)
+    return Comparison(baseline, verdicts, table, crossed, fits[baseline].settings.count, tuple(notes))
+
+
+def _fits(
+    source: Source | Mapping[str, Fit],
+    studies: Sequence[str] | None,
+    columns: Mapping[str, str] | None,
+    settings: Mapping[str, Any],
+) -> dict[str, Fit]:
+    if isinstance(source, Mapping):
+        if settings or columns or studies:
+            raise InputError("studies, columns and settings apply to a table; these laws are already fitted")
+        fits = dict(source)
+    else:
+        metric = {"loss": settings["metric"]} if settings.get("metric", "loss") != "loss" else {}
+        points = read_points(source, columns={**(columns or {}), **metric})
+        names = list(dict.fromkeys(studies or sorted(points["study"].unique())))
+        fits = {name: _fit_study(points, name, settings) for name in progress(names, "fitting studies")}
+    if len(fits) < 2:
+        raise InputError(f"compare needs two or more studies, not {list(fits)}; name them in a study column")
+    for name, fit in fits.items():
+        if not isinstance(fit, Fit) or not len(fit.sample):
+            raise InputError(f"{name!r} is not a law fitted to runs, so nothing says how sure its loss is")
+        if not has_optimum(law := fit.surface.law) and law.variables != ("C",):
+            raise InputError(f"the {law.name} law says nothing of compute; use a law in N and D, or in flops")
+    return fits
+
+
+def _fit_study(points: pd.DataFrame, name: str, settings: Mapping[str, Any]) -> Fit:
+    try:
+        return fit_law(points, study=name, **settings)
+    except InputError as error:
+        raise type(error)(f"study {name!r}: {error}") from None
+
+
+def _covered_budgets(fits: Mapping[str, Fit]) -> Array:
+    """A study's cheapest points are far from optimal, so its frontier is known only from above them."""
+    low = max(np.quantile(fit.sample.flops, 0.25) for fit in fits.values())
+    high = min(fit.sample.flops.max() for fit in fits.values())
+    budgets = np.r_[np.geomspace(min(low, high), high, 4), 10 * high, 100 * high]
+    return np.unique([float(f"{budget:.2g}") for budget in budgets])
+
+
+def _by_budget(pair: Mapping[str, Fit], frontiers: Mapping[str, Frontier], budgets: Array) -> pd.DataFrame:
+    study, baseline = pair
+    ours, theirs = frontiers[study], frontiers[baseline]
+    at = np.searchsorted(ours.flops, budgets)
+    table = pd.DataFrame({"study": study, "flops": budgets, "loss": ours.loss[0, at]})
+    table["baseline_loss"] = theirs.loss[0, at]
+    with np.errstate(divide="ignore"):
+        multiplier = budgets / ours.flops_for(theirs.loss[:, at])
+    for name, values in (
+        ("multiplier", multiplier),
+        ("params_ratio", ours.params[:, at] / theirs.params[:, at]),
+    ):
+        table[name], table[f"{name}_low"], table[f"{name}_high"] = joint_interval(values)
+    table["bet"] = False
+    for prefix, (name, fit) in zip(("", "baseline_"), pair.items(), strict=True):
+        params = frontiers[name].params[0, at]
+        tokens = budgets / fit.cost(params)
+        table[f"{prefix}params"], table[f"{prefix}tokens_per_param"] = params, tokens / params
+        covered = (budgets >= fit.sample.flops.min()) & (budgets <= 1.05 * fit.sample.flops.max())
+        table["bet"] |= fit.reach(params, tokens, budgets)["bet"] | ~covered
+    sides = [table["multiplier_low"] > 1, table["multiplier_high"] < 1]
+    return table.assign(verdict=np.select(sides, [BETTER, WORSE], CANNOT_TELL))
+
+
+def _refuse_implausible(pair: Mapping[str, Fit], table: pd.DataFrame) -> None:
+    multipliers = table["multiplier"]
+    if not same_validation_set(pair) and not multipliers.between(1 / _IMPLAUSIBLE, _IMPLAUSIBLE).any():
+        raise InputError(
+            f"{' and '.join(map(repr, pair))} are over {_IMPLAUSIBLE}× apart in compute at every budget, which "
+            "usually means that their losses were measured on different text and do not compare. If they "
+            "share a validation set, name it in a validation_set column"
+        )
+
+
+def _crossings(
+    study: str, baseline: str, frontiers: Mapping[str, Frontier], table: pd.DataFrame
+) -> list[tuple[object, ...]]:
+    """One is established if the verdicts on its two sides are opposite."""
+    grid, budgets = frontiers[study].flops, table["flops"]
+    shown = (grid >= budgets.min()) & (grid <= budgets.max())
+    rows = []
+    for places, rising in crossings(
+        grid[shown], (frontiers[baseline].loss - frontiers[study].loss)[:, shown]
+    ):
+        sides = [table["verdict"][side] for side in (budgets < places[0], budgets > places[0])]
+        before, after = (WORSE, BETTER) if rising else (BETTER, WORSE)
+        established = before in sides[0].to_numpy() and after in sides[1].to_numpy()
+        low, high = np.nanquantile(places, [0.025, 0.975])
+        chance = np.isfinite(places[1:]).mean()
+        rows.append((study, places[0], low, high, chance, study if rising else baseline, established))
+    return rows
+
+
+def _verdict(table: pd.DataFrame) -> str:
+    """From the budgets that are not bets."""
+    told = set(table.loc[~table["bet"], "verdict"]) - {CANNOT_TELL}
+    return DEPENDS if len(told) > 1 else next(iter(told), CANNOT_TELL)

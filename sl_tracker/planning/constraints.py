@@ -1,0 +1,56 @@
+"""Turns a law and a request into the trade-off to solve."""
+
+import numpy as np
+
+from sl_tracker.errors import InputError, TooFewPoints
+from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.fitting.result import Fit
+from sl_tracker.planning.corpus import MIN_REPEATED_POINTS, Corpus, Repetition
+from sl_tracker.planning.measured import repeated_points
+from sl_tracker.planning.request import Request
+from sl_tracker.planning.tradeoff import VAST, Tradeoff
+
+
+def require_two_variables(fit: Fit) -> None:
+    if not isinstance(fit, Fit):
+        raise InputError(
+            f"this takes a law, from sl_tracker.fit or Fit.published, not a {type(fit).__name__}"
+        )
+    if not has_optimum(law := fit.surface.law):
+        raise InputError(
+            f"the {law.name} law has one variable, so it cannot trade model size against tokens; use a law in both"
+        )
+
+
+def tradeoff_for(fit: Fit, request: Request) -> tuple[Tradeoff, Repetition | None]:
+    require_two_variables(fit)
+    corpus, repetition = _corpus(fit, request)
+    max_params = min(request.max_params or VAST, VAST)
+    tradeoff = Tradeoff(
+        fit.surface,
+        served_tokens=request.served_tokens,
+        quality=request.quality,
+        corpus=corpus,
+        max_tokens=min((request.unique_tokens or VAST) * (request.max_epochs or VAST), VAST),
+        max_params=max_params,
+        tokens_per_param=request.tokens_per_param,
+        sizes=request.params and np.array([size for size in request.params if size <= max_params]),
+    )
+    return tradeoff, repetition
+
+
+def _corpus(fit: Fit, request: Request) -> tuple[Corpus | None, Repetition | None]:
+    if request.unique_tokens is None:
+        return None, None
+    repeated = repeated_points(fit)
+    enough = len(repeated) >= MIN_REPEATED_POINTS
+    source = request.repetition or ("fitted" if enough else "published")
+    corpus = Corpus.published(fit.surface, request.unique_tokens, request.quality)
+    if source == "fitted":
+        if not enough:
+            raise TooFewPoints(
+                f"fitting the repeated-data law takes {MIN_REPEATED_POINTS} points with more tokens than "
+                f"unique_tokens, and there are {len(repeated)}; use the published constants instead"
+            )
+        corpus = corpus.fitted(fit.surface, repeated, fit.settings.seed)
+    return corpus, corpus.describe(source, fit.surface, repeated)

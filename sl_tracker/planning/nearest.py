@@ -1,0 +1,94 @@
+"""Why a request cannot be met, and the nearest one that can."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from sl_tracker.fitting.search import solve
+from sl_tracker.planning.amounts import compute, size
+from sl_tracker.planning.choice import Choice
+from sl_tracker.planning.corpus import Corpus
+from sl_tracker.planning.request import Request
+from sl_tracker.planning.tradeoff import VAST, Tradeoff
+
+
+def beyond_budget(choice: Choice, budget: float) -> tuple[str, Choice]:
+    """For a goal that can be reached, but not on `budget`."""
+    assert choice.goal is not None
+    needed = choice.spent(*choice.run).item()
+    reason = (
+        f"a loss of {choice.goal[0].item():.4g} takes {compute(needed)} FLOPs, "
+        f"{needed / budget:.3g}× the budget of {compute(budget)}"
+    )
+    affordable = Choice(choice.tradeoff, budget)
+    return reason, affordable if affordable.possible else choice
+
+
+def below_smallest_run(choice: Choice) -> tuple[str, Choice]:
+    """For a budget that no allowed run fits in."""
+    tradeoff = choice.tradeoff
+    params = 1.0 if tradeoff.sizes is None else float(tradeoff.sizes.min())
+    # With the ratio free, the run offered spends on training what the budget was.
+    tokens = params * (tradeoff.tokens_per_param or 0) or max(
+        choice.budget / tradeoff.surface.cost(params), 1
+    )
+    least = choice.spent(params, min(tokens, tradeoff.max_tokens)).item()
+    serving = tradeoff.serving_flops(params).item()
+    need = (
+        f"serving alone takes {compute(serving)}" if serving > choice.budget else f"it takes {compute(least)}"
+    )
+    reason = (
+        f"{compute(choice.budget)} FLOPs are too few for the smallest model allowed, {size(params)}: {need}"
+    )
+    return reason, replace(choice, budget=least * (1 + 1e-9))
+
+
+def too_few_tokens(choice: Choice) -> tuple[str, Choice]:
+    """For sizes whose fixed ratio asks for more tokens than the epochs allow."""
+    tradeoff = choice.tradeoff
+    reason = (
+        f"at {tradeoff.tokens_per_param:g} tokens per parameter every size needs more than "
+        f"the {size(tradeoff.max_tokens)} tokens allowed"
+    )
+    return reason, replace(choice, tradeoff=replace(tradeoff, sizes=None))
+
+
+def under_floor(choice: Choice, request: Request) -> tuple[str, Choice]:
+    """For a goal that no amount of compute reaches. The run offered comes `within` of what can be."""
+    assert choice.goal is not None
+    goal, limited = choice.goal[0].item(), choice.tradeoff.first(1)
+    free = Tradeoff(limited.surface)
+    floor = _floor(limited)
+    if goal <= (law_floor := _floor(free)):
+        reason = f"a loss of {goal:.4g} is under the law's floor of {law_floor:.4g}, which no run can pass"
+    else:
+        reason = f"a loss of {goal:.4g} is out of reach: these limits stop it at {floor:.4g}"
+        reason += "".join(f"; it needs {need}" for need in _needs(limited, request, goal))
+    return reason, replace(choice, goal=np.array([[floor + request.within]]))
+
+
+def _floor(tradeoff: Tradeoff) -> float:
+    return float(np.nanmin(tradeoff.loss(*tradeoff.largest_run())))
+
+
+def _needs(limited: Tradeoff, request: Request, goal: float) -> list[str]:
+    """Each limit that would be enough to lift alone; if none is, both."""
+
+    def with_params(params: float) -> float:
+        return _floor(replace(limited, sizes=None, max_params=float(params)))
+
+    def with_corpus(unique: float) -> float:
+        assert limited.corpus is not None
+        suited = Corpus.published(limited.surface, float(unique), request.quality).suited_params
+        corpus = replace(limited.corpus, unique_tokens=float(unique), suited_params=suited)
+        most = min(float(unique) * (request.max_epochs or VAST), VAST)
+        return _floor(replace(limited, corpus=corpus, max_tokens=most))
+
+    needs = []
+    if np.isfinite(params := float(solve(lambda n: np.array(with_params(float(n)) - goal), 1, VAST))):
+        needs.append(f"more than {size(params)} parameters")
+    if request.unique_tokens is not None:
+        unique = float(solve(lambda u: np.array(with_corpus(float(u)) - goal), request.unique_tokens, VAST))
+        if np.isfinite(unique):
+            needs.append(f"more than {size(unique)} unique tokens")
+    return [" or ".join(needs) or "both a larger model and more unique tokens"]

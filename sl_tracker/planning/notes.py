@@ -1,0 +1,84 @@
+"""What a reader must know before acting on a plan."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.summary import describe_reach
+from sl_tracker.planning.amounts import size
+from sl_tracker.planning.request import Request
+from sl_tracker.planning.result import Plan
+
+# Up to here the paper found repeats almost as good as fresh data.
+_SAFE_EPOCHS = 4
+
+
+def beyond_measured_epochs(epochs: float, measured: float) -> bool:
+    return epochs > _SAFE_EPOCHS and not epochs <= measured
+
+
+def notes_on(plan: Plan, fit: Fit, request: Request) -> tuple[str, ...]:
+    return (
+        *_on_law(plan, fit),
+        *_on_cost(plan, fit, request),
+        *_on_data(plan, fit, request),
+        *_on_tuning(plan),
+    )
+
+
+def _on_law(plan: Plan, fit: Fit) -> Iterator[str]:
+    settings = fit.settings
+    if settings.metric != "loss" or settings.ceiling is not None:
+        ceiling = "" if settings.ceiling is None else f"{settings.ceiling:g} − "
+        yield f"Loss here is {ceiling}{settings.metric}."
+    if not len(fit.sample):
+        yield "The law was given, not fitted: it has no interval, and holds only for its own data and tokenizer."
+    elif plan.bet:
+        yield f"This is a bet: backtests support {describe_reach(fit.supported_reach)}."
+    yield from (f"Warning: {found}" for found in fit.diagnostics if found.serious)
+
+
+def _on_cost(plan: Plan, fit: Fit, request: Request) -> Iterator[str]:
+    if not fit.cost.is_6nd:
+        factor = plan.flops / (6 * plan.params * plan.tokens)
+        yield f"FLOPs follow what the runs logged: {factor:.3g} × 6ND at this size."
+    if request.served_tokens:
+        yield f"Training and serving {size(request.served_tokens)} tokens are counted together, in a budget too."
+    if plan.needed_mfu is not None and request.flops is not None:
+        speed = plan.needed_mfu * plan.hardware.peak / 1e12
+        yield (
+            f"The FLOPs given fit in the hours given at {plan.needed_mfu:.1%} MFU, "
+            f"{speed:.3g} TFLOP/s a GPU. The plan keeps to the tighter of the two."
+        )
+    if "mfu" in plan.hardware.logged and request.gpu is not None:
+        yield "The MFU is the ladder's; give mfu if the ladder ran on another device."
+
+
+def _on_data(plan: Plan, fit: Fit, request: Request) -> Iterator[str]:
+    if request.quality != 1:
+        yield f"What if: each token is worth {request.quality:g} of those that the law was fitted on."
+    if plan.epochs and plan.repetition:
+        if beyond_measured_epochs(plan.epochs, plan.repetition.most_epochs):
+            yield (
+                f"No run of yours has tested {plan.epochs:.3g} epochs, so this is a bet: the repeated-data law "
+                "levels off where real loss rises again. Set max_epochs to stay safe."
+            )
+        if plan.epochs > 1 and plan.repetition.source == "published":
+            yield "The repeat constants are those published for C4; their error is not in the intervals."
+    elif "unique_tokens" in fit.points:
+        corpus = pd.to_numeric(fit.points["unique_tokens"], errors="coerce").max()
+        if plan.tokens > corpus:
+            yield (
+                f"The plan takes every token to be fresh, but the largest corpus that the runs recorded has "
+                f"{size(corpus)}. Give unique_tokens to plan for repeats."
+            )
+
+
+def _on_tuning(plan: Plan) -> Iterator[str]:
+    for name, tuned in plan.tuning.items():
+        if tuned.at_edge > tuned.sweeps / 4:
+            yield (
+                f"In {tuned.at_edge} of {tuned.sweeps} sweeps the best {name} was the highest or lowest tried, "
+                "so the suggestion may be off; widen the sweep."
+            )

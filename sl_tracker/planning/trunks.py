@@ -1,0 +1,75 @@
+"""Runs as trunks with decay branches: what they cost, and the table that a launcher reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.fitting.cost import Cost
+from sl_tracker.fitting.settings import COUNTS
+from sl_tracker.laws.forms import Array
+from sl_tracker.planning.amounts import compute, size
+
+START, EXTEND, HOLD_OUT = "start", "extend", "hold out"
+COLUMNS = ["action", "run", "params", "budgets", "tokens", "flops", "uncertainty"]
+
+
+def added_tokens(budget: Array | float, reached: Array | float, decay: float) -> Array:
+    """Tokens trained to gain a point at `budget` from a trunk whose longest point so far is `reached`."""
+    return np.asarray((1 - decay) * np.maximum(budget - reached, 0) + decay * budget)
+
+
+def trunk_tokens(budgets: Sequence[float], decay: float, reached: float = 0.0) -> float:
+    ordered = np.sort(budgets)
+    return float(added_tokens(ordered, np.maximum(np.r_[0, ordered[:-1]], reached), decay).sum())
+
+
+def rounded(values: Array | float) -> Array:
+    """Down to three significant digits, so that a launcher gets round numbers and a budget still holds."""
+    unit = 10.0 ** np.maximum(np.floor(np.log10(values)) - 2, 0)
+    return np.asarray(np.floor(values / unit + 1e-9) * unit)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Suggestion:
+    """`saved_flops` is what branches and extensions save against training every point from scratch."""
+
+    runs: pd.DataFrame
+    flops: float
+    saved_flops: float
+    decay: float
+    count: str
+    target_params: float | None
+    target_tokens: float | None
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        runs = self.runs
+        shown = runs[["action", "run"]].assign(
+            params=runs["params"].map(size),
+            budgets=[" ".join(map(size, budgets)) for budgets in runs["budgets"]],
+            FLOPs=runs["flops"].map(compute),
+        )
+        if runs["uncertainty"].notna().any():
+            shown["uncertainty left"] = runs["uncertainty"].map("{:.0%}".format)
+        lines = [f"These runs take {compute(self.flops)} FLOPs."]
+        if self.saved_flops > 1e-9 * self.flops:
+            factor = 1 + self.saved_flops / self.flops
+            lines[0] += (
+                f" Branches save {compute(self.saved_flops)}: from scratch they would cost {factor:.2f}×."
+            )
+        if self.target_params and self.target_tokens:
+            lines.append(
+                f"The target is {size(self.target_params)} parameters on {size(self.target_tokens)} tokens."
+            )
+        table = shown.to_string(index=False)
+        return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes])
+
+    __repr__ = __str__
+
+
+def totals(runs: pd.DataFrame, cost: Cost) -> tuple[float, float]:
+    """The FLOPs that `runs` take, and the FLOPs that they save."""
+    flops = float(runs["flops"].sum())
+    return flops, float(cost(runs["params"]) @ runs["budgets"].map(sum).to_numpy(float)) - flops
