@@ -13,3 +13,6 @@ MAX_FIT_FILE_BYTES = 512 * 2**20
 MAX_ROWS = 200_000
 MAX_CELLS = 5_000_000
 MAX_TABLE_BYTES = 100 * 10**6
+
+# Token budgets of one trunk; each costs a decay branch.
+MAX_BUDGETS = 100
