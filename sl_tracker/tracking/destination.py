@@ -72,7 +72,7 @@ class Destination:
                 keys.key(keys.TRUNK_METRIC, name), x if math.isfinite(x) else math.nan, r["time"], r["step"]
             )
             for r in records
-            for name, x in r["metrics"].items()
+            for name, x in _with_curve(r["metrics"]).items()
         ]
         self._client.log_batch(self._run.info.run_id, metrics, synchronous=True)
 
@@ -98,4 +98,12 @@ class Destination:
             },
         )
         run = find_run(self._client, self._experiment_id, point.id)
-        write_point(self._client, self._experiment_id, point, run)
+        if not (point.problem and run and run.info.status == "FINISHED"):
+            write_point(self._client, self._experiment_id, point, run)
+
+
+def _with_curve(metrics: dict[str, float]) -> dict[str, float]:
+    """Tokens at evaluations get a key of their own, so that a curve is read without every step's count."""
+    if "loss" in metrics and "tokens" in metrics:
+        return metrics | {keys.EVALUATED_TOKENS: metrics["tokens"]}
+    return metrics

@@ -23,13 +23,14 @@ ANALYSIS = "analysis"
 LEFT_OUT = "sl.left_out"
 STUDY = "sl.study"
 
-# Facts are params. A param cannot be edited, so a tag of the same name takes its place.
+# Facts are params. For the study and its facts, a tag of the same name takes the param's place.
 FACT = "sl."
 CHANGED_FACT = "sl.changed."
 
 # Apart, so that a chart of sl/point/loss against sl/point/params shows no un-annealed trunk.
 TRUNK_METRIC = "sl/trunk/"
 POINT_METRIC = "sl/point/"
+EVALUATED_TOKENS = "evaluated_tokens"
 
 # Losses compare only where these facts agree.
 STUDY_FACTS = ("data", "tokenizer", "validation_set")

@@ -1,7 +1,7 @@
 """Writes to runs of ours that are safe to repeat after any failure."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlflow import MlflowClient
@@ -25,19 +25,14 @@ class PointRun:
     tags: Mapping[str, str]
 
 
-def best_of(twins: Iterable[Run]) -> Run | None:
-    """The run that stands for an id. A request that timed out and was served late can leave two."""
-
-    def merit(run: Run) -> tuple[bool, bool, int, str]:
-        info, data = run.info, run.data
-        filled = len(data.metrics) + len(data.params)
-        return info.status == "FINISHED", info.lifecycle_stage == "active", filled, info.run_id
-
-    return max(twins, key=merit, default=None)
+def merit(run: Run) -> tuple[bool, bool, int, str]:
+    """Ranks the runs that share an id. A request that timed out and was served late can leave two."""
+    info, filled = run.info, len(run.data.metrics) + len(run.data.params)
+    return info.status == "FINISHED", info.lifecycle_stage == "active", filled, info.run_id
 
 
 def find_run(client: MlflowClient, experiment_id: str, our_id: str) -> Run | None:
-    return best_of(all_runs(client, [experiment_id], f"tags.`{keys.ID}` = '{our_id}'"))
+    return max(all_runs(client, [experiment_id], f"tags.`{keys.ID}` = '{our_id}'"), key=merit, default=None)
 
 
 def fact_changes(facts: Mapping[str, str], params: Mapping[str, str]) -> tuple[list[Param], list[RunTag]]:
@@ -60,7 +55,7 @@ def write_point(client: MlflowClient, experiment_id: str, point: PointRun, run: 
     if run is None:
         tags = {**point.tags, **keys.marks(keys.POINT), keys.ID: point.id}
         run = client.create_run(experiment_id, point.time, tags, point.name)
-    elif run.info.lifecycle_stage != "active" or (point.problem and run.info.status == "FINISHED"):
+    elif run.info.lifecycle_stage != "active":
         return False
     params, _ = fact_changes(point.facts, run.data.params)
     problem = point.problem[: keys.LONGEST_VALUE]

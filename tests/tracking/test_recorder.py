@@ -113,7 +113,7 @@ def test_points_go_to_the_named_experiment_and_obey_a_trunk_in_another(store, ac
     recorder.close()
     mlflow.set_tag("sl.left_out", "wrong data order")
 
-    assert store.points()["left_out"].tolist() == ["wrong data order"]
+    assert store.points()["left_out"].tolist() == ["tagged sl.left_out: wrong data order"]
 
 
 def test_an_active_run_in_another_store_is_not_joined(store, active_run, new_database, tmp_path):

@@ -1,0 +1,131 @@
+"""Brings a table of results into MLflow, a run for each row, once however often it is asked."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+
+from sl_tracker.errors import InputError
+from sl_tracker.points.left_out import DIVERGED, NOT_BEST_SETTING, REPEATED_DATA
+from sl_tracker.points.sizes import format_size
+from sl_tracker.points.table import Source, read_points
+from sl_tracker.progress import progress
+from sl_tracker.tracking import keys, spool
+from sl_tracker.tracking.address import public_uri, redact
+from sl_tracker.tracking.client import all_runs, connect, find_experiment
+from sl_tracker.tracking.own_runs import PointRun, write_point
+from sl_tracker.tracking.rows import by_kind
+from sl_tracker.tracking.writer import now
+
+# Judged against other rows, so they are judged anew at each read, with whatever else is there by then.
+_RELATIVE_REASONS = (DIVERGED, NOT_BEST_SETTING, REPEATED_DATA)
+# They describe the run that a row was exported from, not the one made here.
+_NOT_KEPT = {"name", "run_id", "parent_run_id", "experiment_id", "logged_at", "status", "lifecycle_stage"}
+_NOT_KEPT |= {"left_out", "annealed"}
+
+
+@dataclass
+class Imported:
+    experiment: str
+    tracking_uri: str
+    rows: int
+    added: int = 0
+    updated: int = 0
+    unchanged: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        counts = f"{self.added:,} added, {self.updated:,} updated, {self.unchanged:,} already there"
+        lines = [f"{self.rows:,} rows for {self.experiment!r} at {self.tracking_uri}: {counts}."]
+        lines += [f"Left out of fits ({count:,}): {reason}" for reason, count in self.left_out.items()]
+        return "\n".join(lines + self.notes)
+
+
+def import_points(
+    source: Source,
+    experiment: str,
+    *,
+    tracking_uri: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    study: str | None = None,
+) -> Imported:
+    """The whole table is checked before anything is written. `study` is for rows that name none."""
+    table = read_points(source, columns=columns)
+    table["study"] = table["study"].mask(table["study"] == "", study or "")
+    points = _point_runs(table)
+    with connect(tracking_uri, create=True) as client:
+        experiment_id = find_experiment(client, experiment, create=True).experiment_id
+        reasons = Counter(table["left_out"][table["left_out"] != ""])
+        result = Imported(experiment, public_uri(client.tracking_uri), len(table), left_out=dict(reasons))
+        # Two machines can still both make a row's run; readers then count the two as one.
+        with FileLock(spool.default_folder() / f"import-{_digest(result.tracking_uri, experiment)}.lock"):
+            runs = by_kind(all_runs(client, [experiment_id]))[keys.POINT]
+            known = {run.data.tags.get(keys.ID, ""): run for run in runs}
+            for point in progress(points, "Importing"):
+                run = known.get(point.id)
+                changed = write_point(client, experiment_id, point, run)
+                result.added += run is None
+                result.updated += run is not None and changed
+                result.unchanged += not changed
+    active = {key for key, run in known.items() if run.info.lifecycle_stage == "active"}
+    result.notes = _notes({point.id for point in points}, set(known), active)
+    return result
+
+
+def _notes(ids: set[str], known: set[str], active: set[str]) -> list[str]:
+    notes = []
+    if deleted := len(ids & (known - active)):
+        notes.append(f"Rows whose runs were deleted stay out until you restore them in MLflow: {deleted:,}.")
+    places = {key.partition("-")[0] for key in active - ids}
+    if rivals := sum(key.partition("-")[0] in places for key in ids - known):
+        notes.append(
+            f"New rows with the run, params and tokens of an earlier import but another loss: {rivals:,}. "
+            "Both count; if these are corrections, delete the earlier runs in MLflow."
+        )
+    return notes
+
+
+def _point_runs(table: pd.DataFrame) -> list[PointRun]:
+    for name in table:
+        if len(keys.escape(name)) > keys.LONGEST_NAME:
+            raise InputError(
+                f"the header {name[:60]!r}… is too long for MLflow, which takes {keys.LONGEST_NAME}"
+            )
+    time, seen, points = now() - len(table), Counter[str](), []
+    records: list[Any] = table.to_dict("records")
+    # A millisecond apart, so that MLflow lists the runs in the order of the table.
+    for position, row in enumerate(records):
+        # By content, so that sorting the table or adding rows to it changes no row's id.
+        place = _digest(row["study"], row["run"], row["params"], row["tokens"])
+        content = f"{place}-{_digest(row['loss'])}"
+        seen[content] += 1
+        metrics, facts = _split(row)
+        name = row.get("name") or f"{row['run']} @ {format_size(row['tokens'])}"
+        problem = "" if row["left_out"] in _RELATIVE_REASONS else row["left_out"]
+        name = str(name)[: keys.LONGEST_NAME]
+        points.append(
+            PointRun(f"{content}-{seen[content]}", name, time + position, 0, metrics, facts, problem, {})
+        )
+    return points
+
+
+def _split(row: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, str]]:
+    """Numbers become metrics, and all else facts."""
+    metrics, facts = {}, {}
+    for name, value in row.items():
+        if name in _NOT_KEPT or pd.isna(value) is True or str(value) == "":
+            continue
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            metrics[name] = float(value)
+        else:
+            facts[name] = redact(str(value))
+    return metrics, facts
+
+
+def _digest(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()[:16]
