@@ -6,7 +6,7 @@ from sl_tracker.cli.output import emit
 from sl_tracker.cli.sources import add_source_arguments, load_fit
 
 # Each flag is the keyword of `sl_tracker.plan` with the same name: (name, metavar, help).
-FLAGS = {
+FLAGS: dict[str, list[tuple[str, str | tuple[str, str], str]]] = {
     "budget (the tightest holds)": [
         ("flops", "C", "FLOPs, such as 5.76e23"),
         ("hours", "H", "wall-clock hours on --gpus"),

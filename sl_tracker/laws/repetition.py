@@ -5,7 +5,6 @@ that the unique tokens suit. The fresh-data law is then read at the discounted N
 """
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from sl_tracker.laws.forms import Array
 
@@ -14,7 +13,7 @@ TOKEN_REPEATS = 15.387756
 PARAM_REPEATS = 5.309743
 
 
-def discounted(amount: ArrayLike, unique: ArrayLike, repeats: ArrayLike) -> Array:
+def discounted(amount: Array | float, unique: Array | float, repeats: Array | float) -> Array:
     """What `amount` is worth when only `unique` of it counts in full."""
     fresh = np.minimum(amount, unique)
     return np.asarray(fresh * (1 - repeats * np.expm1((1 - amount / fresh) / repeats)))

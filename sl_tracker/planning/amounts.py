@@ -1,7 +1,7 @@
 """Numbers as the planner takes them in and prints them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sl_tracker.errors import InputError
@@ -36,3 +36,17 @@ def size(value: float) -> str:
 
 def compute(flops: float) -> str:
     return f"{flops:.3g}".replace("e+0", "e").replace("e+", "e") if math.isfinite(flops) else "no limit"
+
+
+def ranged(show: Callable[[float], str], value: float, low: float, high: float) -> str:
+    if math.isnan(low) or show(low) == show(high):
+        return show(value)
+    return f"{show(value)} (95%: {show(low)} to {show(high)})"
+
+
+def number(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}" if value < 1e6 else size(value)
+
+
+def dollars(value: float) -> str:
+    return f"${number(value)}" if math.isfinite(value) else size(value)

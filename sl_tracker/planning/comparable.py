@@ -19,14 +19,15 @@ def check_comparable(fits: Mapping[str, Fit]) -> list[str]:
     notes = []
     metric = next(iter(fits.values())).settings.metric
     for column, plural in _FACTS.items():
-        recorded = {name: values for name, fit in fits.items() if (values := _recorded(fit, column))}
+        recorded = {name: found for name, fit in fits.items() if (found := _recorded(fit, column))}
         if len(set().union(*recorded.values())) <= 1:
             continue
         listed = _listed({name: ", ".join(sorted(values)) for name, values in recorded.items()})
         if metric == "loss":
             raise InputError(
-                f"these losses do not compare, because they come from different {plural}: {listed}. Score every "
-                "study the same way (in bits per byte, if tokenizers differ) and name that column with --metric"
+                f"these losses do not compare, because they come from different {plural}: {listed}. "
+                "Score every study the same way (in bits per byte, if tokenizers differ) and name that "
+                "column with --metric"
             )
         notes.append(f"The studies have different {plural} ({listed}); {metric} must not depend on that.")
     if not same_validation_set(fits) and not notes:

@@ -13,16 +13,16 @@ from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import Array
 from sl_tracker.planning.amounts import Amount, positives
 from sl_tracker.planning.comparable import check_comparable, same_validation_set
-from sl_tracker.planning.comparison import BETTER, CANNOT_TELL, DEPENDS, WORSE, Comparison
-from sl_tracker.planning.frontier import ROWS, Frontier, crossings, joint_interval
+from sl_tracker.planning.comparison import Comparison
+from sl_tracker.planning.contest import CROSSING_COLUMNS, Contest
+from sl_tracker.planning.frontier import ROWS, Frontier
 from sl_tracker.points.table import Source, read_points
 from sl_tracker.progress import progress
 
 # Frontiers are tabulated this many decades past the budgets, which bounds the multipliers that can be read.
 _MARGIN, _PER_DECADE = 4, 5
-# Recipes this far apart at every budget are more likely scored on different text.
-_IMPLAUSIBLE = 100
-_CROSSING_COLUMNS = ["study", "flops", "low", "high", "chance", "better_above", "established"]
+# Recipes this far apart at a scale that was measured were more likely scored on different text.
+_IMPLAUSIBLE = 30
 
 
 def compare(
@@ -45,22 +45,25 @@ def compare(
         raise InputError(f"the baseline must be one of {', '.join(map(repr, fits))}, not {baseline!r}")
     notes = check_comparable(fits)
     budgets = _covered_budgets(fits) if flops is None else np.unique(positives("flops", flops))
-    decades = np.log10(budgets[[0, -1]]) + np.array([-_MARGIN, _MARGIN])
-    grid = np.union1d(budgets, np.logspace(*decades, int(np.ptp(decades) * _PER_DECADE)))
+    low, high = np.log10(budgets[0]) - _MARGIN, np.log10(budgets[-1]) + _MARGIN
+    grid = np.union1d(budgets, np.logspace(low, high, int((high - low) * _PER_DECADE)))
     random = np.random.default_rng(fits[baseline].settings.seed)
     frontiers = {name: Frontier.of(fit, grid, ROWS, random) for name, fit in fits.items()}
 
-    tables, found, verdicts = [], [], {}
+    contests = {}
     for study in (name for name in fits if name != baseline):
         pair = {name: fits[name] for name in (study, baseline)}
-        table = _by_budget(pair, frontiers, budgets)
-        _refuse_implausible(pair, table)
-        tables.append(table)
-        found += _crossings(study, baseline, frontiers, table)
-        verdicts[study] = _verdict(table)
+        contests[study] = Contest.of(pair, frontiers, budgets)
+        _refuse_implausible(pair, contests[study].table)
     notes += [f"Warning on {name}: {d}" for name, fit in fits.items() for d in fit.diagnostics if d.serious]
-    table, crossed = pd.concat(tables, ignore_index=True), pd.DataFrame(found, columns=_CROSSING_COLUMNS)
-    return Comparison(baseline, verdicts, table, crossed, fits[baseline].settings.count, tuple(notes))
+    return Comparison(
+        baseline,
+        {study: contest.verdict for study, contest in contests.items()},
+        pd.concat([contest.table for contest in contests.values()], ignore_index=True),
+        pd.DataFrame([row for one in contests.values() for row in one.crossings], columns=CROSSING_COLUMNS),
+        fits[baseline].settings.count,
+        tuple(notes),
+    )
 
 
 def _fits(
@@ -103,60 +106,11 @@ def _covered_budgets(fits: Mapping[str, Fit]) -> Array:
     return np.unique([float(f"{budget:.2g}") for budget in budgets])
 
 
-def _by_budget(pair: Mapping[str, Fit], frontiers: Mapping[str, Frontier], budgets: Array) -> pd.DataFrame:
-    study, baseline = pair
-    ours, theirs = frontiers[study], frontiers[baseline]
-    at = np.searchsorted(ours.flops, budgets)
-    table = pd.DataFrame({"study": study, "flops": budgets, "loss": ours.loss[0, at]})
-    table["baseline_loss"] = theirs.loss[0, at]
-    with np.errstate(divide="ignore"):
-        multiplier = budgets / ours.flops_for(theirs.loss[:, at])
-    for name, values in (
-        ("multiplier", multiplier),
-        ("params_ratio", ours.params[:, at] / theirs.params[:, at]),
-    ):
-        table[name], table[f"{name}_low"], table[f"{name}_high"] = joint_interval(values)
-    table["bet"] = False
-    for prefix, (name, fit) in zip(("", "baseline_"), pair.items(), strict=True):
-        params = frontiers[name].params[0, at]
-        tokens = budgets / fit.cost(params)
-        table[f"{prefix}params"], table[f"{prefix}tokens_per_param"] = params, tokens / params
-        covered = (budgets >= fit.sample.flops.min()) & (budgets <= 1.05 * fit.sample.flops.max())
-        table["bet"] |= fit.reach(params, tokens, budgets)["bet"] | ~covered
-    sides = [table["multiplier_low"] > 1, table["multiplier_high"] < 1]
-    return table.assign(verdict=np.select(sides, [BETTER, WORSE], CANNOT_TELL))
-
-
 def _refuse_implausible(pair: Mapping[str, Fit], table: pd.DataFrame) -> None:
-    multipliers = table["multiplier"]
-    if not same_validation_set(pair) and not multipliers.between(1 / _IMPLAUSIBLE, _IMPLAUSIBLE).any():
+    apart = (table["multiplier_low"] > _IMPLAUSIBLE) | (table["multiplier_high"] < 1 / _IMPLAUSIBLE)
+    if (apart & ~table["bet"]).any() and not same_validation_set(pair):
         raise InputError(
-            f"{' and '.join(map(repr, pair))} are over {_IMPLAUSIBLE}× apart in compute at every budget, which "
-            "usually means that their losses were measured on different text and do not compare. If they "
-            "share a validation set, name it in a validation_set column"
+            f"{' and '.join(map(repr, pair))} are over {_IMPLAUSIBLE}× apart in compute, which usually "
+            "means that their losses were measured on different text and do not compare. If they share a "
+            "validation set, name it in a validation_set column"
         )
-
-
-def _crossings(
-    study: str, baseline: str, frontiers: Mapping[str, Frontier], table: pd.DataFrame
-) -> list[tuple[object, ...]]:
-    """One is established if the verdicts on its two sides are opposite."""
-    grid, budgets = frontiers[study].flops, table["flops"]
-    shown = (grid >= budgets.min()) & (grid <= budgets.max())
-    rows = []
-    for places, rising in crossings(
-        grid[shown], (frontiers[baseline].loss - frontiers[study].loss)[:, shown]
-    ):
-        sides = [table["verdict"][side] for side in (budgets < places[0], budgets > places[0])]
-        before, after = (WORSE, BETTER) if rising else (BETTER, WORSE)
-        established = before in sides[0].to_numpy() and after in sides[1].to_numpy()
-        low, high = np.nanquantile(places, [0.025, 0.975])
-        chance = np.isfinite(places[1:]).mean()
-        rows.append((study, places[0], low, high, chance, study if rising else baseline, established))
-    return rows
-
-
-def _verdict(table: pd.DataFrame) -> str:
-    """From the budgets that are not bets."""
-    told = set(table.loc[~table["bet"], "verdict"]) - {CANNOT_TELL}
-    return DEPENDS if len(told) > 1 else next(iter(told), CANNOT_TELL)

@@ -32,7 +32,8 @@ class Comparison:
         ]
         legend = [
             f"Multiplier: {self.baseline} needs this many times the compute for the same loss.",
-            f"Optimal N: the best size on that budget, against {self.baseline}'s. N counts {COUNTS[self.count]}.",
+            f"Optimal N: the best size on that budget, against {self.baseline}'s.",
+            f"N counts {COUNTS[self.count]}.",
         ]
         return "\n\n".join([*parts, "\n".join([*legend, *self.notes])])
 
@@ -53,8 +54,9 @@ class Comparison:
     def _crossings(self, study: str) -> list[str]:
         return [
             f"The fitted curves cross at {compute(row['flops'])} FLOPs ({compute(row['low'])} to "
-            f"{compute(row['high'])}, in the {row['chance']:.0%} of draws that cross), with {row['better_above']} "
-            f"ahead above{'' if row['established'] else '; the data does not establish this'}."
+            f"{compute(row['high'])}, in the {row['chance']:.0%} of draws that cross), "
+            f"with {row['better_above']} ahead above. "
+            f"The data {'establishes' if row['established'] else 'does not establish'} this."
             for row in self.crossings[self.crossings["study"] == study].to_dict("records")
         ] or [f"The fitted curves do not cross up to {compute(self.table['flops'].max())} FLOPs."]
 

@@ -18,7 +18,8 @@ def require_two_variables(fit: Fit) -> None:
         )
     if not has_optimum(law := fit.surface.law):
         raise InputError(
-            f"the {law.name} law has one variable, so it cannot trade model size against tokens; use a law in both"
+            f"the {law.name} law has one variable, so it cannot trade model size against tokens; "
+            "use a law in both"
         )
 
 
@@ -34,7 +35,7 @@ def tradeoff_for(fit: Fit, request: Request) -> tuple[Tradeoff, Repetition | Non
         max_tokens=min((request.unique_tokens or VAST) * (request.max_epochs or VAST), VAST),
         max_params=max_params,
         tokens_per_param=request.tokens_per_param,
-        sizes=request.params and np.array([size for size in request.params if size <= max_params]),
+        sizes=None if request.params is None else np.unique([n for n in request.params if n <= max_params]),
     )
     return tradeoff, repetition
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from sl_tracker.fitting.search import solve
 from sl_tracker.fitting.surface import Surface
@@ -48,7 +47,7 @@ class Corpus:
         suited = _suited_params(surface, unique_tokens * quality)
         return cls(unique_tokens, suited, TOKEN_REPEATS * rows, PARAM_REPEATS * rows)
 
-    def worth(self, params: ArrayLike, tokens: ArrayLike) -> tuple[Array, Array]:
+    def worth(self, params: Array | float, tokens: Array | float) -> tuple[Array, Array]:
         """The size and the fresh tokens that would give the same loss."""
         return (
             discounted(params, self.suited_params, self.param_repeats),

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from sl_tracker.fitting.optimum import best_params, has_optimum
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.sample import levels
 from sl_tracker.laws.forms import Array
 
 ROWS = 500
 _OUTSIDE = 0.05
+_MOST_SHARED = 0.95
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Frontier:
 
     @classmethod
     def of(cls, fit: Fit, flops: Array, rows: int, random: np.random.Generator) -> "Frontier":
-        """Without the error of the law's form: it is largely shared between recipes, and cancels."""
+        """Without the widening for the law's form, an error that recipes largely share."""
         surface = fit.surface.first(ROWS)
         sized = has_optimum(surface.law)
         params = best_params(surface, flops) if sized else np.sqrt(flops) + np.zeros((surface.size, 1))
@@ -31,13 +34,40 @@ class Frontier:
         order = np.r_[0, 1 + np.resize(random.permutation(surface.size - 1), rows - 1)]
         return cls(flops, params[order] if sized else np.nan * loss[order], loss[order])
 
+    def narrowed(self, share: float) -> "Frontier":
+        """With each draw's distance from the best fit cut to `share`."""
+        params, loss = (values[0] * (values / values[0]) ** share for values in (self.params, self.loss))
+        return Frontier(self.flops, params, loss)
+
     def flops_for(self, loss: Array) -> Array:
-        """The compute at which each row reaches its row of `loss`: 0 or infinite off the ends of the table."""
+        """The compute at which each row reaches its row of `loss`: 0 or infinite off the table."""
         logs = [
             np.interp(-np.log(wanted), -np.log(own), np.log(self.flops), left=-np.inf, right=np.inf)
             for wanted, own in zip(loss, self.loss, strict=True)
         ]
         return np.asarray(np.exp(logs))
+
+
+def unshared_error(first: Fit, second: Fit) -> float:
+    """The share of two fits' spread that does not cancel in their difference.
+
+    Where two studies ran the same (N, D), the law misses both alike, and resampling each alone takes that
+    misfit for noise. So the spread shrinks with the correlation of their residuals, as in a paired test.
+    """
+    rows = pd.concat([fit.residuals.assign(side=side) for side, fit in enumerate((first, second))])
+    cell = levels(rows["params"].to_numpy()) * len(rows) + levels(rows["tokens"].to_numpy())
+    rows = rows.assign(cell=cell)
+    paired = rows.pivot_table("error", "cell", "side").dropna()
+    freedom = len(paired) - len(first.coefficients) - 3
+    if freedom < 1 or (paired.std() < 1e-9).any():
+        return 1.0
+    # Ranks, so that one shared outlier is not taken for agreement; and the low end of the estimate.
+    correlation = min(paired.rank().corr().to_numpy()[0, 1], _MOST_SHARED)
+    correlation = np.tanh(np.arctanh(max(correlation, 0)) - 1 / np.sqrt(freedom))
+    # A large run that only one study made moves only that study's law.
+    weights = rows.groupby("cell")["flops"].mean() ** 0.5
+    overlap = weights[paired.index].sum() / weights.sum()
+    return float(np.sqrt(1 - max(correlation, 0) * overlap**2))
 
 
 def joint_interval(values: Array) -> tuple[Array, Array, Array]:

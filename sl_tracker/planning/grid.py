@@ -28,10 +28,11 @@ def optima(
     budget, served, worth = _flat(fit, flops, served_tokens, quality)
     tradeoff = Tradeoff(fit.surface, served, worth)
     best = tradeoff.first(1)
-    table = _table(best, budget, *best.best(budget))
+    params, tokens = best.best(budget)
+    table = _table(best, budget, params, tokens)
     table["valley_low"], table["valley_high"] = np.vstack(best.valley(budget, within))
     if intervals:
-        _, table["low"], table["high"] = fit.surface.interval(tradeoff.loss(table["params"], table["tokens"]))
+        _, table["low"], table["high"] = fit.surface.interval(tradeoff.loss(params, tokens))
         sizes = tradeoff.first(GOAL_ROWS).best(budget)[0]
         _, table["params_low"], table["params_high"] = fit.surface.interval(sizes)
     return table

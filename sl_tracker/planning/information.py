@@ -13,7 +13,7 @@ import numpy as np
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import Array
 
-# Prior standard deviations: floor (of the lowest loss), two amplitudes, two exponents, coupling. All are wide.
+# Wide prior standard deviations: floor (over the lowest loss), two amplitudes, two exponents, coupling.
 _PRIOR = np.array([0.3, 1.0, 1.0, 0.3, 0.3, 1.0])
 # The law's misfit is alike for runs within about this distance in log N and log D (a factor of 4.5).
 _BUMP_WIDTH = 1.5
@@ -25,7 +25,7 @@ _STEP = 1e-3
 
 @dataclass
 class Knowledge:
-    """The features of the options and of the targets, each option's noise variance, and the unknowns' covariance."""
+    """Features of the options and targets, each option's noise variance, and the unknowns' covariance."""
 
     options: Array
     targets: Array
@@ -84,7 +84,7 @@ def _features(fit: Fit, params: Array, tokens: Array) -> tuple[Array, Array]:
 
 def _bumps(logs: Array) -> Array:
     """A basis whose rows have unit length, and overlap less the further apart their points are."""
-    width = max(_BUMP_WIDTH, np.ptp(logs) / (_MOST_BUMPS_A_SIDE - 3))
+    width = max(_BUMP_WIDTH, float(np.ptp(logs)) / (_MOST_BUMPS_A_SIDE - 3))
     centres = np.arange(logs.min() - width, logs.max() + 2 * width, width)
     bumps = np.exp(-(((logs[:, None] - centres) / width) ** 2))
     return np.asarray(bumps / np.linalg.norm(bumps, axis=1, keepdims=True))

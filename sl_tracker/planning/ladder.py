@@ -27,7 +27,7 @@ _SMALLEST_MODEL = 100
 def design_ladder(
     flops: float, ratio: float, cost: Cost, decay: float, sizes: Sequence[float] | None
 ) -> pd.DataFrame:
-    """The budget sets the sizes, around `ratio` tokens per parameter; with `sizes` given, it sets the ratio."""
+    """The budget sets the sizes, around `ratio` tokens per parameter; given `sizes`, it sets the ratio."""
     doubling = 2.0 ** np.arange(SIZES + 1)
 
     def total(params: np.ndarray, centre: float) -> float:

@@ -30,7 +30,7 @@ def below_smallest_run(choice: Choice) -> tuple[str, Choice]:
     params = 1.0 if tradeoff.sizes is None else float(tradeoff.sizes.min())
     # With the ratio free, the run offered spends on training what the budget was.
     tokens = params * (tradeoff.tokens_per_param or 0) or max(
-        choice.budget / tradeoff.surface.cost(params), 1
+        choice.budget / tradeoff.surface.cost(params).item(), 1
     )
     least = choice.spent(params, min(tokens, tradeoff.max_tokens)).item()
     serving = tradeoff.serving_flops(params).item()

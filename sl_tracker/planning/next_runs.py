@@ -10,13 +10,14 @@ from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import Array
 from sl_tracker.planning.amounts import size
 from sl_tracker.planning.information import Knowledge
+from sl_tracker.planning.measured import corpus_size
 from sl_tracker.planning.trunks import COLUMNS, EXTEND, START, added_tokens, rounded, trunk_tokens
 from sl_tracker.points.table import usable
 
 # Gain per FLOP alone fills every slot with the tiniest runs. So opening a run is also charged a share of
 # the budget, and the share that leaves the least uncertainty is kept.
 _SLOT_CHARGES = (0.0, 0.003, 0.03, 0.3, 3.0)
-# However cheap, a point is not worth launching for less than this share of what the best affordable one gains.
+# However cheap, a point is not worth launching for under this share of what the best one gains.
 _LEAST_GAIN = 0.02
 _MOST_TRUNKS = 30
 _MOST_STEPS = 24
@@ -30,21 +31,22 @@ def options_for(fit: Fit, params: float, tokens: float, sizes: Sequence[float] |
         sizes = [*_known_sizes(fit), *rounded(larger)]
     ratios = np.r_[np.quantile(sample.tokens / sample.params, [0.1, 0.9]), tokens / params]
     budgets = rounded(_doublings(sample.tokens.min(), max(2 * sample.tokens.max(), tokens)))
-    rows = [(f"new-{size(n)}", n, d, 0.0) for n in sorted(set(sizes)) for d in budgets]
-    for run, n, reached in _trunks(fit).itertuples():
-        rows += [(run, n, d, reached) for d in rounded(reached * np.array([1.5, 2, 4, 8]))]
+    trunks = _trunks(fit)
+    unstarted = sorted(set(sizes) - set(trunks["params"]))
+    rows = [(f"new-{size(n)}", n, d, 0.0) for n in unstarted for d in budgets]
+    for run, n, reached in trunks.itertuples():
+        further = [1.5 * reached, *_doublings(2 * reached, max(2 * reached, budgets[-1]))]
+        rows += [(run, n, d, reached) for d in rounded(np.array(further))]
     options = pd.DataFrame(rows, columns=["run", "params", "tokens", "reached"])
     sane = (options["tokens"] / options["params"]).between(ratios.min() / 2, ratios.max() * 2)
-    if "unique_tokens" in fit.points:
-        # A run that repeated data would not feed the law.
-        sane &= ~(options["tokens"] > pd.to_numeric(fit.points["unique_tokens"], errors="coerce").max())
-    return options[sane]
+    # A run that repeated data would not feed the law.
+    return options[sane & ~(options["tokens"] > corpus_size(fit))]
 
 
 def choose_runs(
     fit: Fit, options: pd.DataFrame, targets: tuple[Array, Array], flops: float, runs: int, decay: float
 ) -> pd.DataFrame:
-    """At most `runs` trunks for at most `flops`. `options` has run, params, tokens and the tokens `reached`."""
+    """At most `runs` trunks for at most `flops`. `options` has run, params, tokens and reached."""
     params, tokens, reached = options[["params", "tokens", "reached"]].to_numpy(float).T
     trunk = pd.factorize(pd.MultiIndex.from_frame(options[["run", "params", "reached"]]))[0]
     per_token = fit.cost(params)

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-import pandas as pd
-
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.summary import describe_reach
 from sl_tracker.planning.amounts import size
+from sl_tracker.planning.measured import corpus_size
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Plan
 
@@ -33,7 +32,7 @@ def _on_law(plan: Plan, fit: Fit) -> Iterator[str]:
         ceiling = "" if settings.ceiling is None else f"{settings.ceiling:g} − "
         yield f"Loss here is {ceiling}{settings.metric}."
     if not len(fit.sample):
-        yield "The law was given, not fitted: it has no interval, and holds only for its own data and tokenizer."
+        yield "This law was given, not fitted: it has no interval, and holds only for its own data."
     elif plan.bet:
         yield f"This is a bet: backtests support {describe_reach(fit.supported_reach)}."
     yield from (f"Warning: {found}" for found in fit.diagnostics if found.serious)
@@ -44,7 +43,7 @@ def _on_cost(plan: Plan, fit: Fit, request: Request) -> Iterator[str]:
         factor = plan.flops / (6 * plan.params * plan.tokens)
         yield f"FLOPs follow what the runs logged: {factor:.3g} × 6ND at this size."
     if request.served_tokens:
-        yield f"Training and serving {size(request.served_tokens)} tokens are counted together, in a budget too."
+        yield f"Serving {size(request.served_tokens)} tokens counts with training, against any budget too."
     if plan.needed_mfu is not None and request.flops is not None:
         speed = plan.needed_mfu * plan.hardware.peak / 1e12
         yield (
@@ -61,24 +60,22 @@ def _on_data(plan: Plan, fit: Fit, request: Request) -> Iterator[str]:
     if plan.epochs and plan.repetition:
         if beyond_measured_epochs(plan.epochs, plan.repetition.most_epochs):
             yield (
-                f"No run of yours has tested {plan.epochs:.3g} epochs, so this is a bet: the repeated-data law "
-                "levels off where real loss rises again. Set max_epochs to stay safe."
+                f"No run of yours has tested {plan.epochs:.3g} epochs, so this is a bet: the law of "
+                "repeats levels off where real loss rises again. Set max_epochs to stay safe."
             )
         if plan.epochs > 1 and plan.repetition.source == "published":
             yield "The repeat constants are those published for C4; their error is not in the intervals."
-    elif "unique_tokens" in fit.points:
-        corpus = pd.to_numeric(fit.points["unique_tokens"], errors="coerce").max()
-        if plan.tokens > corpus:
-            yield (
-                f"The plan takes every token to be fresh, but the largest corpus that the runs recorded has "
-                f"{size(corpus)}. Give unique_tokens to plan for repeats."
-            )
+    elif plan.tokens > (corpus := corpus_size(fit)):
+        yield (
+            "The plan takes every token to be fresh, but the largest corpus that the runs recorded has "
+            f"{size(corpus)}. Give unique_tokens to plan for repeats."
+        )
 
 
 def _on_tuning(plan: Plan) -> Iterator[str]:
     for name, tuned in plan.tuning.items():
         if tuned.at_edge > tuned.sweeps / 4:
             yield (
-                f"In {tuned.at_edge} of {tuned.sweeps} sweeps the best {name} was the highest or lowest tried, "
-                "so the suggestion may be off; widen the sweep."
+                f"In {tuned.at_edge} of {tuned.sweeps} sweeps the best {name} was the highest or lowest "
+                "tried, so the suggestion may be off; widen the sweep."
             )

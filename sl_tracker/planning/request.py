@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from sl_tracker.errors import InputError
 from sl_tracker.planning.amounts import Amount, positive, positives
 
@@ -20,6 +22,8 @@ _NUMBERS = (
     "quality",
     "within",
 )
+# A smaller count of parameters or tokens was meant in millions or billions.
+_SMALLEST_COUNT = 100
 
 
 @dataclass(frozen=True)
@@ -82,5 +86,8 @@ class Request:
             raise InputError(
                 "max_epochs and repetition describe a limited corpus, so they need unique_tokens"
             )
+        for name in ("params", "max_params", "unique_tokens", "match"):
+            if (value := getattr(self, name)) is not None and np.min(value) < _SMALLEST_COUNT:
+                raise InputError(f"{name} is a plain count, such as 7e9 or 7B, not {np.min(value):g}")
         if self.params and self.max_params and min(self.params) > self.max_params:
             raise InputError(f"every size in params is above max_params, which is {self.max_params:g}")

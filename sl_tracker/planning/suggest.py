@@ -20,7 +20,7 @@ from sl_tracker.planning.trunks import EXTEND, Suggestion, totals
 RULE_OF_THUMB = 20.0
 # With no target given, the forecast is wanted this far beyond the largest run.
 _DEFAULT_REACH = 10
-# With no budget given, the next runs may cost this share of the target, or what the study has if that is less.
+# With no budget given, the next runs may cost this share of the target, or what the study did if less.
 _DEFAULT_SHARE = 0.3
 
 Target = tuple[float, float]
@@ -88,13 +88,15 @@ def _first_runs(
     runs = design_ladder(flops, max(tokens / params, 1), cost, decay, sizes)
     held_out = runs.iloc[-1]
     notes = [
-        f"Train the held-out run last, at {held_out['tokens'] / held_out['params']:.3g} tokens per parameter, "
-        "and check it against the forecast of the others. Every budget must end well after the warm-up."
+        f"The ladder is centred on {held_out['tokens'] / held_out['params']:.3g} tokens per parameter.",
+        "Train the held-out run last, and check it against the forecast of the others.",
+        "Every branch must start well after the warm-up.",
     ]
     if target:
         reach = cost(params).item() * tokens / held_out["flops"]
         notes.append(f"The target takes {reach:.3g}× the compute of the held-out run.")
-    return Suggestion(runs, *totals(runs, cost), decay, count, *(target or (None, None)), tuple(notes))
+    aim = target or (None, None)
+    return Suggestion(runs, *totals(runs, cost), decay, count, aim[0], aim[1], tuple(notes))
 
 
 def _next_runs(

@@ -6,7 +6,6 @@ Arguments broadcast against (rows of the surface, m), so one call answers for ma
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from sl_tracker.fitting.search import minimize, solve
 from sl_tracker.fitting.surface import Surface
@@ -44,16 +43,16 @@ class Tradeoff:
         """Without the constraints on size, to price them against."""
         return replace(self, max_params=VAST, tokens_per_param=None, sizes=None)
 
-    def loss(self, params: ArrayLike, tokens: ArrayLike) -> Array:
+    def loss(self, params: Array | float, tokens: Array | float) -> Array:
         if self.corpus is not None:
             params, tokens = self.corpus.worth(params, tokens)
         return self.surface(params, np.multiply(tokens, self.quality))
 
-    def serving_flops(self, params: ArrayLike) -> Array:
+    def serving_flops(self, params: Array | float) -> Array:
         """A forward pass is a third of a training step: 2N of 6N."""
         return self.surface.cost(params) * self.served_tokens / 3
 
-    def total_flops(self, params: ArrayLike, tokens: ArrayLike) -> Array:
+    def total_flops(self, params: Array | float, tokens: Array | float) -> Array:
         return self.surface.cost(params) * np.add(tokens, self.served_tokens / 3)
 
     def largest_run(self) -> tuple[Array, Array]:
@@ -66,7 +65,7 @@ class Tradeoff:
         tokens = params * self.tokens_per_param
         return params, np.where(tokens <= self.max_tokens * (1 + 1e-12), tokens, np.nan)
 
-    def best(self, budget: ArrayLike) -> tuple[Array, Array]:
+    def best(self, budget: Array | float) -> tuple[Array, Array]:
         """The run with the lowest loss whose training and serving fit in `budget`."""
         budget = self._spread(budget)
         if (ratio := self.tokens_per_param) is not None:
@@ -85,7 +84,7 @@ class Tradeoff:
             params = self.sizes + 0 * budget
         return params, self._affordable(params, budget)
 
-    def cheapest(self, loss: ArrayLike) -> tuple[Array, Array]:
+    def cheapest(self, loss: Array | float) -> tuple[Array, Array]:
         """The run that reaches `loss` with the fewest FLOPs of training and serving."""
         loss = self._spread(loss)
         params, tokens = self.largest_run()
@@ -102,7 +101,7 @@ class Tradeoff:
         params = params + 0 * loss
         return params, np.where(reaches, ratio * params if ratio else self._needed(params, loss), np.nan)
 
-    def valley(self, budget: ArrayLike, within: float) -> tuple[Array, Array]:
+    def valley(self, budget: Array | float, within: float) -> tuple[Array, Array]:
         """The smallest and largest size whose loss on `budget` is `within` of the best."""
         free = self.any_shape()
         params, tokens = free.best(budget)
@@ -116,10 +115,10 @@ class Tradeoff:
         low, high = np.fmax(solve(excess, 1, params), 1), np.fmin(solve(excess, params, largest), largest)
         return low + 0 * tokens, high + 0 * tokens
 
-    def _spread(self, values: ArrayLike) -> Array:
+    def _spread(self, values: Array | float) -> Array:
         return np.asarray(np.zeros((self.surface.size, 1)) + values)
 
-    def _affordable(self, params: Array, budget: ArrayLike) -> Array:
+    def _affordable(self, params: Array, budget: Array | float) -> Array:
         tokens = np.minimum(budget / self.surface.cost(params) - self.served_tokens / 3, self.max_tokens)
         return np.where(tokens >= 1, tokens, np.nan)
 

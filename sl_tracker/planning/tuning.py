@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sl_tracker.fitting.sample import COLUMNS, Sample
+from sl_tracker.fitting.sample import COLUMNS, levels
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import Array
 
@@ -43,8 +43,9 @@ def _optima(swept: pd.DataFrame, name: str) -> pd.DataFrame:
     rows = swept.assign(setting=np.log(values.where(values > 0))).dropna(subset="setting")
     if rows.empty:
         return rows
-    sample = Sample.of(rows)
-    rows = rows.iloc[sample.rows].assign(cell=sample.cell, size=sample.size)
+    # Batch size decides how a budget is rounded to whole steps.
+    size, budget = (levels(rows[column].to_numpy(), 0.01) for column in ("params", "tokens"))
+    rows = rows.assign(cell=size * len(rows) + budget, size=size)
     # Seeds are averaged first, so that a lucky one cannot win.
     keys = ["cell", *(setting for setting in SETTINGS if setting in rows)]
     rows["loss"] = rows.groupby(keys, dropna=False)["loss"].transform("mean")
