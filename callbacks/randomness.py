@@ -1,0 +1,60 @@
+"""The states of random generators, as values that `torch.load` accepts by default."""
+
+import json
+import random
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from sl_tracker.plain import to_plain
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def global_generators() -> dict[str, Any]:
+    generators = {
+        "python": random.random.__self__,  # type: ignore[attr-defined]
+        "numpy": np.random.random.__self__,  # type: ignore[attr-defined]
+        "torch": torch.default_generator,
+    }
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        generators |= {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
+    if torch.backends.mps.is_available():
+        generators["mps"] = torch.mps._get_default_mps_generator()
+    return generators
+
+
+def read_states(generators: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _read(generator) for name, generator in generators.items()}
+
+
+def write_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    for name, state in states.items():
+        if name in generators:
+            _write(generators[name], state)
+
+
+def _read(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return version, array("I", words).tobytes(), gauss
+    if isinstance(generator, np.random.RandomState):
+        kind, key, *rest = generator.get_state()
+        return kind, key.tobytes(), *rest
+    return json.dumps(to_plain(generator.bit_generator.state))
+
+
+def _write(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(array("I", state[1])), state[2]))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+    else:
+        generator.bit_generator.state = json.loads(state)

@@ -1,0 +1,154 @@
+"""The learning rate as optimizers really use it: watched on the trunk, scaled in a decay.
+
+Both happen in hooks around `optimizer.step`, so it does not matter who sets the rate, or where.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from copy import copy, deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+Rate = float | Tensor
+_SAME = 1e-6
+
+
+class Rates:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers: list[Optimizer] = []
+        self.factor = 1.0
+        self.recorded: dict[int, list[Rate]] = {}  # in a replay, what the trunk used on this step
+        self.used: dict[int, list[Rate]] = {}  # by optimizer, before `factor`
+        self._unscaled: dict[int, list[Rate]] = {}
+        self._index: dict[int, int] = {}
+        self._hooks: list[Any] = []
+        self.add(optimizers)
+
+    def add(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in _distinct([*self.optimizers, *optimizers])[len(self.optimizers) :]:
+            self._index[id(optimizer)] = len(self.optimizers)
+            self.optimizers.append(optimizer)
+            # A compiled `optimizer.step` must not trace the hooks, or it would recompile for each factor.
+            self._hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before)))
+            self._hooks.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after)))
+
+    def reset(self, factor: float, recorded: dict[int, list[Rate]] | None = None) -> None:
+        """Get ready for one step."""
+        self.factor, self.recorded, self.used, self._unscaled = factor, recorded or {}, {}, {}
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self.factor == 1 and not self.recorded:
+            return None
+        self._scale(optimizer)
+        if kwargs.get("closure") is not None:
+            return args, {**kwargs, "closure": self._around(optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around(optimizer, args[1]), *args[2:]), kwargs
+        return None
+
+    def _around(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Lightning runs the whole training step as the closure, and that step may set the rate."""
+
+        def unscaled_closure() -> Any:
+            self._unscale(optimizer)
+            result = closure()
+            self._scale(optimizer)
+            return result
+
+        return unscaled_closure
+
+    def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        # Left scaled, the rate would be compounded by schedulers that multiply it.
+        self._unscale(optimizer)
+        self.used[self._index[id(optimizer)]] = _read(optimizer)
+
+    def _scale(self, optimizer: Optimizer) -> None:
+        index = self._index[id(optimizer)]
+        rates = self._unscaled[index] = _read(optimizer)
+        _write(optimizer, [rate * self.factor for rate in self.recorded.get(index, rates)])
+
+    def _unscale(self, optimizer: Optimizer) -> None:
+        if rates := self._unscaled.pop(self._index[id(optimizer)], None):
+            _write(optimizer, rates)
+
+
+class RateHistory:
+    """Whether the trunk's rate is what a branch needs: a warm-up, then constant."""
+
+    def __init__(self) -> None:
+        self.latest: dict[int, list[float]] = {}
+        self.steady_since = 0  # the last step on which a rate rose
+        self.fell = ""
+        self.peak = 0.0
+        self._unread: list[tuple[int, dict[int, list[Rate]]]] = []
+
+    @property
+    def rate(self) -> float:
+        """That of the first optimizer's first group."""
+        return self.latest.get(0, [math.nan])[0]
+
+    def add(self, step: int, used: dict[int, list[Rate]]) -> None:
+        self._unread.append((step, used))
+
+    def settle(self) -> None:
+        """Apart from `add`, because reading a rate that is kept on a GPU makes the host wait."""
+        for step, used in self._unread:
+            for index, rates in used.items():
+                now = list(map(float, rates))
+                if now != self.latest.get(index):
+                    self._compare(step, self.latest.get(index, now), now)
+                    self.latest[index] = now
+                    self.peak = max(self.peak, self.rate)
+        self._unread.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle()
+        return {name: copy(getattr(self, name)) for name in ("latest", "steady_since", "fell", "peak")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unread.clear()
+        vars(self).update(deepcopy(state))
+
+    def _compare(self, step: int, before: list[float], now: list[float]) -> None:
+        for old, new in zip(before, now, strict=False):  # groups may be added on the way
+            if math.isclose(old, new, rel_tol=_SAME):
+                continue
+            # A loop that sets the rate after each step takes its first step at the peak.
+            if new > old or step <= 2:
+                self.steady_since = step
+            elif not self.fell:
+                self.fell = f"it fell from {old:.6g} to {new:.6g} on step {step}"
+
+
+def _distinct(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """One optimizer for each parameter: a wrapper and the optimizer inside it must not both be scaled."""
+    chosen: list[Optimizer] = []
+    covered: set[int] = set()
+    for optimizer in optimizers:
+        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+        owned = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        if not owned <= covered:
+            chosen.append(optimizer)
+            covered |= owned
+    return chosen
+
+
+def _read(optimizer: Optimizer) -> list[Rate]:
+    rates = [group["lr"] for group in optimizer.param_groups]
+    return [rate.clone() if isinstance(rate, Tensor) else float(rate) for rate in rates]
+
+
+def _write(optimizer: Optimizer, rates: list[Rate]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+        else:
+            group["lr"] = rate

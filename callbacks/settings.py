@@ -1,0 +1,120 @@
+"""The keywords that ScalingRun and both ScalingCallbacks share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from os import PathLike
+from typing import Any
+
+from sl_tracker.callbacks.schedule import DECAY_SHAPES
+from sl_tracker.errors import InputError
+from sl_tracker.limits import MAX_BUDGETS, MAX_SIZE
+from sl_tracker.points.sizes import parse_size
+
+Size = float | str
+Folder = str | PathLike[str]
+
+COUNTS = ("total", "active", "non_embedding")
+_SIZES = ("flops_per_token", "active_params", "peak_flops", "unique_tokens")
+_TEXTS = ("experiment", "tracking_uri", "run_id", "name", "study", "data", "tokenizer", "validation_set")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is described in docs/training.md."""
+
+    experiment: str | None = None
+    tracking_uri: str | None = None
+    run_id: str | None = None
+    name: str | None = None
+
+    study: str | None = None
+    data: str | None = None
+    tokenizer: str | None = None
+    validation_set: str | None = None
+    unique_tokens: Size | None = None
+    seed: int | None = None
+
+    tokens_per_step: Size | Callable[[Any], Any] | None = None
+    unit: str = "tokens"
+    count: str = "active"
+    active_params: Size | None = None
+    flops_per_token: Size | None = None
+    peak_flops: Size | None = None
+    data_group: Any = None
+
+    evaluate: Callable[[], Any] | None = None
+    evaluate_every: int = 500
+    log_every: int = 10
+
+    budgets: Sequence[Size] = ()
+    decay: float = 0.2
+    decay_shape: str = "sqrt"
+    decay_last: bool = False
+    state: Sequence[Any] = ()
+    snapshot_dir: Folder | None = None
+    weights_dir: Folder | None = None
+    fork_dir: Folder | None = None
+
+    def __post_init__(self) -> None:
+        for name in _TEXTS:
+            self._require(name, isinstance(getattr(self, name), str | None), "text")
+        for name in _SIZES:
+            self.size(name)
+        for name in ("evaluate_every", "log_every"):
+            value = getattr(self, name)
+            self._require(name, isinstance(value, int) and value > 0, "a whole number of steps, 1 or more")
+        self._require("evaluate", self.evaluate is None or callable(self.evaluate), "a function")
+        self._require("count", self.count in COUNTS, f"one of {', '.join(COUNTS)}")
+        self._require("decay_shape", self.decay_shape in DECAY_SHAPES, f"one of {', '.join(DECAY_SHAPES)}")
+        self._require("decay", isinstance(self.decay, Real) and 0 < self.decay < 1, "between 0 and 1")
+        self._require(
+            "state",
+            isinstance(self.state, list | tuple) and not any(isinstance(x, Real | str) for x in self.state),
+            "a list of objects, such as [scheduler, scaler, ema]",
+        )
+        if not callable(self.tokens_per_step):
+            fixed = self.size("tokens_per_step")
+            self._require("tokens_per_step", fixed is None or fixed.is_integer(), "a whole number")
+        self._require("budgets", bool(self.token_budgets) or not self.decay_last, "given with decay_last")
+
+    def size(self, name: str) -> float | None:
+        """A field that may be written like "7B", as a number."""
+        value = getattr(self, name)
+        return None if value is None else read_size(name, value)
+
+    @cached_property
+    def token_budgets(self) -> tuple[int, ...]:
+        listed = hasattr(self.budgets, "__len__") and not isinstance(self.budgets, str)
+        self._require("budgets", listed, 'a list such as ["100M", "200M"]')
+        if len(self.budgets) > MAX_BUDGETS:
+            raise InputError(f"a trunk takes at most {MAX_BUDGETS} budgets, not {len(self.budgets)}")
+        return tuple(sorted({round(read_size("budgets", budget)) for budget in self.budgets}))
+
+    def fork_tokens(self, budget: int) -> int:
+        """Where the decay of a budget starts."""
+        return round(budget * (1 - self.decay))
+
+    def decays_in_trunk(self, budget: int) -> bool:
+        return self.decay_last and budget == self.token_budgets[-1]
+
+    @cached_property
+    def replayed_budgets(self) -> tuple[int, ...]:
+        if self.fork_dir is not None:
+            return ()
+        return tuple(budget for budget in self.token_budgets if not self.decays_in_trunk(budget))
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise InputError(f"{name} must be {rule}, not {getattr(self, name)!r}")
+
+
+def read_size(name: str, value: Size) -> float:
+    try:
+        size = parse_size(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if size > MAX_SIZE:
+        raise InputError(f"{name} must be at most {MAX_SIZE:g}, not {value!r}")
+    return size

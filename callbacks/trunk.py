@@ -1,0 +1,260 @@
+"""The core under every front end. A step is `begin` and `pause` around each call, then `end`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from sl_tracker.callbacks import rehearsal
+from sl_tracker.callbacks.branches import Branches
+from sl_tracker.callbacks.counting import Counter
+from sl_tracker.callbacks.evaluation import Result, evaluate_everywhere
+from sl_tracker.callbacks.journal import Journal
+from sl_tracker.callbacks.meter import Meter
+from sl_tracker.callbacks.notices import tell
+from sl_tracker.callbacks.outlook import foresee, state_cost
+from sl_tracker.callbacks.params import count_params
+from sl_tracker.callbacks.ranks import Ranks
+from sl_tracker.callbacks.rates import RateHistory, Rates
+from sl_tracker.callbacks.replay import Postponed, Replayer
+from sl_tracker.callbacks.schedule import WARMUP_STEPS
+from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.shelf import Shelf
+from sl_tracker.callbacks.snapshot import Snapshot
+from sl_tracker.callbacks.training import Training, unwrap
+from sl_tracker.callbacks.window import Window
+from sl_tracker.errors import InputError
+
+STATE_VERSION = 1
+
+
+class Trunk:
+    def __init__(self, training: Training, settings: Settings, fixed_tokens: bool = False) -> None:
+        if settings.token_budgets and training.evaluate is None:
+            raise InputError("budgets need a validation loss for their points; pass evaluate=")
+        if settings.replayed_budgets and training.repeat is None:
+            raise InputError("budgets need the step function to replay; pass it after the optimizer")
+        self.training = training
+        self.settings = settings
+        self.ranks = Ranks(settings.data_group)
+        self.meter = Meter(self.ranks, training.device, fixed_tokens)
+        self.history = RateHistory()
+        params = count_params(unwrap(training.model), settings.size("active_params"))
+        self.counter = Counter(training, settings, params)
+        self.journal = Journal(settings, params, self.meter, self.history, self.ranks)
+        self.branches = Branches(training, settings, self.meter, self.history, self.journal, self.ranks)
+        self.rates = Rates(training.optimizers)
+        self.replayer = Replayer(training, self.rates, self.ranks, settings.snapshot_dir)
+        self.started = self.closed = False
+        self._planned = (0, math.inf)  # steps of warm-up, and in all
+        self._rehearsed = not settings.replayed_budgets
+        self._rehearsal: Window | None = None
+        self._recording: list[Window] = []
+        self._first_step = True
+        self._next_look = self._evaluated = self._logged = 0
+
+    def start(self, warmup_steps: int = 0, total_steps: float = math.inf) -> None:
+        """Just before the first step, on every rank."""
+        modules = [self.training.model]
+        if self.training.repeat is not None:
+            found = self.training.find()
+            modules += [each for each in found.modules if _compiles(each, self.training.model)]
+            if self.settings.replayed_budgets:
+                rehearsal.refuse_iterators(found)
+                cost = state_cost(self.training, self.settings)
+                if self.ranks.rank == 0:
+                    tell(cost)
+            self.rates.add(found.optimizers)
+        self.journal.open(self.training.device, self.counter.meaning)
+        self.counter.watch(modules)
+        known = (WARMUP_STEPS.get(optimizer, 0) for optimizer in self.rates.optimizers)
+        self._planned = max(warmup_steps, *known), total_steps
+        self.started = True
+        self._prepare()
+
+    def begin(self, call: Any, batch: Any, share: float = 1.0) -> None:
+        """`call` is what `Training.repeat` would need; `batch` is what tokens are counted in."""
+        self.counter.add(batch, share)
+        if self._recording:
+            self.replayer.record(self._recording, call)
+            self._recording = [window for window in self._recording if window.recording]
+
+    def pause(self) -> None:
+        if self._recording:
+            self.replayer.hand_back()
+
+    def abandon(self) -> None:
+        """The step raised, so it does not count."""
+        self.counter.forget()
+        self.replayer.forget_step()
+
+    def end(self) -> None:
+        """One optimizer step is done. Returns with the trunk in place, whatever ran in between."""
+        self.meter.add(*self.counter.take())
+        steps, settings = self.meter.steps, self.settings
+        if self.journal.logs_trunk:
+            self.history.add(steps, self.rates.used)
+        if self._recording:
+            self.replayer.end_step(self._recording)
+        try:
+            logs = steps % settings.log_every == 0
+            if logs or steps >= self._next_look or self._rehearsal:
+                self._look(logs)
+            if steps % settings.evaluate_every == 0:
+                self._evaluate_if_new()
+        finally:
+            self._prepare()
+
+    def evaluate(self) -> Result:
+        """Evaluate the trunk and log it. The trunk goes on as if this had not happened."""
+        if self.training.evaluate is None:
+            raise InputError("there is nothing to evaluate with; pass evaluate=")
+        self.meter.settle()
+        self._evaluated = self.meter.steps
+        with self.journal.clock_stopped():
+            with self.training.undone(self._set_aside()):
+                result = evaluate_everywhere(self.training.evaluate, self.ranks)
+            self.journal.evaluation(result)
+        return result
+
+    def close(self, failed: bool = False) -> None:
+        """After a failure nothing here waits for other ranks, which may never come."""
+        if self.closed:
+            return
+        self.closed = True
+        try:
+            if self.started and not failed:
+                self.meter.settle()
+                self.history.settle()
+                if self._logged < self.meter.steps:
+                    self.journal.progress(self.rates.factor)
+                self._evaluate_if_new()
+            if self.started:
+                self.branches.close(None if failed else self.replayer)
+        finally:
+            self.counter.close()
+            self.rates.close()
+            self.replayer.stop()
+            self.journal.close(failed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Involves no other rank. The tuples keep `torch.distributed.checkpoint` from looking inside."""
+        if self.replayer.in_branch:
+            raise InputError(
+                "state_dict() was called inside a branch; checkpoint in the loop, not in the step"
+            )
+        self.meter.settle()
+        self.journal.flush()
+        trunk = {
+            "identity": dict(self.journal.identity),
+            "rates": self.history.state_dict(),
+            "rehearsed": self._rehearsed and bool(self.settings.replayed_budgets),
+            "facts": dict(self.journal.facts),
+        }
+        return {
+            "version": STATE_VERSION,
+            **{name: getattr(self.meter, name) for name in ("steps", "tokens", "flops", "largest")},
+            "trunk": (trunk,),
+            "branches": (self.branches.state_dict(),),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if version != STATE_VERSION:
+            newer = isinstance(version, int) and version > STATE_VERSION
+            raise InputError(
+                f"this state has format {version}, newer than {STATE_VERSION}; upgrade sl-tracker"
+                if newer
+                else "load_state_dict() takes what this callback's state_dict() gave"
+            )
+        try:
+            (trunk,), (branches,) = state["trunk"], state["branches"]
+            self.journal.resume(trunk["identity"], trunk["facts"])
+            self.meter.settle()
+            for name in ("steps", "tokens", "flops", "largest"):
+                setattr(self.meter, name, state[name])
+            self.history.load_state_dict(trunk["rates"])
+            self.branches.load_state_dict(branches)
+            self._rehearsed |= trunk["rehearsed"]
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"this state is damaged ({type(error).__name__}: {error})") from None
+        self._rehearsal, self._first_step, self._next_look = None, True, 0
+        self._evaluated = self._logged = self.meter.steps
+        self.replayer.stop()
+        self._prepare()
+
+    def _look(self, logs: bool) -> None:
+        """The only place where a step may wait for a GPU or for other ranks."""
+        meter = self.meter
+        meter.settle()
+        self.history.settle()
+        if logs:
+            self._logged = meter.steps
+            self.journal.progress(self.rates.factor)
+        if self._first_step:
+            self._after_first_step()
+        elif self._rehearsal and meter.steps >= self._rehearsal.start + rehearsal.STEPS:
+            self._rehearse(self._rehearsal)
+        self._next_look = 0  # if a branch is interrupted, it is tried again on the next step
+        self.branches.advance(self.replayer, self.state_dict)
+        # Steps are taken to be at most twice the largest so far; a larger one only delays a fork a little.
+        distance = min(self.branches.next_event() - meter.tokens, 1e18)
+        self._next_look = meter.steps + (int(distance // (2 * meter.largest + 1)) if meter.lags else 0)
+
+    def _after_first_step(self) -> None:
+        meter, cost = self.meter, self.counter.cost
+        self._first_step = False
+        if cost is not None:
+            per_token = (cost.dense + cost.attention) / max(cost.tokens, 1)
+            self.journal.describe({"flops_formula": cost.formula, "flops_per_token": per_token})
+        each = meter.tokens / meter.steps
+        warmup, total = self._planned
+        for message in foresee(
+            self.settings, self.branches.waiting, (warmup - 1) * each, (total + 1) * each - 1
+        ):
+            self.journal.warn(message)
+        # Not from step 0: DDP rebuilds its buckets after the first step, which changes its rounding.
+        self._rehearsal = None if self._rehearsed else Window(0, meter.steps)
+        self.journal.start_clock()
+
+    def _rehearse(self, window: Window) -> None:
+        self._rehearsal = None
+        with self.journal.clock_stopped():
+            try:
+                self._rehearsed = rehearsal.rehearse(window, self.replayer, self.training, self.ranks)
+            except Postponed:
+                self._rehearsed = False
+        if not self._rehearsed and self.branches.unfinished:
+            self._rehearsal = Window(0, 2 * self.meter.steps)
+
+    def _prepare(self) -> None:
+        """For the next step."""
+        branches, trial = self.branches, self._rehearsal
+        if branches.open or trial or self._recording:
+            self._recording = branches.recording()
+            if trial and trial.recording and trial.start <= self.meter.steps:
+                self._recording.append(trial)
+            if not self._recording:
+                self.replayer.stop()
+        pinned: Any = None if self.journal.logs_trunk else self.history.latest
+        self.rates.reset(branches.trunk_factor(), pinned)
+
+    def _evaluate_if_new(self) -> None:
+        if self.training.evaluate and self._evaluated < self.meter.steps and self.journal.logs_trunk:
+            self.evaluate()
+
+    def _set_aside(self) -> Snapshot:
+        """Weights too, where they are known to fit: `evaluate` may load an average into the model."""
+        found = self.training.find()
+        try:
+            return Snapshot(found, Shelf(self.settings.snapshot_dir), bool(self.settings.replayed_budgets))
+        except (OSError, RuntimeError, MemoryError):
+            return Snapshot(found, Shelf(), weights=False)
+
+
+def _compiles(wrapper: nn.Module, model: nn.Module) -> bool:
+    """Whether the step calls the model through a `torch.compile` wrapper that the run was not given."""
+    return "_orig_mod" in wrapper._modules and unwrap(wrapper) in set(model.modules())
