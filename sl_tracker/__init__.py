@@ -13,6 +13,7 @@ _HOMES = {
     "fit": "fitting.forecast",
     "Impossible": "planning.result",
     "Plan": "planning.result",
+    "analyze": "tracking.analyze",
     "compare": "planning.compare",
     "plan": "planning.plan",
     "suggest": "planning.suggest",
@@ -25,6 +26,7 @@ __all__ = [
     "Plan",
     "SlTrackerError",
     "TooFewPoints",
+    "analyze",
     "compare",
     "fit",
     "plan",
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from sl_tracker.planning.plan import plan
     from sl_tracker.planning.result import Impossible, Plan
     from sl_tracker.planning.suggest import suggest
+    from sl_tracker.tracking.analyze import analyze
 
 
 def __getattr__(name: str) -> Any:

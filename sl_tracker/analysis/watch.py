@@ -32,11 +32,12 @@ def follow(trunk: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
     own = np.log(rows["loss"].where(rows["loss"] > 0).to_numpy(float))
     sizes, logs = _at_tokens(others[others["params"] < size], tokens)
     expected, low, high = np.full((3, len(rows)), np.nan)
+    has_ladder = len(np.unique(sizes)) >= MIN_SIZES
     for now in range(len(rows)):
         expected[now], margin = _extrapolate(sizes, logs[:, now], size)
         low[now], high[now] = expected[now] - margin, expected[now] + margin
         sound = np.flatnonzero((tokens <= LOOKBACK * tokens[now]) & (own <= high))
-        if sound.size:
+        if sound.size and has_ladder:
             then = sound[-1]
             changes = logs[:, now] - logs[:, then]
             change, margin = _extrapolate(sizes, changes, size)

@@ -1,0 +1,60 @@
+"""The Markdown that the MLflow UI shows on an analysis run and on its experiment."""
+
+import re
+from typing import TYPE_CHECKING
+
+from mlflow import MlflowClient
+from mlflow.entities import Experiment, Run
+
+from sl_tracker.analysis.links import run_url
+from sl_tracker.tracking import keys
+from sl_tracker.tracking.publishing import labels
+
+if TYPE_CHECKING:
+    from sl_tracker.analysis.analysis import Analysis
+
+_WARNINGS_SHOWN = 4
+# What can start markup, a list, an emoji or an automatic link.
+_MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$@]|:(?=\S)|(?<=www)\.|\A[-+=]|\A\d(?=\d*[.)] )", re.IGNORECASE)
+
+
+def as_text(text: str) -> str:
+    """One line that any Markdown renderer shows as it is. Entities work everywhere; backslashes do not."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
+
+
+def describe(analysis: "Analysis", run: Run, previous: Run | None) -> str:
+    verdict, experiment_id, run_id = analysis.verdict, run.info.experiment_id, run.info.run_id
+    links = [
+        f"[Open the report]({run_url('', experiment_id, run_id, 'report.html')})",
+        f"[The law as a model](#/models/{run.data.tags[labels.MODEL]})",
+    ]
+    if previous:
+        links.append(f"[Previous analysis]({run_url('', previous.info.experiment_id, previous.info.run_id)})")
+    items = [as_text(line) for line in verdict.lines]
+    items += [f"**Warning:** {as_text(str(warning))}" for warning in verdict.warnings[:_WARNINGS_SHOWN]]
+    if (more := len(verdict.warnings) - _WARNINGS_SHOWN) > 0:
+        items.append(f"The report has {more} more.")
+    paragraphs = [
+        f"**{as_text(verdict.headline)}**",
+        " · ".join(links),
+        "\n".join(f"- {item}" for item in items),
+    ]
+    return "\n\n".join(paragraphs)[: keys.LONGEST_VALUE]
+
+
+def point_to(client: MlflowClient, experiment: Experiment, run: Run) -> None:
+    """Link the experiment to the analysis. Of its description, only our own link is ever replaced."""
+    model = run.data.tags[labels.MODEL]
+    if experiment.tags.get(labels.LATEST + model) == run.info.run_id:
+        return
+    # Read again, since someone may have typed in it while the law was being fitted.
+    note = client.get_experiment(experiment.experiment_id).tags.get(labels.NOTE, "")
+    label = f"[Latest scaling-law analysis: {as_text(model)}]"
+    link = f"{label}({run_url('', run.info.experiment_id, run.info.run_id)})"
+    linked, replaced = re.subn(re.escape(label) + r"\([^()\s]*\)", lambda _: link, note)
+    if not replaced:
+        linked = f"{note}\n\n{link}" if note else link
+    if len(linked) <= keys.LONGEST_VALUE:
+        client.set_experiment_tag(experiment.experiment_id, labels.NOTE, linked)
+    client.set_experiment_tag(experiment.experiment_id, labels.LATEST + model, run.info.run_id)

@@ -1,0 +1,52 @@
+"""What the earlier analyses of a study say about the new one."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import pandas as pd
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
+
+from sl_tracker.analysis.ledger import Publication, empty_ledger, joined, new_entries, read_ledger
+from sl_tracker.errors import InputError, SlTrackerError
+from sl_tracker.fitting.result import Fit
+from sl_tracker.tracking.address import redact
+
+T = TypeVar("T")
+FIT_FILE = "fit.json"
+LEDGER_FILE = "ledger.json"
+
+
+def recall(
+    client: MlflowClient, history: Sequence[Run], fit: Fit
+) -> tuple[Fit | None, pd.DataFrame, pd.DataFrame]:
+    """The previous fit, the ledger brought up to date, and the entries that are new in it."""
+    if not history:
+        return None, empty_ledger(), empty_ledger()
+    last = history[-1].info.run_id
+    previous, ledger = _open(client, last, FIT_FILE, Fit.load), _open(client, last, LEDGER_FILE, read_ledger)
+    earlier = [
+        Publication(run.info.run_id, (run.info.end_time or run.info.start_time) / 1000) for run in history
+    ]
+
+    def fit_of(run_id: str) -> Fit:
+        return previous if run_id == last else _open(client, run_id, FIT_FILE, Fit.load)
+
+    entries = new_entries(fit.points, ledger, earlier, fit_of)
+    return previous, joined(ledger, entries), entries
+
+
+def _open(client: MlflowClient, run_id: str, name: str, read: Callable[[Path], T]) -> T:
+    with TemporaryDirectory() as folder:
+        try:
+            return read(Path(client.download_artifacts(run_id, name, folder)))
+        except (InputError, MlflowException, OSError) as error:
+            # Going on without it would drop the track record in silence.
+            raise SlTrackerError(
+                f"cannot read {name} of the earlier analysis {run_id} "
+                f"({redact(str(error), client.tracking_uri)[:300]}). If it is lost for good, delete that run "
+                "in MLflow, and the next analysis goes on from the one before it"
+            ) from None

@@ -1,0 +1,122 @@
+"""The successive analyses of one study, and which of them count as published.
+
+Jobs on different hosts share nothing but MLflow, and a lock would outlive a job killed while holding it.
+So the registry's version numbers, which it hands out atomically, decide. A job uploads its analysis as a
+draft run, then registers a version that names the version it follows. The first version to follow a given one
+is published. Any other has lost, and any job may clear it away.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
+
+from sl_tracker.errors import InputError, SlTrackerError
+from sl_tracker.tracking import keys
+from sl_tracker.tracking.publishing import labels
+
+ALIAS = "current"
+_VERSIONS_READ = 100
+
+
+class Overtaken(SlTrackerError):
+    """Another job published meanwhile, so the runs must be read again."""
+
+
+@dataclass(frozen=True)
+class Series:
+    model: str
+    # Drafts and deleted runs too, by id.
+    runs: Mapping[str, Run]
+    # Both oldest first.
+    published: Sequence[ModelVersion]
+    lost: Sequence[ModelVersion]
+    current: int
+
+    @classmethod
+    def read(cls, client: MlflowClient, model: str, runs: Iterable[Run]) -> "Series":
+        """`model` goes into filters, which cannot quote: it must come from `model_name`."""
+        registered = client.search_registered_models(f"name = '{model}'")
+        if registered and registered[0].tags.get(keys.KIND) != keys.ANALYSIS:
+            raise InputError(
+                f"the registered model {model!r} is not a scaling law; choose another with --model"
+            )
+        published: list[ModelVersion] = []
+        lost = []
+        newest = client.search_model_versions(f"name = '{model}'", _VERSIONS_READ, ["version_number DESC"])
+        for version in reversed([version for version in newest if labels.FOLLOWS in version.tags]):
+            if published and int(version.tags[labels.FOLLOWS]) < int(published[-1].version):
+                lost.append(version)
+            else:
+                published.append(version)
+        ours = {run.info.run_id: run for run in runs if _is_of(run, model)}
+        current = int(registered[0].aliases.get(ALIAS, 0)) if registered else 0
+        return cls(model, ours, published, lost, current)
+
+    @property
+    def head(self) -> int:
+        """The version that the next analysis follows."""
+        return int(self.published[-1].version) if self.published else 0
+
+    @property
+    def latest(self) -> Run | None:
+        """The run of the head version, unless someone has deleted it."""
+        return self._live_run(self.published[-1]) if self.published else None
+
+    @property
+    def best(self) -> int:
+        """The version that the alias belongs on: the newest that passed its checks and was not deleted."""
+        live = ((version, self._live_run(version)) for version in self.published)
+        return max(
+            (int(v.version) for v, run in live if run and run.data.tags[labels.CHECKS] == labels.PASSED),
+            default=0,
+        )
+
+    @property
+    def history(self) -> list[Run]:
+        """The analyses that a user sees, oldest first."""
+        return sorted(filter(_is_live, self._done), key=number_of)
+
+    @property
+    def next_number(self) -> int:
+        return 1 + max(map(number_of, self._done), default=0)
+
+    @property
+    def _done(self) -> list[Run]:
+        return [run for run in self.runs.values() if run.info.status == "FINISHED" or self.version_of(run)]
+
+    def version_of(self, run: Run) -> int:
+        """Zero for a run that was not published."""
+        return next((int(v.version) for v in self.published if v.run_id == run.info.run_id), 0)
+
+    def clear_losers(self, client: MlflowClient) -> None:
+        """Delete the drafts that can no longer be published, whether their job is dead or still at work."""
+        # Another job may get there first, or this user may not be allowed to delete; neither does harm.
+        for run in self.runs.values():
+            is_draft = _is_live(run) and run.info.status == "RUNNING" and not self.version_of(run)
+            if is_draft and int(run.data.tags[labels.FOLLOWS]) < self.head:
+                with suppress(MlflowException):
+                    client.delete_run(run.info.run_id)
+        for version in self.lost:
+            with suppress(MlflowException):
+                client.delete_model_version(self.model, version.version)
+
+    def _live_run(self, version: ModelVersion) -> Run | None:
+        run = self.runs.get(version.run_id or "")
+        return run if run and _is_live(run) else None
+
+
+def number_of(run: Run) -> int:
+    return int(run.data.tags[labels.NUMBER])
+
+
+def _is_live(run: Run) -> bool:
+    return bool(run.info.lifecycle_stage == "active")
+
+
+def _is_of(run: Run, model: str) -> bool:
+    return bool(run.data.tags.get(keys.KIND) == keys.ANALYSIS and run.data.tags.get(labels.MODEL) == model)
