@@ -15,7 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.stores"]
+pytest_plugins = ["tests.stores", "tests.real_stores"]
 
 ROOT = Path(__file__).parents[1]
 
