@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from sl_tracker.fitting.search import solve
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.planning.amounts import compute, ranged, size
 from sl_tracker.planning.choice import Choice
 from sl_tracker.planning.corpus import Corpus
 from sl_tracker.planning.request import Request
@@ -57,10 +57,15 @@ def under_floor(choice: Choice, request: Request) -> tuple[str, Choice]:
     """For a goal that no amount of compute reaches. The run offered comes `within` of what can be."""
     assert choice.goal is not None
     goal, limited = choice.goal[0].item(), choice.tradeoff.first(1)
-    free = Tradeoff(limited.surface)
+    surface = choice.tradeoff.surface
+    law_floor, *ends = np.ravel(surface.interval(surface(VAST, VAST))).tolist()
     floor = _floor(limited)
-    if goal <= (law_floor := _floor(free)):
-        reason = f"a loss of {goal:.4g} is under the law's floor of {law_floor:.4g}, which no run can pass"
+    if goal <= law_floor:
+        reason = (
+            f"a loss of {goal:.4g} is under the law's floor of {ranged('{:.4g}'.format, law_floor, *ends)}"
+        )
+        if floor > law_floor + request.within:
+            reason += f", and these limits stop it at {floor:.4g}"
     else:
         reason = f"a loss of {goal:.4g} is out of reach: these limits stop it at {floor:.4g}"
         reason += "".join(f"; it needs {need}" for need in _needs(limited, request, goal))
