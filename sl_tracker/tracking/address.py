@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s:@]*(?::(?!\d+/)\S*)?@")
+_USER_INFO = re.compile(r"(?<=://)[^/\s:@]*(?::\S*)?@")
 _SECRET_FIELD = re.compile(r"(?i)([?&;][\w.-]*(?:password|pwd|secret|token|key|sig|signature)=)[^\s&;'\"]+")
 _SECRET_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS)_\w*(PASSWORD|TOKEN|SECRET)")
 # Anything shorter would match ordinary words.

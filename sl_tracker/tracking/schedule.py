@@ -47,7 +47,7 @@ def schedule_problem(run: Run, loss_key: str) -> str:
 def _transformers_problem(run: Run, step: int) -> str:
     params, metrics = run.data.params, run.data.metrics
     # MLflow marks a run FINISHED when its process crashes; only a Trainer that reached its end logs this.
-    if "train_runtime" not in metrics:
+    if "train_loss" not in metrics:
         return "its training did not reach the end"
     if "constant" in params["lr_scheduler_type"].lower():
         return "its learning rate is constant"

@@ -1,0 +1,118 @@
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pytest
+
+from sl_tracker.points.table import read_points
+from sl_tracker.tracking.importer import import_points
+
+TABLE = """run,N,D,Val Loss,lr,pass@8,holdout,note
+a,10M,1B,3.1234567890123457,0.001,0.25,False,=1+1
+a,10M,2B,3.0,0.001,,False,<b>it's</b>
+b,20M,1B,2.9,0.001,0.5,True,
+c,20M,1B,2.95,0.01,0.4,False,
+d,40M,1B,,0.001,,False,crashed
+"""
+
+
+@pytest.fixture
+def table(tmp_path):
+    (tmp_path / "runs.csv").write_text(TABLE)
+    return tmp_path / "runs.csv"
+
+
+def run_import(cli, store, file, *words):
+    return cli(
+        "import", file, "--experiment", store.experiment, "--tracking-uri", store.uri, "--json", *words
+    )
+
+
+def counts(result):
+    return [result.json[name] for name in ("added", "updated", "unchanged")]
+
+
+def test_a_table_reads_back_from_mlflow_as_it_reads_from_the_file(cli, served_store, table):
+    assert counts(run_import(cli, served_store, table)) == [5, 0, 0]
+
+    expected = read_points(table).replace({"note": {"": None}})
+    pd.testing.assert_frame_equal(
+        served_store.points()[list(expected)].fillna({"note": ""}),
+        expected.fillna({"note": ""}),
+        check_dtype=False,
+    )
+    assert expected["left_out"].ne("").tolist() == [False, False, False, True, True]
+
+
+def test_importing_again_adds_only_what_is_new_in_any_order(cli, store, table):
+    run_import(cli, store, table)
+    header, *rows = TABLE.splitlines()
+    table.write_text(
+        "\n".join([header, "e,80M,1B,2.5,0.001,,False,", *reversed(rows)]).replace("0.25", "0.3")
+    )
+
+    assert counts(run_import(cli, store, table)) == [1, 1, 4]
+    assert counts(run_import(cli, store, table)) == [0, 0, 6]
+    assert len(store.runs()) == 6
+    assert store.points()["pass@8"][0] == 0.3
+
+
+def test_a_better_setting_imported_later_takes_the_place_of_the_earlier_best(store):
+    for lr, loss in ((0.01, 3.0), (0.001, 2.9)):
+        row = pd.DataFrame({"run": [str(lr)], "params": 1e7, "tokens": 1e9, "loss": loss, "lr": lr})
+        import_points(row, store.experiment, tracking_uri=store.uri)
+
+    assert store.points().query("left_out == ''")["loss"].tolist() == [2.9]
+
+
+def test_corrected_and_deleted_rows_are_pointed_out(cli, store, table):
+    run_import(cli, store, table)
+    store.client.delete_run(store.runs()[0].info.run_id)
+    table.write_text(TABLE.replace("2.9,", "2.8,"))
+
+    deleted, corrected = run_import(cli, store, table).json["notes"]
+
+    assert "deleted stay out" in deleted
+    assert "another loss: 1" in corrected
+
+
+def test_a_study_is_given_to_rows_that_name_none(cli, store, table):
+    run_import(cli, store, table, "--study", "c4")
+    assert set(store.points()["study"]) == {"c4"}
+
+
+@pytest.mark.parametrize(
+    "text", [TABLE + "e,80M,1B,-2,,,,\n", "run,N\na,10M\n", TABLE.replace("note", "x" * 300)]
+)
+def test_a_bad_table_writes_nothing(cli, store, table, text):
+    table.write_text(text)
+
+    result = run_import(cli, store, table)
+
+    assert (result.code, result.out) == (1, "")
+    assert store.client.get_experiment_by_name(store.experiment) is None
+
+
+def test_two_imports_at_once_make_each_run_once(store, table):
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: import_points(table, "ladder", tracking_uri=store.uri), range(2)))
+
+    assert sorted(result.added for result in results) == [0, 5]
+    assert len(store.runs()) == 5
+
+
+def test_an_import_that_was_killed_is_completed(cli, store, ladder_csv):
+    words = ["import", ladder_csv, "--experiment", store.experiment, "--tracking-uri", store.uri]
+    process = subprocess.Popen([sys.executable, "-m", "sl_tracker", *words], stderr=subprocess.DEVNULL)
+    while not store.runs() and process.poll() is None:
+        time.sleep(0.05)
+    process.kill()
+    process.wait()
+    assert 0 < len(store.runs()) < 45
+
+    assert cli(*words).code == 0
+
+    assert [run.info.status for run in store.runs()] == ["FINISHED"] * 45
+    assert sorted(store.points()["loss"]) == sorted(read_points(ladder_csv)["loss"])
