@@ -1,0 +1,109 @@
+"""What changed between two fits of one study."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.analysis.forecasts import by_budget
+from sl_tracker.analysis.wording import change, counted, in_metric, number, size_unit
+from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.fitting.result import Fit
+from sl_tracker.planning.amounts import compute, size
+from sl_tracker.points.table import usable
+
+# Settings under which the two fits' numbers mean different things.
+_MEANING = {"count", "metric", "ceiling"}
+
+
+@dataclass(frozen=True)
+class Changes:
+    summary: str
+    # The points that differ, with `change`: added, removed or changed.
+    points: pd.DataFrame
+    # `quantity`, `before`, `now` and `change` as text; empty if the fits cannot be compared.
+    quantities: pd.DataFrame
+
+
+def changes_since(previous: Fit, fit: Fit, flops: float) -> Changes:
+    """Both fits are asked about the same budget, so that only the law's own movement shows."""
+    old, new = asdict(previous.settings), asdict(fit.settings)
+    settings = {
+        name: f"{name} went from {old[name]} to {new[name]}" for name in new if old[name] != new[name]
+    }
+    if _MEANING & settings.keys():
+        summary = f"The two fits do not compare: {', '.join(settings.values())}."
+        return Changes(summary, pd.DataFrame(), pd.DataFrame())
+    points = _changed_points(usable(previous.points), usable(fit.points))
+    causes = [f"{counted(count, 'point')} {how}" for how, count in points["change"].value_counts().items()]
+    summary = f"Since the last fit: {', '.join([*causes, *settings.values()]) or 'no point changed'}."
+    rows = [_row("Points fitted", len(previous.sample), len(fit.sample), "{:,}".format)]
+    if previous.surface.law.variables == fit.surface.law.variables:
+        before, now = (by_budget(each, np.array([flops])).iloc[0].to_dict() for each in (previous, fit))
+        if has_optimum(fit.surface.law):
+            rows += [_row("Best size", before["params"], now["params"], size)]
+            rows += [_row("Tokens", before["tokens"], now["tokens"], size)]
+        else:
+            before = previous.predict(now["params"], now["tokens"]).iloc[0].to_dict()
+        rows += _forecast_rows(fit, before, now)
+        summary += f" {_movement(fit, before, now)}"
+    rows += [
+        _row(name, previous.coefficients[name], value, number)
+        for name, value in fit.coefficients.items()
+        if previous.settings.law == fit.settings.law
+    ]
+    return Changes(summary, points, pd.DataFrame(rows, columns=["quantity", "before", "now", "change"]))
+
+
+def _changed_points(before: pd.DataFrame, now: pd.DataFrame) -> pd.DataFrame:
+    # Not by name: a table without names numbers its rows, and a new row would rename the rest.
+    gone, come = (
+        _without(this, other, ["params", "tokens", "loss"]) for this, other in ((before, now), (now, before))
+    )
+    place = ["run", "params", "tokens"]
+    added = come.index.isin(_without(come, gone, place).index)
+    return pd.concat(
+        [
+            come.assign(change=np.where(added, "added", "changed")),
+            _without(gone, come, place).assign(change="removed"),
+        ],
+        ignore_index=True,
+    )
+
+
+def _without(rows: pd.DataFrame, others: pd.DataFrame, key: list[Any]) -> pd.DataFrame:
+    """The rows with no match among the others; each of those matches once."""
+    ours, theirs = (
+        pd.MultiIndex.from_frame(each[key].assign(copy=each.groupby(key).cumcount()))
+        for each in (rows, others)
+    )
+    return rows[~ours.isin(theirs)]
+
+
+def _forecast(fit: Fit, run: Mapping[Any, Any]) -> tuple[float, float, float]:
+    return in_metric(fit.settings, run["loss"], run["low"], run["high"])
+
+
+def _forecast_rows(fit: Fit, before: Mapping[Any, Any], now: Mapping[Any, Any]) -> list[tuple[str, ...]]:
+    (old, old_low, old_high), (new, low, high) = _forecast(fit, before), _forecast(fit, now)
+    return [
+        _row(f"Forecast {fit.settings.metric}", old, new, number),
+        _row("Width of its interval", old_high - old_low, high - low, number),
+    ]
+
+
+def _movement(fit: Fit, before: Mapping[Any, Any], now: Mapping[Any, Any]) -> str:
+    def went(old: str, new: str) -> str:
+        return f"stayed at {new}" if old == new else f"went from {old} to {new}"
+
+    forecast = f"the forecast {went(number(_forecast(fit, before)[0]), number(_forecast(fit, now)[0]))}."
+    if not has_optimum(fit.surface.law):
+        return f"For the same run {forecast}"
+    best = went(size(before["params"]), size(now["params"]))
+    return f"At {compute(now['flops'])} FLOPs the best size {best} {size_unit(fit.settings)}, and {forecast}"
+
+
+def _row(quantity: str, before: float, now: float, text: Any) -> tuple[str, ...]:
+    return quantity, text(before), text(now), change(now / before - 1) if before else ""

@@ -1,0 +1,104 @@
+"""What to train, how sure that is, and what to watch out for: plain text for the page, MLflow and the CLI."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sl_tracker.analysis.wording import counted, in_metric, number, share, size_unit, times
+from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.summary import describe_reach
+from sl_tracker.planning.amounts import compute, size
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.label}: {self.value} ({self.detail})."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    facts: tuple[Fact, ...]
+    # The serious ones come first.
+    warnings: tuple[Diagnostic, ...]
+    # Empty for a first fit.
+    changed: str = ""
+
+    @property
+    def lines(self) -> tuple[str, ...]:
+        return (*map(str, self.facts), *filter(None, [self.changed]))
+
+    def __str__(self) -> str:
+        warnings = [f"{'Warning' if found.serious else 'Note'}: {found}" for found in self.warnings]
+        return "\n".join([self.headline, *self.lines, *warnings])
+
+
+def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], changed: str) -> Verdict:
+    """`run` is the recommended run: a row of `Fit.ridge` or `Fit.predict`, or a plan's fields."""
+    unit, (value, low, high) = size_unit(fit.settings), in_metric(fit.settings, *_loss(run))
+    facts = [Fact(f"Forecast {fit.settings.metric}", number(value), f"95%: {number(low)} to {number(high)}")]
+    if has_optimum(fit.surface.law):
+        headline = (
+            f"With {compute(run['flops'] + run.get('serving_flops', 0))} FLOPs, "
+            f"train {size(run['params'])} {unit} on {size(run['tokens'])} tokens."
+        )
+        sizes, tokens = (f"{size(run[f'{x}_low'])} to {size(run[f'{x}_high'])}" for x in ("params", "tokens"))
+        facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} tokens"))
+        reach = Fact("Reach", times(run["reach_flops"]), f"against the largest runs, {describe_reach(run)}")
+    else:
+        (variable,) = fit.surface.law.variables
+        column, amount = {
+            "N": ("params", f"{size(run['params'])} {unit}"),
+            "D": ("tokens", f"{size(run['tokens'])} tokens"),
+            "C": ("flops", f"{compute(run['flops'])} FLOPs"),
+        }[variable]
+        headline = f"With {amount}, expect {fit.settings.metric} {number(value)}."
+        reach = Fact("Reach", times(run[f"reach_{column}"]), f"against the largest {variable} fitted")
+    found = [*alerts, *fit.diagnostics, *_cautions(fit, run)]
+    warnings = tuple(sorted(found, key=lambda diagnostic: not diagnostic.serious))
+    return Verdict(headline, (*facts, reach, _hidden_size(fit)), warnings, changed)
+
+
+def _loss(run: Mapping[str, Any]) -> tuple[float, float, float]:
+    return run["loss"], run["low"], run["high"]
+
+
+def _hidden_size(fit: Fit) -> Fact:
+    error = fit.hidden_size_error
+    if math.isnan(error):
+        detail = "too few points remain without the largest size"
+    else:
+        detail = f"the miss on the largest of {counted(fit.sample.size.max() + 1, 'size')}, fitted without it"
+    return Fact("Hidden-size error", share(error), detail)
+
+
+def _cautions(fit: Fit, run: Mapping[str, Any]) -> list[Diagnostic]:
+    cautions = []
+    if run["bet"]:
+        cautions.append(_bet(fit, run))
+    if not has_optimum(fit.surface.law):
+        finding = (
+            f"The {fit.settings.law} law has one variable, so it cannot trade model size against tokens."
+        )
+        cautions.append(Diagnostic("no_optimum", False, finding, "For a plan, fit the default law."))
+    return cautions
+
+
+def _bet(fit: Fit, run: Mapping[str, Any]) -> Diagnostic:
+    supported = fit.supported_reach
+    if not any(run[name] > limit for name, limit in supported.items()):
+        finding = "This forecast is a bet: the run is smaller or shorter than any that was fitted."
+        return Diagnostic("bet", False, finding, "Add runs of that scale.")
+    held = f"backtests held up to {describe_reach(supported)}"
+    if max(supported.values()) <= 1:
+        held = "no backtest has held beyond the data"
+    advice = "Train a run part of the way there before paying for this one."
+    return Diagnostic("bet", False, f"This forecast is a bet: {held}.", advice)

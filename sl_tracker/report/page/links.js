@@ -1,0 +1,48 @@
+const byId = (id) => document.getElementById(id);
+
+// MLflow shows an artifact from a blob, in a frame that may neither open a tab nor leave the page.
+const inViewer = location.protocol === "blob:";
+
+// The job that wrote this page may know MLflow by another address than the reader does.
+function fromHere(url) {
+  return inViewer ? (document.referrer || `${location.origin}/`) + new URL(url).hash : url;
+}
+
+function showCard({ name, detail, url }) {
+  byId("card-name").textContent = name;
+  byId("card-detail").textContent = detail;
+  byId("card-link").hidden = !url;
+  if (url) {
+    byId("card").querySelector("a").href = byId("card").querySelector("input").value = fromHere(url);
+    byId("card-link").querySelector("button").textContent = "Copy";
+  }
+  byId("card").hidden = false;
+}
+
+// The browser itself opens a tab for a click with Ctrl, ⌘ or Shift, which the frame cannot forbid.
+const isBlocked = (event) => inViewer && !(event.ctrlKey || event.metaKey || event.shiftKey);
+
+function startLinks() {
+  byId("card-hint").hidden = !inViewer;
+  for (const link of document.querySelectorAll("a.run")) {
+    link.href = fromHere(link.href);
+    link.onclick = (event) => {
+      if (!isBlocked(event)) return;
+      event.preventDefault();
+      showCard({ name: link.textContent, detail: "", url: link.href });
+    };
+  }
+  const copy = () => {
+    byId("card").querySelector("input").select();
+    // The clipboard API is closed to the viewer's frame.
+    if (document.execCommand("copy")) byId("card-link").querySelector("button").textContent = "Copied";
+  };
+  byId("card-link").querySelector("button").onclick = copy;
+  byId("card").querySelector("a").onclick = (event) => {
+    if (!isBlocked(event)) return;
+    event.preventDefault();
+    copy();
+  };
+  byId("card-close").onclick = () => (byId("card").hidden = true);
+  addEventListener("keydown", (event) => event.key === "Escape" && (byId("card").hidden = true));
+}

@@ -1,0 +1,70 @@
+"""The page's tables of forecasts and plans."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.answers import Answers
+from sl_tracker.analysis.wording import share, times
+from sl_tracker.planning.amounts import compute, size
+from sl_tracker.report.cards import Row
+from sl_tracker.report.table import Cell, Table, loss, ranged, value, words
+
+
+def plan_tables(analysis: Analysis) -> dict[str, Table]:
+    run = {"N": value("params"), "D": value("tokens")}
+    optimum = {"N": ranged("params"), "D": ranged("tokens")} if analysis.optimum else run
+    forecast = {"L": loss(), "Reach in C": _reach}
+    budgets = analysis.by_budget
+    budgets = budgets[budgets["flops"] >= min(analysis.fit.sample.flops.max(), analysis.flops)]
+    tables = {
+        "by_budget": Table.of(budgets, {"FLOPs": value("flops", compute)} | optimum | forecast),
+        "extrapolations": Table.of(analysis.extrapolations, run | forecast),
+    }
+    return tables | _answers(analysis.answers) if analysis.answers else tables
+
+
+def _reach(row: Row) -> Cell:
+    return Cell(times(row["reach_flops"]), "a bet" if row["bet"] else "", flagged=row["bet"])
+
+
+def _answers(answers: Answers) -> dict[str, Table]:
+    tables = {}
+    if not isinstance(answers.next_runs, str):
+        tables["next_runs"] = Table.of(
+            answers.next_runs.runs,
+            {
+                "Run": lambda row: replace(words("run")(row), detail=row["action"]),
+                "N": value("params"),
+                "Branch at": lambda row: Cell(", ".join(map(size, row["budgets"])), words=True),
+                "FLOPs": value("flops", compute),
+                "Uncertainty left": value("uncertainty", "{:.0%}".format),
+            },
+        )
+    if not isinstance(answers.other_sizes, str):
+        tables["other_sizes"] = Table.of(
+            answers.other_sizes.candidates,
+            {
+                "N": value("params"),
+                "D": value("tokens"),
+                "Extra loss": ranged("extra_loss", "{:+.4f}".format),
+                "Compute wasted": ranged("wasted", share),
+            },
+        )
+    serving = [
+        vars(plan) | {"served": served}
+        for served, plan in answers.serving.items()
+        if not isinstance(plan, str)
+    ]
+    tables["serving"] = Table.of(
+        pd.DataFrame(serving),
+        {
+            "Tokens served": value("served"),
+            "N": ranged("params"),
+            "D": ranged("tokens"),
+            "Training FLOPs": ranged("flops", compute),
+            "Reach in C": _reach,
+        },
+    )
+    return tables

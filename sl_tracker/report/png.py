@@ -1,0 +1,116 @@
+"""Draws a chart as a PNG, without pyplot, so that the user's backend and open figures are left alone."""
+
+import warnings
+from pathlib import Path
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PathCollection
+from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
+from PIL import Image
+
+from sl_tracker.report.axis import Axis
+from sl_tracker.report.chart import COLORMAP, GRID, INK, Area, Chart, Dots, Layer, Line, Note
+
+_STYLE = {
+    "font.size": 9.5,
+    # Names of runs and metrics are the user's, and "$" in one is not TeX.
+    "text.parse_math": False,
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": INK,
+    "axes.linewidth": 0.7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "xtick.color": INK,
+    "ytick.color": INK,
+}
+_DASHES = {"solid": "-", "dash": "--", "dot": ":"}
+_MARKERS = {"circle": "o", "star": "*", "diamond": "D"}
+_SIDES = {"center": ("center", 0), "left": ("right", -9), "right": ("left", 9)}
+_DPI = 200
+
+
+def write_png(chart: Chart, path: Path) -> None:
+    # "default" first: the user's own style (TeX text, a dark theme) must not reach these figures.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        canvas = FigureCanvasAgg(draw(chart))
+        canvas.draw()  # type: ignore[no-untyped-call]
+        pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    Image.fromarray(pixels).convert("RGB").save(path, dpi=(_DPI, _DPI), compress_level=2)
+
+
+def draw(chart: Chart) -> Figure:
+    """Margins are fixed, so that figures line up in a paper and each is laid out only once."""
+    figure = Figure(figsize=(6.6, 4.6), dpi=_DPI)
+    axes = figure.add_axes((0.115, 0.205, 0.715 if chart.scale else 0.85, 0.72))
+    axes.set(xscale="log" if chart.x.log else "linear", xlim=(chart.x.low, chart.x.high))
+    axes.set(yscale="log" if chart.y.log else "linear", ylim=(chart.y.low, chart.y.high))
+    axes.minorticks_off()
+    for side, axis in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
+        ticks = axis.ticks()
+        side.set_ticks(list(ticks), list(ticks.values()))
+        side.set_label_text(axis.label)
+    axes.grid(color=GRID, linewidth=0.6)
+    axes.set_axisbelow(True)
+    figure.text(0.115, 0.95, chart.title, fontsize=11, fontweight="bold")
+    for order, layer in enumerate(chart.layers, start=3):
+        _draw_layer(axes, layer, chart.scale, order)
+    if chart.scale:
+        _draw_scale(figure, chart.scale)
+    labelled = [layer for layer in chart.layers if not isinstance(layer, Note) and layer.label]
+    legend = figure.legend(loc="center", bbox_to_anchor=(0.5, 0.052), ncols=3, frameon=False, fontsize=8.5)
+    for key, layer in zip(legend.legend_handles, labelled, strict=True):
+        # Shaded dots have no one colour.
+        if isinstance(key, PathCollection):
+            key.set_facecolor(layer.color)
+    return figure
+
+
+def _draw_layer(axes: Axes, layer: Layer, scale: Axis | None, order: int) -> None:
+    match layer:
+        case Line(x, y, label, color, width, dash):
+            axes.plot(x, y, _DASHES[dash], label=label, color=color, linewidth=0.85 * width, zorder=order)
+        case Area(x, y, label, color, opacity):
+            axes.fill(x, y, label=label, color=color, alpha=opacity, linewidth=0, zorder=order)
+        case Dots(x, y, label, color, marker, size, shade):
+            colors = color if shade is None or scale is None else COLORMAP(scale.position(shade))
+            axes.scatter(
+                x,
+                y,
+                (size * (1.1 if marker == "star" else 0.9)) ** 2,
+                colors,
+                marker=_MARKERS[marker],
+                label=label,
+                edgecolors="white",
+                linewidths=0.4 if size > 3 else 0,
+                zorder=order,
+            )
+        case Note(x, y, text, color, side):
+            align, offset = _SIDES[side]
+            axes.annotate(
+                text,
+                (x, y),
+                (offset, 0),
+                textcoords="offset points",
+                ha=align,
+                va="center",
+                color=color,
+                fontsize=8,
+                path_effects=[withStroke(linewidth=3, foreground="white")],
+                zorder=order,
+            )
+
+
+def _draw_scale(figure: Figure, scale: Axis) -> None:
+    bar = figure.colorbar(ScalarMappable(cmap=COLORMAP), figure.add_axes((0.85, 0.205, 0.016, 0.72)))
+    ticks = scale.ticks()
+    bar.set_ticks(scale.position(list(ticks)).tolist(), labels=list(ticks.values()))
+    bar.ax.tick_params(labelsize=8.5, length=2)
+    bar.ax.spines["outline"].set_visible(False)
+    bar.set_label(scale.label)
