@@ -10,7 +10,7 @@ from sl_tracker.fitting.sample import Sample
 from sl_tracker.laws.forms import Array, Law
 
 HIDDEN_SIZE = "largest size hidden"
-COLUMNS = ("test", "fitted", "hidden", *REACHES, "error", "bias", "baseline_error")
+COLUMNS = ("test", "fitted", "hidden", *REACHES, "error", "bias", "baseline_error", "progress")
 # A backtest that misses by more does not support a forecast at its reach.
 TOLERATED_ERROR = 0.05
 
@@ -24,12 +24,15 @@ def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster)
         if not shown.any() or (known := sample.where(shown)).lack(law, pinned):
             continue
         target = sample.where(hidden)
-        errors = forecaster(known, target) / target.loss - 1
+        forecast = forecaster(known, target)
+        errors = forecast / target.loss - 1
+        progress = np.maximum(np.log(known.loss.min() / forecast), 0).mean()
         baseline = np.abs(_polynomial(known, target) / target.loss - 1).mean()
         reaches = [
             values.max() for values in reach(known, target.params, target.tokens, target.flops).values()
         ]
-        rows.append((name, len(known), len(target), *reaches, np.abs(errors).mean(), errors.mean(), baseline))
+        misses = (np.abs(errors).mean(), errors.mean(), baseline)
+        rows.append((name, len(known), len(target), *reaches, *misses, progress))
     return pd.DataFrame(rows, columns=list(COLUMNS))
 
 

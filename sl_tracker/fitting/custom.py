@@ -29,9 +29,12 @@ class Custom:
         return log_loss[:, 0], (log_loss[:, 1:] - log_loss[:, :1]) / _DIFFERENCE
 
     def starts(self) -> Array:
-        """The user's start and a fixed scatter around it."""
-        scatter = np.random.default_rng(0).normal(size=(64, len(self.free)))
-        return scatter * np.linspace(0, 1, 64)[:, None]
+        """The user's start, then the best of a fixed scatter around it."""
+        scatter = np.random.default_rng(0).normal(size=(64, len(self.free))) * np.linspace(0, 1, 64)[:, None]
+        with np.errstate(all="ignore"):
+            misses = np.array([np.abs(self.curve(start[None])[0] - self.log_loss).sum() for start in scatter])
+        misses[0] = 0
+        return np.asarray(scatter[np.argsort(misses, kind="stable")])
 
     def coefficients(self, parameters: Array) -> dict[str, Array]:
         free = dict(zip(self.free, np.exp(np.moveaxis(parameters, -1, 0)), strict=True))

@@ -1,40 +1,57 @@
 """From a sample to a surface with its uncertainty."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.backtests import run_backtests
+from sl_tracker.fitting.constants import Beliefs, Doubts
 from sl_tracker.fitting.cost import Cost
+from sl_tracker.fitting.doubt import Evidence
+from sl_tracker.fitting.informed import Informed
+from sl_tracker.fitting.pattern import find_pattern
 from sl_tracker.fitting.regression import Regression
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.settings import Settings
 from sl_tracker.fitting.surface import Surface
-from sl_tracker.laws.forms import Array, law_named
+from sl_tracker.laws.forms import law_named
+
+BELIEFS, DOUBTS = Beliefs(), Doubts()
 
 
-def regress(sample: Sample, settings: Settings) -> Regression:
-    return Regression(sample, settings)
+def regress(sample: Sample, settings: Settings, beliefs: Beliefs = BELIEFS) -> Regression:
+    """The best fit alone."""
+    plain = Regression(sample, settings)
+    return Informed(plain, beliefs) if settings.law == "default" else plain
 
 
-def estimate(sample: Sample, settings: Settings) -> tuple[Surface, pd.DataFrame, float]:
-    """The surface, the backtests that set its width, and the objective that the best fit reached."""
-    law = law_named(settings.law)
+class Estimate:
+    """The best fit, its resampled draws, its backtests, and what they show of its reliability."""
 
-    def forecaster(known: Sample, target: Sample) -> Array:
-        smaller = regress(known, settings)
-        return law.loss(target.variables, smaller.form.coefficients(smaller.best[None]))
+    def __init__(self, sample: Sample, settings: Settings, beliefs: Beliefs = BELIEFS) -> None:
+        law, self.settings = law_named(settings.law), settings
+        plain = Regression(sample, settings)
+        plain.polish()
+        self.fit = Informed(plain, beliefs) if settings.law == "default" else plain
+        self.fit.polish()
+        self.backtests: pd.DataFrame = run_backtests(
+            sample,
+            law,
+            len(settings.pin),
+            lambda known, target: regress(known, settings, beliefs).predict(target.variables),
+        )
+        rivals = [plain]
+        if self.fit is plain and not sample.lack(law_named("default")):
+            rivals = [regress(sample, Settings(), beliefs)]
+        pattern = float(find_pattern(plain).presumed(beliefs.presumption))
+        self.evidence = Evidence.of(self.fit, rivals, self.backtests, pattern)
+        draws = self.fit.draws(settings.draws, np.random.default_rng([settings.seed, 0]))
+        coefficients = self.fit.form.coefficients(np.vstack([self.fit.best, draws]))
+        self._resampled = Surface(law, coefficients, Cost.of(sample), frontier=self.evidence.frontier)
 
-    regression = regress(sample, settings)
-    backtests = run_backtests(sample, law, len(settings.pin), forecaster)
-    random = np.random.default_rng(settings.seed)
-    parameters = np.vstack([regression.best, regression.draws(settings.draws, random)])
-    noise = np.vstack([[0, 0], random.normal(size=(settings.draws, 2))]).T
-    surface = Surface(
-        law,
-        regression.form.coefficients(parameters),
-        Cost.of(sample),
-        shift=regression.scatter * noise[0],
-        gain=np.exp(0.2 * noise[1]),
-        frontier=float(sample.loss.min()),
-    )
-    return surface, backtests, regression.objective
+    def surface(self, doubts: Doubts = DOUBTS) -> Surface:
+        shift, gain, lag = self.evidence.bends(
+            doubts, self.settings.draws, np.random.default_rng([self.settings.seed, 1])
+        ).values()
+        return replace(self._resampled, shift=shift, gain=gain, lag=lag)

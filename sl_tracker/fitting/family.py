@@ -88,29 +88,30 @@ class Family:
         return np.log(loss), jacobian
 
     def starts(self) -> Array:
-        """A grid of floors and exponents, each with the amplitudes that suit it: there the law is linear."""
+        """Best first: a grid of floors and exponents, each with the amplitudes that a linear fit gives it."""
         grid = np.meshgrid(_START_FLOORS, _START_EXPONENTS, _START_EXPONENTS[: 1 if self.one_term else None])
         share, alpha, beta = (axis.ravel() for axis in grid)
-        parameters = np.zeros((len(share), 6))
-        parameters[:, [E, ALPHA, BETA, K]] = np.c_[
-            share * np.exp(self.log_loss.min()), alpha, beta, 0 * beta + 1
-        ]
+        start = np.ones((len(share), 6))
+        start[:, E], start[:, ALPHA], start[:, BETA] = share * np.exp(self.log_loss.min()), alpha, beta
         if isinstance(pinned := self.fixed.get("beta"), float) and K in self.free:
-            parameters[:, K] = np.clip(beta / pinned, LOW[K], HIGH[K])
-        start = self.coordinates(parameters[:, self.free])
-        # A few hundred points are plenty to place a start.
-        x, y, log_loss = (values[:: len(self.x) // 256 + 1] for values in (self.x, self.y, self.log_loss))
-        k = start[:, [K]]
-        excess = np.maximum(np.exp(log_loss) - start[:, [E]], 1e-3) ** (1 / k)
-        terms = np.stack([np.exp(-start[:, [ALPHA]] * x / k), np.exp(-start[:, [BETA]] * y / k)], axis=1)
-        terms[:, 1] *= not self.one_term
-        terms /= excess[:, None]
-        amplitudes = (np.linalg.pinv(terms @ terms.transpose(0, 2, 1)) @ terms.sum(axis=2)[:, :, None])[
-            :, :, 0
-        ]
-        amplitudes = np.maximum(amplitudes, 0.02 * np.abs(amplitudes).sum(axis=1, keepdims=True) + 1e-100)
+            start[:, K] = np.clip(beta / pinned, LOW[K], HIGH[K])
+        start = self.coordinates(start[:, self.free])
+        # A few dozen points are plenty to place a start.
+        x, y, log_loss = (values[:: len(self.x) // 64 + 1] for values in (self.x, self.y, self.log_loss))
+        floor, k = start[:, [E]], start[:, [K]]
+        excess = np.maximum(np.exp(log_loss) - floor, 1e-3) ** (1 / k)
+        first = np.exp(-start[:, [ALPHA]] * x / k)
+        second = np.exp(-start[:, [BETA]] * y / k) * (not self.one_term)
+        terms = np.stack([first, second], axis=1) / excess[:, None]
+        normal = terms @ terms.transpose(0, 2, 1)
+        normal += 1e-9 * np.eye(2) * normal.max(axis=(1, 2), keepdims=True)
+        amplitudes = np.linalg.solve(normal, terms.sum(axis=2, keepdims=True))[:, :, 0]
+        amplitudes = np.maximum(amplitudes, 0.02 * np.abs(amplitudes).sum(axis=1, keepdims=True))
         start[:, [A, B]] = k * np.log(amplitudes)
-        return np.clip(start[:, self.free], self.low, self.high)
+        fitted = floor + (amplitudes[:, [0]] * first + amplitudes[:, [1]] * second) ** k
+        # Ties and pins make many starts alike; equal misses mark those.
+        _, order = np.unique(np.abs(np.log(fitted) - log_loss).sum(axis=1), return_index=True)
+        return np.asarray(np.clip(start[order][:, self.free], self.low, self.high))
 
     def coefficients(self, parameters: Array) -> dict[str, Array]:
         floor, a, alpha, b, beta, k = self.coordinates(parameters).T

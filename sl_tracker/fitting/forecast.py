@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.estimate import estimate
+from sl_tracker.fitting.estimate import Estimate
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.selection import select_points
@@ -32,7 +32,8 @@ def fit(
     left_out = "".join(f"; {count} left out: {reason}" for reason, count in reasons.items())
     sample.require(law, len(chosen.pin), left_out)
     _check_direction(sample, chosen)
-    return Fit(chosen, *estimate(sample, chosen), points=table)
+    estimate = Estimate(sample, chosen)
+    return Fit(chosen, estimate.surface(), estimate.backtests, estimate.fit.objective, table)
 
 
 def _check_pins(law: Law, pin: Mapping[str, float]) -> None:

@@ -32,13 +32,17 @@ def has_optimum(law: Law) -> bool:
     return len(law.variables) > 1
 
 
-def best_params(surface: Surface, flops: Array) -> Array:
-    """The size with the least loss at each budget, for each row of the surface."""
-    if not has_optimum(surface.law):
+def require_optimum(law: Law) -> None:
+    if not has_optimum(law):
         raise InputError(
-            f"the {surface.law.name} law has one variable, so it cannot trade model size against tokens; "
+            f"the {law.name} law has one variable, so it cannot trade model size against tokens; "
             "use a law in both"
         )
+
+
+def best_params(surface: Surface, flops: Array) -> Array:
+    """The size with the least loss at each budget, for each row of the surface."""
+    require_optimum(surface.law)
     # From one parameter to the size that can afford a single token.
     largest = np.maximum(flops / 6 / np.exp(surface.cost.lasting), 2)
     return minimize(lambda size: surface.law_loss(size, flops / surface.cost(size)), 1 + 0 * flops, largest)

@@ -1,6 +1,7 @@
 """The literature's fit: the least summed Huber loss, and its spread when whole trunks are resampled."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,23 +15,29 @@ from sl_tracker.laws.forms import Array, FamilyLaw, law_named
 from sl_tracker.progress import progress
 
 HUBER_DELTA = 1e-3
-_KEPT_STARTS = 6
+_KEPT_STARTS = 4
 # Residuals in one batch of draws, which bounds memory however many points there are.
 _BATCH = 1_000_000
+# Seed noise of a typical run, in log loss. It stands in where the points are too few to show their own.
+_USUAL_NOISE = 0.01
 
 
 class Regression:
-    """Solves for one law on one sample. Subclasses change the weights, the loss and the prior."""
+    """One law fitted to one sample, every point alike."""
 
     def __init__(self, sample: Sample, settings: Settings) -> None:
         law = law_named(settings.law)
         self.sample, self.raw = sample, settings.residuals == "raw"
-        self.form = (Family if isinstance(law, FamilyLaw) else Custom)(law, sample, settings.pin)  # type: ignore[arg-type]
-        self.weights = np.ones(len(sample))
+        self.form = (
+            Family(law, sample, settings.pin)
+            if isinstance(law, FamilyLaw)
+            else Custom(law, sample, settings.pin)
+        )
+        self.weights: Array = np.ones(len(sample))
         self.problem = Problem(
             self.residuals, self.form.low, self.form.high, np.inf if self.raw else HUBER_DELTA
         )
-        self.best = self.find_best()
+        self.best = self._search()
 
     def residuals(self, parameters: Array) -> tuple[Array, Array]:
         fitted, jacobian = self.form.curve(parameters)
@@ -39,57 +46,69 @@ class Regression:
             return fitted - observed, jacobian
         return np.exp(fitted) - np.exp(observed), jacobian * np.exp(fitted)[:, None]
 
-    def find_best(self) -> Array:
-        starts = self.promising_starts()
+    def _search(self) -> Array:
+        starts = self.form.starts()[:_KEPT_STARTS]
         # Least squares finds each valley in a few steps; the sharp Huber loss alone would creep.
-        starts, _ = self.solve_from(
-            replace(self.problem, delta=np.inf), starts[:_KEPT_STARTS], 25, 1e-4, starts[:2]
-        )
-        found, value = self.solve_from(self.problem, starts, 20, 1e-6)
+        valleys, _ = self._solve(replace(self.problem, delta=np.inf), starts, 20, 1e-3)
+        found, value = self._solve(self.problem, np.vstack([valleys, starts[0]]), 10, 1e-4)
         if not np.isfinite(value.min()):
             raise InputError(f"the {self.form.law.name} law gives no positive loss near its starting values")
-        return self.solve_from(self.problem, found[[value.argmin()]], 500, 1e-10)[0][0]
+        return np.asarray(found[value.argmin()])
 
-    def promising_starts(self) -> Array:
-        starts = self.form.starts()
-        return starts[np.argsort(self.solve_from(self.problem, starts, 0, 0)[1], kind="stable")]
+    def polish(self, tolerance: float = 1e-10) -> None:
+        """The search stops near the optimum; this goes the rest of the way."""
+        self.best = self._solve(self.problem, self.best[None], 500, tolerance)[0][0]
 
-    def solve_from(
-        self, problem: Problem, starts: Array, steps: int, tolerance: float, also: Array | None = None
-    ) -> tuple[Array, Array]:
+    def _solve(self, problem: Problem, starts: Array, steps: int, tolerance: float) -> tuple[Array, Array]:
         weights = np.broadcast_to(self.weights, (len(starts), len(self.weights)))
-        found, value = solve(problem, starts, weights, steps=steps, tolerance=tolerance)
-        return (found if also is None else np.vstack([found, also])), value
+        return solve(problem, starts, weights, steps=steps, tolerance=tolerance)
 
     def draws(self, count: int, random: np.random.Generator) -> Array:
         """Refits with a random weight on each trunk. Unlike drawing trunks, this never loses a whole size."""
-        stride = max(1, _BATCH // len(self.sample))
+        trunk, trunks = self.sample.trunk, self.sample.trunk.max() + 1
+        # A fit absorbs some of the noise, the more so with few points or trunks. The jitter puts that back.
+        absorbed = np.minimum([len(self.best) / len(trunk), 2 / trunks], 1)
+        by_point, by_trunk = (self.noise * np.sqrt(absorbed)).astype(np.float32)
+        stride = max(1, _BATCH // len(trunk))
         batches = []
         for first in progress(range(0, count, stride), "resampling"):
-            shape = (min(stride, count - first), self.sample.trunk.max() + 1)
-            weights = random.standard_exponential(shape, dtype=np.float32)[:, self.sample.trunk]
-            batches.append(self.refit(weights * self.weights.astype(np.float32), random))
+            size = min(stride, count - first)
+            weights = random.standard_exponential((size, trunks), dtype=np.float32)[:, trunk]
+            jitter = by_point * random.standard_normal(weights.shape, dtype=np.float32)
+            jitter += by_trunk * random.standard_normal((size, trunks), dtype=np.float32)[:, trunk]
+            problem = replace(self.problem, jitter=jitter)
+            batches.append(self.refit(problem, weights * self.weights.astype(np.float32), random))
         return np.vstack(batches)
 
-    def refit(self, weights: Array, random: np.random.Generator) -> Array:
+    def refit(self, problem: Problem, weights: Array, random: np.random.Generator) -> Array:
         start = np.tile(self.best, (len(weights), 1))
         # The best fit sits on a kink of the Huber loss; a rounder loss first lets each draw leave it.
-        start, _ = solve(
-            replace(self.problem, delta=max(self.problem.delta, self.scatter / 2)), start, weights, steps=3
-        )
-        return solve(self.problem, start, weights, steps=12, tolerance=2e-4)[0]
+        start, _ = solve(replace(problem, delta=max(problem.delta, self.noise)), start, weights, steps=3)
+        return solve(problem, start, weights, steps=40, tolerance=1e-3)[0]
+
+    def predict(self, variables: dict[str, Array]) -> Array:
+        return self.form.law.loss(variables, self.form.coefficients(self.best[None]))
 
     @property
     def errors(self) -> Array:
         """Log of fitted over observed loss."""
         return np.asarray(self.form.curve(self.best[None])[0][0] - self.form.log_loss)
 
-    @property
-    def scatter(self) -> float:
-        """A standard deviation of the errors that outliers do not inflate."""
-        return float(1.48 * np.median(np.abs(self.errors)))
+    @cached_property
+    def noise(self) -> float:
+        """The standard deviation of the errors, not inflated by outliers."""
+        # This fit passes through about as many points as it has parameters, so those tell nothing.
+        spare = np.sort(np.abs(self.errors))[min(len(self.best), len(self.sample) - 1) :]
+        return float(self.credible(1.48 * np.median(spare)))
+
+    def credible(self, measured: Array) -> Array:
+        """A measured noise, drawn towards the usual one as the points leave less freedom to measure it."""
+        freedom = max(self.sample.cell.max() + 1 - len(self.best), 0)
+        return np.asarray(
+            (measured + 1e-12) ** (freedom / (freedom + 1)) * _USUAL_NOISE ** (1 / (freedom + 1))
+        )
 
     @property
     def objective(self) -> float:
         unit = np.exp(2 * np.log(self.sample.loss).mean()) if self.raw else 1
-        return float(self.solve_from(self.problem, self.best[None], 0, 0)[1][0] * unit)
+        return float(self._solve(self.problem, self.best[None], 0, 0)[1][0] * unit)

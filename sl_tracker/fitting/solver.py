@@ -24,6 +24,8 @@ class Problem:
     high: Array
     delta: float = np.inf
     penalty: Penalty | None = None
+    # Added to the residuals, shaped like the weights, so that each row can have data of its own.
+    jitter: Array | None = None
 
     def quadratic(self, theta: Array, weights: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
         """The objective, its gradient and its Gauss-Newton Hessian, in the precision of `weights`."""
@@ -34,6 +36,8 @@ class Problem:
             block = slice(first, first + stride)
             residual, jacobian = self.residuals(theta[block].astype(weights.dtype))
             weight = weights[rows[block]]
+            if self.jitter is not None:
+                residual = residual + self.jitter[rows[block]]
             distance = np.abs(residual)
             inner = np.minimum(distance, self.delta)
             value[block] = np.einsum("sn,sn->s", weight * inner, distance - inner / 2)

@@ -16,9 +16,9 @@ QUANTILES = (0.025, 0.975)
 class Surface:
     """Row 0 is the best fit. Every row is a whole surface, so any question can be solved row by row.
 
-    Resampling cannot show the error of a wrong form, so each draw also has its own `shift` of the log
-    loss, and its own `gain`: a factor on the progress that the law promises below `frontier`, the lowest
-    loss that it was fitted to. Neither can make the loss rise with N or D.
+    Resampling cannot show the error of a wrong form, so each draw also bends its log loss: by a `shift`, and
+    by a factor on its distance from `frontier`, the lowest loss that the law was fitted to. That factor is
+    `gain` below the frontier and `lag` above it. None of these can make the loss rise with N or D.
     """
 
     law: Law
@@ -26,6 +26,7 @@ class Surface:
     cost: Cost = field(default_factory=Cost)
     shift: Array = field(default_factory=lambda: np.zeros(1))
     gain: Array = field(default_factory=lambda: np.ones(1))
+    lag: Array = field(default_factory=lambda: np.ones(1))
     frontier: float = 1.0
 
     @property
@@ -37,8 +38,10 @@ class Surface:
         loss = self.law_loss(params, tokens)
         if self.size == 1:
             return loss
-        progress = np.minimum(np.log(loss / self.frontier), 0)
-        return np.asarray(loss * np.exp(self.shift[:, None] + (self.gain[:, None] - 1) * progress))
+        with np.errstate(over="ignore", divide="ignore"):
+            distance = np.log(loss / self.frontier)
+            factor = np.where(distance < 0, self.gain[:, None], self.lag[:, None])
+            return np.asarray(self.frontier * np.exp(self.shift[:, None] + factor * distance))
 
     def law_loss(self, params: ArrayLike, tokens: ArrayLike) -> Array:
         """The loss before shift and gain. It is cheaper, and ranks runs in the same order."""
@@ -51,7 +54,8 @@ class Surface:
 
     def first(self, count: int) -> "Surface":
         coefficients = {name: values[:count] for name, values in self.coefficients.items()}
-        return replace(self, coefficients=coefficients, shift=self.shift[:count], gain=self.gain[:count])
+        shift, gain, lag = self.shift[:count], self.gain[:count], self.lag[:count]
+        return replace(self, coefficients=coefficients, shift=shift, gain=gain, lag=lag)
 
     @staticmethod
     def interval(values: Array) -> tuple[Array, Array, Array]:
