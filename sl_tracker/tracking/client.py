@@ -89,13 +89,16 @@ def explain(error: Exception, uri: str) -> StoreError:
     return StoreError(f"MLflow at {where} answered: {text[:400]}")
 
 
-def find_experiment(client: MlflowClient, name: str, *, create: bool = False) -> Experiment:
+def find_experiment(
+    client: MlflowClient, name: str, *, create: bool = False, artifacts: str | None = None
+) -> Experiment:
+    """`artifacts` is where an experiment that has to be created keeps its files."""
     if not isinstance(name, str) or not name:
         raise InputError(f"an experiment is named by text that is not empty, not {name!r}")
     experiment = client.get_experiment_by_name(name)
     if experiment is None and create:
         try:
-            client.create_experiment(name)
+            client.create_experiment(name, artifacts)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
