@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from sl_tracker.analysis import forecasts
-from sl_tracker.analysis.answers import Answers, answer_all
+from sl_tracker.analysis.answers import Answers
 from sl_tracker.analysis.changes import Changes, changes_since
 from sl_tracker.analysis.verdict import Verdict, judge
 from sl_tracker.errors import InputError
@@ -48,6 +48,8 @@ class Analysis:
             "ledger": self.ledger,
             "watch": self.watch,
         }
+        if self.answers and not isinstance(self.answers.next_runs, str):
+            tables["next_runs"] = self.answers.next_runs.runs
         return {name: table for name, table in tables.items() if len(table)}
 
     def __str__(self) -> str:
@@ -85,7 +87,7 @@ def build_analysis(
     optimum = answers = None
     if has_optimum(fit.surface.law):
         optimum = Optimum(**{field.name: run[field.name] for field in fields(Optimum)})
-        answers = answer_all(fit, target, budgets, request or {})
+        answers = Answers(fit, target, budgets, request or {})
         run = vars(answers.plan)
     changes = None if previous is None else changes_since(previous, fit, target)
     return Analysis(

@@ -8,7 +8,9 @@ from typing import Any
 from sl_tracker.analysis.wording import counted, in_metric, number, share, size_unit, times
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.fitting.reach import REACHES
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.sample import COLUMNS
 from sl_tracker.fitting.summary import describe_reach
 from sl_tracker.planning.amounts import compute, size
 
@@ -52,7 +54,7 @@ def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], change
         )
         sizes, tokens = (f"{size(run[f'{x}_low'])} to {size(run[f'{x}_high'])}" for x in ("params", "tokens"))
         facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} tokens"))
-        reach = Fact("Reach", times(run["reach_flops"]), f"against the largest runs, {describe_reach(run)}")
+        reach = Fact("Reach", times(run["reach_flops"]), f"the largest runs: {describe_reach(run)}")
     else:
         (variable,) = fit.surface.law.variables
         column, amount = {
@@ -61,7 +63,7 @@ def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], change
             "C": ("flops", f"{compute(run['flops'])} FLOPs"),
         }[variable]
         headline = f"With {amount}, expect {fit.settings.metric} {number(value)}."
-        reach = Fact("Reach", times(run[f"reach_{column}"]), f"against the largest {variable} fitted")
+        reach = Fact("Reach", times(run[f"reach_{column}"]), f"the largest {variable} fitted")
     found = [*alerts, *fit.diagnostics, *_cautions(fit, run)]
     warnings = tuple(sorted(found, key=lambda diagnostic: not diagnostic.serious))
     return Verdict(headline, (*facts, reach, _hidden_size(fit)), warnings, changed)
@@ -93,12 +95,17 @@ def _cautions(fit: Fit, run: Mapping[str, Any]) -> list[Diagnostic]:
 
 
 def _bet(fit: Fit, run: Mapping[str, Any]) -> Diagnostic:
-    supported = fit.supported_reach
-    if not any(run[name] > limit for name, limit in supported.items()):
-        finding = "This forecast is a bet: the run is smaller or shorter than any that was fitted."
-        return Diagnostic("bet", False, finding, "Add runs of that scale.")
-    held = f"backtests held up to {describe_reach(supported)}"
-    if max(supported.values()) <= 1:
-        held = "no backtest has held beyond the data"
+    limits = fit.supported_reach
+    beyond = [
+        f"{times(run[name], 3)} the largest {letter} (backtests held to {times(limits[name], 3)})"
+        for letter, name in zip(COLUMNS, REACHES, strict=True)
+        if run[name] > limits[name]
+    ]
     advice = "Train a run part of the way there before paying for this one."
-    return Diagnostic("bet", False, f"This forecast is a bet: {held}.", advice)
+    if not beyond:
+        reason, advice = "no fitted run is like it", "Add a run of that kind, with as many tokens and epochs."
+    elif max(limits.values()) <= 1:
+        reason = "no backtest has held beyond the data"
+    else:
+        reason = f"it takes {' and '.join(beyond)}"
+    return Diagnostic("bet", False, f"This forecast is a bet: {reason}.", advice)

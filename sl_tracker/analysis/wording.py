@@ -32,13 +32,8 @@ def number(value: float) -> str:
     return f"{value:#.4g}".rstrip(".")
 
 
-def rounded(value: float) -> str:
-    """Two significant digits, without an exponent where people would write none."""
-    return f"{float(f'{value:.2g}'):,.10g}"
-
-
-def times(ratio: float) -> str:
-    return f"{rounded(ratio)}×"
+def times(ratio: float, digits: int = 2) -> str:
+    return f"{float(f'{ratio:.{digits}g}'):,g}×"
 
 
 def share(fraction: float) -> str:

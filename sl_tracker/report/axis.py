@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
@@ -68,7 +69,8 @@ class Axis:
 
     def ticks(self) -> dict[float, str]:
         """Round values within the range, each with its text."""
-        if self.log and self.high > 12 * self.low:
+        # Losses are read in finer steps than sizes are.
+        if self.log and self.high > (12 if self.text is plain else 6) * self.low:
             values = self._log_ticks()
         else:
             values = list(MaxNLocator(_MOST_TICKS + 2, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
@@ -93,3 +95,9 @@ def axis_of(settings: Settings, column: str, *values: ArrayLike, margin: float =
         "loss": (f"L, {clipped(loss_name(settings), 40)}", plain),
     }[column]
     return Axis.around(label, *values, text=text, margin=margin)
+
+
+def scale_of(settings: Settings, rows: pd.DataFrame, column: str) -> Axis | None:
+    """The colour scale for a column, unless it is the same in every row."""
+    values = rows[column]
+    return axis_of(settings, column, values, margin=0) if values.max() > 1.01 * values.min() else None

@@ -83,6 +83,10 @@ class Chart:
     scale: Axis | None = None
     caption: str = ""
 
+    @property
+    def legend(self) -> list[Line | Area | Dots]:
+        return [layer for layer in self.layers if not isinstance(layer, Note) and layer.label]
+
 
 def band(x: ArrayLike, low: ArrayLike, high: ArrayLike, label: str = "", color: str = BLUE) -> Area:
     """The area between two curves."""

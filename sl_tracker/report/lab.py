@@ -1,4 +1,6 @@
-"""The budget lab as the page takes it: two charts whose marks the sliders move, and the numbers behind them."""
+"""The budget lab as the page takes it: two charts whose marks the sliders move, and their numbers."""
+
+from dataclasses import replace
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.lab import Lab
@@ -6,7 +8,7 @@ from sl_tracker.analysis.wording import size_unit
 from sl_tracker.planning.amounts import compute, size
 from sl_tracker.report.axis import Axis, axis_of, power_of_ten
 from sl_tracker.report.cards import Cards
-from sl_tracker.report.chart import BLUE, GREY, INK, ORANGE, Area, Chart, Dots, Line, band
+from sl_tracker.report.chart import BLUE, GREY, INK, ORANGE, Area, Chart, Dots, Layer, Line, band
 from sl_tracker.report.traces import Json, figure, numbers
 
 _COSTS = ("tokens", "reach_flops", "bet", "gpu_hours", "days", "dollars")
@@ -35,27 +37,28 @@ def lab_json(analysis: Analysis, lab: Lab, cards: Cards) -> Json:
 
 
 def _marks() -> list[Dots]:
-    return [Dots([], [], "Best", ORANGE, "star", 13), Dots([], [], "Yours", INK, "diamond", 8)]
+    return [Dots([], [], "", ORANGE, "star", 13), Dots([], [], "", INK, "diamond", 8)]
+
+
+def _sizes(analysis: Analysis, lab: Lab, margin: float) -> Axis:
+    """Around the sizes that are best without serving. The page widens it for a mark that falls outside."""
+    best = lab.best.loc[lab.best["served_tokens"] == 0, "params"]
+    return axis_of(analysis.fit.settings, "params", best / margin, best * margin, margin=0)
 
 
 def _valley(analysis: Analysis, lab: Lab) -> Chart:
-    settings = analysis.fit.settings
-    layers = [
-        Area([], [], f"Within {lab.within:g} of the best"),
-        Line([], [], color=BLUE, width=2.2),
-        *_marks(),
-    ]
-    loss = Axis(axis_of(settings, "loss", 1).label, 0, 1, log=False)
-    return Chart("The valley", axis_of(settings, "params", lab.sizes, margin=0), loss, layers)
+    layers: list[Layer] = [Area([], []), Line([], [], color=BLUE, width=2.2), *_marks()]
+    loss = replace(axis_of(analysis.fit.settings, "loss", 1), log=False)
+    return Chart("The valley", _sizes(analysis, lab, 5), loss, layers)
 
 
 def _ridge(analysis: Analysis, lab: Lab) -> Chart:
     ridge = analysis.by_budget
-    layers = [
-        band(ridge["flops"], ridge["params_low"], ridge["params_high"], "As fitted, 95%", GREY),
+    layers: list[Layer] = [
+        band(ridge["flops"], ridge["params_low"], ridge["params_high"], color=GREY),
         Line(ridge["flops"], ridge["params"], color=GREY, width=1, dash="dash"),
-        Line([], [], "With these settings", BLUE, 2.2),
-        *(Dots([], [], "", mark.color, mark.marker, mark.size) for mark in _marks()),
+        Line([], [], color=BLUE, width=2.2),
+        *_marks(),
     ]
     x = Axis.around("Budget, FLOPs", lab.budgets, text=power_of_ten, margin=0.04)
-    return Chart("The ridge", x, axis_of(analysis.fit.settings, "params", lab.sizes, margin=0.02), layers)
+    return Chart("The ridge", x, _sizes(analysis, lab, 2), layers)

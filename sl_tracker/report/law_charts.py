@@ -9,7 +9,7 @@ from sl_tracker.analysis.wording import number
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import COLUMNS
 from sl_tracker.laws.forms import Array
-from sl_tracker.report.axis import Axis, axis_of, power_of_ten
+from sl_tracker.report.axis import Axis, axis_of, power_of_ten, scale_of
 from sl_tracker.report.chart import (
     BLUE,
     GREY,
@@ -53,7 +53,7 @@ def forecast(analysis: Analysis) -> Chart:
             f"{'Recommended' if analysis.optimum else 'Forecast'}: {number(run['loss'])}",
         ),
     ]
-    return Chart("Forecast", x, y, layers, axis_of(fit.settings, shade, rows[shade], margin=0))
+    return Chart("Forecast", x, y, layers, scale_of(fit.settings, rows, shade))
 
 
 def surface(analysis: Analysis) -> Chart:

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import pandas as pd
-
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.answers import Answers
 from sl_tracker.analysis.wording import share, times
@@ -26,7 +24,7 @@ def plan_tables(analysis: Analysis) -> dict[str, Table]:
 
 
 def _reach(row: Row) -> Cell:
-    return Cell(times(row["reach_flops"]), "a bet" if row["bet"] else "", flagged=row["bet"])
+    return Cell(times(row["reach_flops"]), "a bet" if row["bet"] else "")
 
 
 def _answers(answers: Answers) -> dict[str, Table]:
@@ -35,8 +33,9 @@ def _answers(answers: Answers) -> dict[str, Table]:
         tables["next_runs"] = Table.of(
             answers.next_runs.runs,
             {
-                "Run": lambda row: replace(words("run")(row), detail=row["action"]),
-                "N": value("params"),
+                "Run": lambda row: replace(
+                    words("run")(row), detail=f"{row['action']}, N {size(row['params'])}"
+                ),
                 "Branch at": lambda row: Cell(", ".join(map(size, row["budgets"])), words=True),
                 "FLOPs": value("flops", compute),
                 "Uncertainty left": value("uncertainty", "{:.0%}".format),
@@ -52,18 +51,13 @@ def _answers(answers: Answers) -> dict[str, Table]:
                 "Compute wasted": ranged("wasted", share),
             },
         )
-    serving = [
-        vars(plan) | {"served": served}
-        for served, plan in answers.serving.items()
-        if not isinstance(plan, str)
-    ]
     tables["serving"] = Table.of(
-        pd.DataFrame(serving),
+        answers.serving,
         {
-            "Tokens served": value("served"),
+            "Tokens served": value("served_tokens"),
             "N": ranged("params"),
             "D": ranged("tokens"),
-            "Training FLOPs": ranged("flops", compute),
+            "FLOPs saved": ranged("saved", "{:.0%}".format),
             "Reach in C": _reach,
         },
     )

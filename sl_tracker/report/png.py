@@ -63,9 +63,8 @@ def draw(chart: Chart) -> Figure:
         _draw_layer(axes, layer, chart.scale, order)
     if chart.scale:
         _draw_scale(figure, chart.scale)
-    labelled = [layer for layer in chart.layers if not isinstance(layer, Note) and layer.label]
     legend = figure.legend(loc="center", bbox_to_anchor=(0.5, 0.052), ncols=3, frameon=False, fontsize=8.5)
-    for key, layer in zip(legend.legend_handles, labelled, strict=True):
+    for key, layer in zip(legend.legend_handles, chart.legend, strict=True):
         # Shaded dots have no one colour.
         if isinstance(key, PathCollection):
             key.set_facecolor(layer.color)

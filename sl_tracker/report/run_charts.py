@@ -7,7 +7,7 @@ from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.wording import clipped, counted
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import levels
-from sl_tracker.report.axis import Axis, axis_of, percent
+from sl_tracker.report.axis import Axis, axis_of, percent, scale_of
 from sl_tracker.report.chart import (
     BLUE,
     GREY,
@@ -35,20 +35,18 @@ def residuals(fit: Fit, column: str) -> Chart:
     rows = fit.residuals
     shade, words = ("tokens", "model size") if column == "params" else ("params", "tokens")
     x = axis_of(fit.settings, column, rows[column])
-    largest = max(rows["error"].abs().max(), 0.001)
-    y = Axis.around("Law / measured − 1", [-largest, largest], log=False, text=percent)
+    room = max(rows["error"].abs().max() / 4, 0.001)
+    y = Axis.around("Law / measured − 1", rows["error"], [-room, room], log=False, text=percent)
     layers: list[Layer] = [
         Line([x.low, x.high], [0, 0], color=GREY, width=1),
         measured(rows, column, rows["error"], shade),
     ]
     values = rows[column].to_numpy()
     groups = levels(values, max(np.ptp(np.log(values)) / (1.5 * _BINS), 0.03))
-    if len(rows) >= 2 * (groups.max() + 1):
+    if 3 <= groups.max() + 1 <= len(rows) / 2:
         middle = rows.groupby(groups)[[column, "error"]].median()
         layers.append(Line(middle[column], middle["error"], "Median", ORANGE, 1.6))
-    return Chart(
-        f"Residuals against {words}", x, y, layers, axis_of(fit.settings, shade, rows[shade], margin=0)
-    )
+    return Chart(f"Residuals against {words}", x, y, layers, scale_of(fit.settings, rows, shade))
 
 
 def trunks(analysis: Analysis) -> Chart:

@@ -47,7 +47,7 @@ def value(name: str, show: Callable[[Any], str] = size) -> Column:
 
 
 def ranged(name: str, show: Callable[[Any], str] = size, ends: str | None = None) -> Column:
-    """A value over its interval, which is in the columns NAME_low and NAME_high unless `ends` is their prefix."""
+    """A value over its interval: NAME_low to NAME_high, unless `ends` gives another prefix."""
     low, high = (f"{f'{name}_' if ends is None else ends}{end}" for end in ("low", "high"))
 
     def cell(row: Row) -> Cell:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from sl_tracker.report.axis import Axis
 from sl_tracker.report.cards import Cards
-from sl_tracker.report.chart import GRID, INK, SHADES, Area, Chart, Dots, Layer, Line, Note
+from sl_tracker.report.chart import GRID, INK, SHADES, Area, Chart, Dots, Line, Note
 
 Json = dict[str, Any]
 _SIDES = {"center": ("center", 0), "left": ("right", -9), "right": ("left", 9)}
@@ -37,10 +37,9 @@ def _text(words: str) -> str:
     return escape(words, quote=False)
 
 
-def _trace(layer: Layer, chart: Chart, cards: Cards) -> Json:
-    assert not isinstance(layer, Note)
+def _trace(layer: Line | Area | Dots, chart: Chart, cards: Cards) -> Json:
     x, y = np.asarray(layer.x, dtype=float), np.asarray(layer.y, dtype=float)
-    trace: Json = {"name": _text(layer.label), "showlegend": bool(layer.label), "hoverinfo": "skip"}
+    trace: Json = {"hoverinfo": "skip"}
     match layer:
         case Line(color=color, width=width, dash=dash):
             trace |= {"mode": "lines", "line": {"color": color, "width": width, "dash": dash}}

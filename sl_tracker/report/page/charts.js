@@ -4,8 +4,8 @@ function draw(element, { data, layout }) {
   const shared = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#1f2933" },
     margin: { l: 10, r: 10, t: 8, b: 10 },
-    legend: { orientation: "h", x: 0, xref: "container", y: 0, yref: "container", yanchor: "bottom", font: { size: 11.5 } },
-    showlegend: true,
+    // The page has its own legend, which wraps like text.
+    showlegend: false,
     hovermode: "closest",
     hoverlabel: { bgcolor: "white", bordercolor: "#8a949e", font: { color: "#1f2933" } },
     // On a touch screen a drag should scroll the page.
@@ -14,8 +14,20 @@ function draw(element, { data, layout }) {
   return Plotly.react(element, data, { ...shared, ...layout }, PLOTLY_CONFIG);
 }
 
+// A phone has no width to spare, so the colour scale moves to the top and labels are thinned.
+function narrow({ xaxis, coloraxis, annotations }) {
+  const everyOther = (values) => (values.length > 4 ? values.filter((_, index) => index % 2 === 0) : values);
+  Object.assign(xaxis, { tickvals: everyOther(xaxis.tickvals), ticktext: everyOther(xaxis.ticktext) });
+  annotations.splice(0, Infinity, ...everyOther(annotations));
+  if (!coloraxis) return;
+  const bar = coloraxis.colorbar;
+  Object.assign(bar, { orientation: "h", y: 1.02, tickvals: everyOther(bar.tickvals), ticktext: everyOther(bar.ticktext) });
+  Object.assign(bar.title, { side: "top", font: { size: 12 } });
+}
+
 async function startChart(element, figure, cards) {
   for (const trace of figure.data) trace.text = trace.customdata?.map((number) => cards[number].hover);
+  if (element.clientWidth < 420) narrow(figure.layout);
   await draw(element, figure);
   element.on("plotly_click", ({ points }) => showCard(cards[points[0].customdata]));
 }

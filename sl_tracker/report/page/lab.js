@@ -51,16 +51,24 @@ function showNumbers({ best, yours }) {
     `${yours === best ? "" : `the best size gives ${digits(best.loss)}, `}95%: ${digits(best.low)} to ${digits(best.high)}`,
   ]);
   tile("price", () => [
-    `+${yours.extra_loss.toFixed(3)}`,
-    `in loss, and ${percent(yours.wasted)} of the compute wasted; the best is ${amount(best.params)}`,
+    percent(yours.wasted),
+    yours === best
+      ? `${amount(best.valley_low)} to ${amount(best.valley_high)} do almost as well`
+      : `+${rough(yours.extra_loss)} in loss against the best size, ${amount(best.params)}`,
   ]);
   tile("cost", () => [`$${amount(yours.dollars)}`, `${duration(yours)}, ${amount(yours.gpu_hours)} GPU-hours`]);
 }
 
-function move(figure, marks, axes = {}) {
+function move(figure, marks, axes) {
   const moving = figure.data.length - marks.length;
   const data = figure.data.map((trace, index) => ({ ...trace, ...marks[index - moving] }));
   return { data, layout: { ...structuredClone(figure.layout), ...axes } };
+}
+
+function widened(axis, sizes) {
+  const ends = [...axis.range, ...sizes.flatMap((size) => [Math.log10(size / 1.5), Math.log10(size * 1.5)])];
+  const range = [Math.min(...ends), Math.max(...ends)];
+  return { ...axis, range, tickmode: "linear", dtick: 1, exponentformat: "B", minexponent: 1 };
 }
 
 function showCharts(lab, { budget, best, yours, valley, ridge }) {
@@ -76,9 +84,11 @@ function showCharts(lab, { budget, best, yours, valley, ridge }) {
     yoursAt(yours.params, yours.loss),
   ];
   const yaxis = { ...lab.valley.layout.yaxis, range: [bottom, top], tickmode: "auto" };
-  draw(byId("lab-valley"), move(lab.valley, valleyMarks, { yaxis }));
+  const xaxis = widened(lab.valley.layout.xaxis, [best.params / 3, yours.params]);
+  draw(byId("lab-valley"), move(lab.valley, valleyMarks, { xaxis, yaxis }));
+  const sizes = widened(lab.ridge.layout.yaxis, [best.params, yours.params]);
   const ridgeMarks = [{ x: lab.budgets, y: ridge }, at(best, budget, best.params), yoursAt(budget, yours.params)];
-  draw(byId("lab-ridge"), move(lab.ridge, ridgeMarks));
+  draw(byId("lab-ridge"), move(lab.ridge, ridgeMarks, { yaxis: sizes }));
 }
 
 function startLab(lab) {
