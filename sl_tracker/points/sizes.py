@@ -34,20 +34,24 @@ def parse_number(text: str, decimal: str = "") -> float:
     cleaned = " ".join(text.lower().replace("−", "-").split())
     sign, cleaned = ("-", cleaned[1:]) if cleaned.startswith("-") else ("", cleaned)
     match = _SIZE.fullmatch(cleaned) if len(cleaned) <= _LONGEST else None
-    digits = _plain_digits(match[1].strip(), decimal, text) if match else None
+    digits = _plain_digits(match[1].strip(), match[3].upper(), decimal, text) if match else None
     if match is None or digits is None or match[3] not in _POWERS:
         raise InputError(f"{text[:_LONGEST]!r} is not a number; write it like 7e9, 7B, 1.4T or 1,300,000")
     # Decimal keeps "1.1B" exactly equal to 1.1e9.
     return float(Decimal(sign + digits + (match[2] or "")).scaleb(_POWERS[match[3]]))
 
 
-def _plain_digits(digits: str, decimal: str, text: str) -> str | None:
+def _plain_digits(digits: str, suffix: str, decimal: str, text: str) -> str | None:
     grouped, ungrouped = _GROUPED.fullmatch(digits), _UNGROUPED.fullmatch(digits)
     if grouped and ungrouped:
         mark = grouped[2]
-        if mark == "," and not decimal:
-            whole, fraction = digits.replace(",", ""), digits.replace(",", ".")
-            raise InputError(f"{text!r} could mean {whole} or {fraction}; write the one you mean")
+        # Even beside decimal commas, "1.125B" is as likely to have been typed in English.
+        if (mark == "," and not decimal) or (mark == "." and decimal == "," and suffix):
+            whole, fraction = digits.replace(mark, ""), digits.replace(mark, ".").rstrip("0").rstrip(".")
+            raise InputError(
+                f"{text!r} could mean {whole}{suffix} or {fraction}{suffix}; "
+                "write it without the separator, or with another number of decimals"
+            )
         if mark == (decimal or "."):
             grouped = None
     if grouped:

@@ -1,0 +1,177 @@
+"""Files to sheets: delimited text, Excel, Parquet and JSON Lines."""
+
+import csv
+import io
+import json
+import zipfile
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from sl_tracker.errors import InputError
+from sl_tracker.limits import MAX_CELLS, MAX_ROWS, MAX_TABLE_BYTES
+from sl_tracker.points.headers import SIZES, meaning_of
+from sl_tracker.points.sheet import Sheet, as_text, distinct_headers
+
+Rows = list[tuple[int, Sequence[object]]]
+_ROWS_ABOVE_HEADER = 50
+_SNIFFED_CHARACTERS = 20_000
+
+
+def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
+    """`chosen` are headers that the user named; they help to find the header row."""
+    kind = path.suffix.lower()
+    if kind in (".xls", ".ods", ".numbers"):
+        raise InputError(f"{path}: {kind} files cannot be read; save the table as .xlsx or .csv")
+    try:
+        with path.expanduser().open("rb") as stream:
+            content = stream.read(MAX_TABLE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    _check_size(path, size=len(content))
+    if not content.strip():
+        raise InputError(f"{path} is empty")
+    try:
+        if kind in (".xlsx", ".xlsm"):
+            return _read_excel(content, path, chosen)
+        if kind in (".parquet", ".pq"):
+            return _numbered(_read_parquet(content, path), path)
+        if kind in (".jsonl", ".ndjson", ".json"):
+            return _read_json(content, path)
+        return _below_header(_read_delimited(content, path), str(path), chosen)
+    except InputError:
+        raise
+    except Exception as error:  # Each library has its own errors for a damaged file.
+        raise InputError(f"{path} is damaged or is not a {kind or 'CSV'} table: {error}") from error
+
+
+def check_shape(origin: object, rows: int, columns: int) -> None:
+    if rows > MAX_ROWS or rows * columns > MAX_CELLS:
+        raise InputError(
+            f"{origin} is past the limit of {MAX_ROWS:,} rows and {MAX_CELLS:,} cells; "
+            "keep one row for each final loss, and only the columns you need"
+        )
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise InputError(
+            f"{path} holds more than the limit of {MAX_TABLE_BYTES // 10**6} MB; "
+            "keep one row for each final loss, and only the columns you need"
+        )
+
+
+def _decode(content: bytes, path: Path) -> str:
+    import charset_normalizer
+
+    text = charset_normalizer.from_bytes(content).best()
+    if text is None:
+        raise InputError(f"{path} is not text; tables are read from CSV, .xlsx, .parquet and .jsonl files")
+    return str(text)
+
+
+def _read_delimited(content: bytes, path: Path) -> Rows:
+    import clevercsv
+
+    text = _decode(content, path)
+    dialect = clevercsv.Sniffer().sniff(text[:_SNIFFED_CHARACTERS], delimiters=",;\t|")
+    separator = (dialect and dialect.delimiter) or ","
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return _filled(rows, path)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {rows.line_num}: {error}; look for a stray quotation mark") from error
+
+
+def _read_excel(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
+    import openpyxl
+
+    _check_size(path, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
+    tabs = {}
+    for tab in openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets:
+        # The extent that a workbook states is often wrong.
+        tab.reset_dimensions()
+        tabs[tab.title] = _filled(tab.values, path)
+    scores = {title: _find_header(rows, chosen)[1] for title, rows in tabs.items()}
+    titles = [title for title, score in scores.items() if min(score, 3) == min(max(scores.values()), 3)]
+    if len(titles) > 1 and scores[titles[0]] >= 3:
+        raise InputError(f"{path} has results on several sheets, {titles}; save the one to fit on its own")
+    return _below_header(tabs[titles[0]], f"{path}, sheet {titles[0]!r}", chosen)
+
+
+def _read_parquet(content: bytes, path: Path) -> pd.DataFrame:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
+    check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
+    _check_size(path, sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)))
+    return pd.DataFrame(file.read().to_pandas(ignore_metadata=True))
+
+
+def _read_json(content: bytes, path: Path) -> Sheet:
+    text = _decode(content, path)
+    is_list = text.lstrip().startswith("[")
+    check_shape(path, text.count("{" if is_list else "\n") - 1, 1)
+    records = {}
+    for number, line in enumerate(json.loads(text) if is_list else text.split("\n"), start=1):
+        try:
+            if is_list or line.strip():
+                records[number] = dict((line if is_list else json.loads(line)).items())
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{path}, row {number}: each row must be one JSON object") from error
+    check_shape(path, len(records), len(set().union(*records.values())))
+    cells = pd.json_normalize(list(records.values()))
+    return Sheet(cells.set_axis(list(records)).set_axis(distinct_headers(list(cells)), axis=1), str(path))
+
+
+def _numbered(cells: pd.DataFrame, path: Path) -> Sheet:
+    cells = cells.set_axis(range(1, len(cells) + 1))
+    return Sheet(cells.set_axis(distinct_headers(list(cells)), axis=1), str(path))
+
+
+def _filled(rows: Iterable[Sequence[object]], path: Path) -> Rows:
+    """The rows that hold anything, with their numbers. Reading stops as soon as a limit is passed."""
+    filled: Rows = []
+    width = 0
+    for number, row in enumerate(rows, start=1):
+        if any(map(as_text, row)):
+            filled.append((number, row))
+            width = max(width, len(row))
+        # A spreadsheet may end in a million blank rows.
+        check_shape(path, max(len(filled) - 1, number // 10), width)
+    return filled
+
+
+def _find_header(rows: Rows, chosen: Collection[str]) -> tuple[int, int]:
+    """The position of the row that names most of the columns a law needs, and how many it names."""
+    scores = [0]
+    for _, row in rows[:_ROWS_ABOVE_HEADER]:
+        headers = set(map(as_text, row))
+        named = {meaning.column for meaning in map(meaning_of, headers) if meaning}
+        scores.append(len(named & {"loss", *SIZES}) + len(headers.intersection(chosen)))
+    return max(scores.index(max(scores)) - 1, 0), max(scores)
+
+
+def _below_header(rows: Rows, file: str, chosen: Collection[str]) -> Sheet:
+    if not rows:
+        raise InputError(f"{file} is empty")
+    position, _ = _find_header(rows, chosen)
+    headers, body = list(rows[position][1]), rows[position + 1 :]
+    width = max(len(row) for _, row in rows[position:])
+    # In text, a row wider than its header has had its values pushed into the wrong columns.
+    for number, row in body if isinstance(rows[position][1], list) else ():
+        if any(map(as_text, row[len(headers) :])):
+            raise InputError(
+                f"{file}, row {number}: {len(row)} values under the {len(headers)} headers of row "
+                f'{rows[position][0]}; put quotes around a value that holds the separator, as in "1,300,000"'
+            )
+    headers += [None] * (width - len(headers))
+    padded = [[*row, *[None] * (width - len(row))] for _, row in body]
+    cells = pd.DataFrame(padded, [number for number, _ in body], distinct_headers(headers), dtype=object)
+    unused = [
+        name
+        for name, header in zip(cells, headers, strict=True)
+        if not as_text(header) and not any(map(as_text, cells[name]))
+    ]
+    return Sheet(cells.drop(columns=unused), file)
