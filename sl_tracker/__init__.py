@@ -13,6 +13,7 @@ _HOMES = {
     "fit": "fitting.forecast",
     "Impossible": "planning.result",
     "Plan": "planning.result",
+    "add_law": "laws.forms",
     "analyze": "tracking.analyze",
     "compare": "planning.compare",
     "plan": "planning.plan",
@@ -26,6 +27,7 @@ __all__ = [
     "Plan",
     "SlTrackerError",
     "TooFewPoints",
+    "add_law",
     "analyze",
     "compare",
     "fit",
@@ -36,6 +38,7 @@ __all__ = [
 if TYPE_CHECKING:
     from sl_tracker.fitting.forecast import fit
     from sl_tracker.fitting.result import Fit
+    from sl_tracker.laws.forms import add_law
     from sl_tracker.planning.compare import compare
     from sl_tracker.planning.plan import plan
     from sl_tracker.planning.result import Impossible, Plan
