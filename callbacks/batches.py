@@ -39,7 +39,7 @@ def freeze(batch: Any, shelf: Shelf) -> Any:
         return ("dict", _name(batch), {key: freeze(item, shelf) for key, item in batch.items()})
     if isinstance(batch, _SHARED):
         return ("shared", batch)
-    if getattr(batch, "__dict__", None) and type(batch).__new__ is object.__new__:
+    if getattr(batch, "__dict__", None) and type(batch).__new__ is object.__new__:  # type: ignore[comparison-overlap]
         return ("object", _name(batch), {key: freeze(item, shelf) for key, item in vars(batch).items()})
     return ("other", copy.deepcopy(batch))
 
@@ -55,7 +55,7 @@ def thaw(frozen: Any) -> Any:
         case ("sequence", name, items):
             return getattr(_CLASSES[name], "_make", _CLASSES[name])([thaw(item) for item in items])
         case ("dict", name, items):
-            mapping = dict.__new__(_CLASSES[name])  # type: ignore[type-var]
+            mapping: Any = dict.__new__(_CLASSES[name])
             for key, item in items.items():
                 mapping[key] = thaw(item)
             return mapping

@@ -20,6 +20,7 @@ from sl_tracker.callbacks.training import Training
 from sl_tracker.callbacks.window import Window
 from sl_tracker.points.sizes import format_size
 
+_IN_WARMUP = "its decay would start inside the warm-up"
 _CONSTANT = "hold it constant after the warm-up, as warmup_constant does"
 
 
@@ -74,8 +75,9 @@ class Branches:
             self._give_up(f"the trunk's learning rate is not constant ({history.fell}); {_CONSTANT}")
         for window in list(self.open):
             if history.steady_since > window.start + 1 and window.end is None:
-                problem = f"its decay would start inside the warm-up (the rate still rose on step {history.steady_since})"
-                self._end(window, Result({}, problem))
+                self._end(
+                    window, Result({}, f"{_IN_WARMUP} (the rate still rose on step {history.steady_since})")
+                )
             elif meter.tokens >= window.budget or window.end is not None:
                 self._finish(window, replayer)
         while self.waiting and meter.tokens >= self._settings.fork_tokens(self.waiting[0]):
@@ -97,13 +99,16 @@ class Branches:
         for budget in self.unfinished:
             self._journal.point(budget, self._now(), Result({}, problem))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, forks: bool) -> dict[str, Any]:
         wait_for_copies()
         return {
             "place": (self._ranks.rank, self._ranks.size),
             "finished": sorted(set(self._settings.token_budgets) - set(self.unfinished)),
             "decayed": self._decayed,
-            "open": [unshelve(vars(window)) for window in self.open],
+            "open": [
+                unshelve(vars(window) | ({} if forks else {"fork": None, "steps": []}))
+                for window in self.open
+            ],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -115,7 +120,7 @@ class Branches:
         ]
         self.open = [saved.get(b) or Window(b, self._meter.steps) for b in budgets if b not in self.waiting]
         for window in self.open:
-            unrecorded = window.end is None and len(window.steps) != self._meter.steps - window.start
+            unrecorded = len(window.steps) != (window.end or self._now())[0] - window.start
             if window.budget not in saved:
                 window.spoil("the checkpoint was taken after the point where its decay starts")
             elif window.budget in self._settings.replayed_budgets and (
@@ -163,7 +168,7 @@ class Branches:
         decay = {"budget": window.budget, "decay": self._settings.decay, "shape": self._settings.decay_shape}
         self.open.remove(window)
         if self._history.steady_since >= self._meter.steps:
-            problem = "its decay would start inside the warm-up"
+            problem = _IN_WARMUP
         else:
             with self._journal.clock_stopped():
                 problem = save_fork(self._training, trunk | decay, folder, self._ranks)

@@ -5,11 +5,14 @@ from typing import Any
 from torch import nn
 
 from sl_tracker.callbacks import flops
-from sl_tracker.callbacks.batches import tensors_in
-from sl_tracker.callbacks.flops import Cost, Probe, Shape
+from sl_tracker.callbacks.batches import freeze, tensors_in, thaw
+from sl_tracker.callbacks.flops import Cost, Shape
 from sl_tracker.callbacks.notices import describe_error, warn
-from sl_tracker.callbacks.params import Params
+from sl_tracker.callbacks.operations import count_operations
+from sl_tracker.callbacks.params import Params, head_of
+from sl_tracker.callbacks.probe import Probe
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.shelf import Shelf
 from sl_tracker.callbacks.tokens import count_tokens, read_count
 from sl_tracker.callbacks.training import Training, unwrap
 
@@ -24,8 +27,10 @@ class Counter:
         self._function = given if callable(given) else count_tokens
         self._each = None if callable(given) else settings.size("tokens_per_step")
         self._probe: Probe | None = None
+        self._calls: list[Any] = []  # those of the first step, if the front end can repeat their forward pass
         self._context = 0
-        self.forget()
+        self._tokens: Any = 0.0
+        self._shape = Shape()
 
     @property
     def meaning(self) -> str:
@@ -35,10 +40,10 @@ class Counter:
 
     def watch(self, modules: list[nn.Module]) -> None:
         """Look at the next step, to learn what steps cost."""
-        if self._given is None and self._probe is None and self.cost is None:
+        if self._given is None and self._probe is None and self._training.forward is None:
             self._probe = Probe(modules)
 
-    def add(self, batch: Any, share: float) -> None:
+    def add(self, call: Any, batch: Any, share: float) -> None:
         """Count a batch that makes up this `share` of a full step."""
         if self._each is None:
             self._tokens = self._tokens + read_count(self._function(batch))
@@ -48,15 +53,19 @@ class Counter:
         if self.cost is None:
             ids = (each for each in tensors_in(batch) if each.dim() > 1 and not each.is_floating_point())
             self._context = next((each.shape[-1] for each in ids), 0)
+            if self._training.forward is not None and self._given is None:
+                self._calls.append(freeze(call, Shelf()))
 
     def forget(self) -> None:
-        self._tokens: Any = 0.0
-        self._shape = Shape()
+        """The step under way has failed."""
+        self._tokens, self._shape, self._calls = 0.0, Shape(), []
+        if self._probe is not None:
+            self._probe.forget()
 
     def take(self) -> tuple[Any, Any]:
         """Tokens and FLOPs since the last call."""
         tokens, shape = self._tokens, self._shape
-        self.forget()
+        self._tokens, self._shape = 0.0, Shape()
         if self.cost is None:
             self.cost = self._learn(float(tokens), shape)
         return tokens, self.cost.of(tokens, shape)
@@ -74,19 +83,26 @@ class Counter:
             return Cost(self._given, 0, 1, Shape(), flops.GIVEN)
         model = unwrap(self._training.model)
         attention = tokens * flops.attention_per_token(model, self._context)
+        self.close()
         try:
-            assert self._probe is not None
-            self._probe.close()
             with self._training.weights_kept():
-                dense, counted = self._probe.count()
-            reason = "" if dense else "no call of the model's modules could be seen"
+                counted = count_operations(self._forward)
+            reason = "" if counted.dense else "no call of the model's modules could be seen"
         except Exception as error:
             reason = describe_error(error)
-        if not reason:
-            # An attention kernel from outside PyTorch is invisible to the counter.
-            return Cost(dense, counted or attention, tokens, shape, flops.COUNTED)
-        warn(
-            f"FLOPs come from a formula that knows {'no convolutions' if attention else 'only dense layers'}, "
-            f"as they could not be counted ({reason}); pass flops_per_token= if you know better"
-        )
-        return Cost(tokens * flops.dense_per_token(self._params), attention, tokens, Shape(), flops.FORMULA)
+        if reason:
+            known = "dense layers and attention" if attention else "dense layers only"
+            warn(f"FLOPs could not be counted ({reason}), so they cover {known}; or pass flops_per_token=")
+            dense = tokens * flops.dense_per_token(self._params)
+            return Cost(dense, attention, tokens, Shape(), flops.FORMULA)
+        # Fused kernels for attention, or for the head and its loss, are invisible to the counter.
+        head = head_of(model)
+        unseen = 6 * tokens * self._params.head if head and head.out_features not in counted.widths else 0
+        return Cost(counted.dense + unseen, counted.attention or attention, tokens, shape, flops.COUNTED)
+
+    def _forward(self) -> None:
+        calls, self._calls = self._calls, []
+        if self._probe is not None:
+            self._probe.repeat()
+        for call in calls if self._training.forward else ():
+            self._training.forward(thaw(call))  # type: ignore[misc]

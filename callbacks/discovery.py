@@ -158,7 +158,7 @@ class _Walk:
         self._add_all(path, ((extra, getattr(function, extra) or None) for extra in extras))
 
     def _object(self, path: str, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, type | ModuleType):
             if is_users(value.__module__ if isinstance(value, type) else value.__name__, self._packages):
                 self._by_name.append((path, value, set()))

@@ -37,14 +37,19 @@ def judge(metrics: Mapping[str, float]) -> Result:
 
 
 def read_metrics(returned: Any) -> dict[str, float]:
-    """The loss and, from a dict, every other value that is one number."""
+    metrics = read_numbers(returned)
+    if "loss" not in metrics:
+        raise InputError(f'expected the loss, or a dict of metrics holding "loss", not {returned!r:.100}')
+    return metrics
+
+
+def read_numbers(returned: Any) -> dict[str, float]:
+    """A bare number is the loss; from a dict, every value that is one number."""
     metrics = {}
     for name, value in (returned if isinstance(returned, Mapping) else {"loss": returned}).items():
         with suppress(TypeError, ValueError, RuntimeError):
             if not isinstance(value, str):
                 metrics[str(name)] = float(value.detach() if hasattr(value, "detach") else value)
-    if "loss" not in metrics:
-        raise InputError(f'expected the loss, or a dict of metrics holding "loss", not {returned!r:.100}')
     return metrics
 
 

@@ -25,7 +25,7 @@ class Journal:
     def __init__(
         self, settings: Settings, params: Params, meter: Meter, history: RateHistory, ranks: Ranks
     ) -> None:
-        self.points: dict[int, Point] = {}
+        self._points: dict[int, Point] = {}
         self.logs_trunk = True  # a decay job's steps are not the trunk's
         self.identity: dict[str, Any] = {}  # the recorder's state, known to every rank
         self.facts: dict[str, Any] = {}
@@ -39,6 +39,10 @@ class Journal:
         self._peak = math.nan
         self._mark: tuple[float, int, float] | None = None  # time, tokens and FLOPs at the last log
         self._timed_seconds = self._timed_flops = 0.0
+
+    @property
+    def points(self) -> list[Point]:
+        return [self._points[budget] for budget in sorted(self._points)]
 
     def open(self, device: torch.device, token_meaning: str) -> None:
         settings, problem = self._settings, ""
@@ -124,7 +128,7 @@ class Journal:
             metrics.setdefault("mfu", self._timed_flops / self._timed_seconds / self._peak)
         step, tokens, flops = end
         point = Point(budget, step, self.params, tokens, flops, loss, metrics, result.problem)
-        self.points[budget] = point
+        self._points[budget] = point
         if self._recorder is not None:
             self._recorder.point(point)
 

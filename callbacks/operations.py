@@ -5,6 +5,7 @@ leaves out what activation checkpointing and flash attention compute twice, as t
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,12 +21,14 @@ class OperationCounter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.dense = 0.0  # grows with the number of tokens
         self.attention = 0.0  # grows with their pairs; masked pairs count too
+        self.widths: set[int] = set()  # of the dense products' outputs
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         if name in _PRODUCTS:
             self.dense += _product(*args[_PRODUCTS[name] :][:2])
+            self.widths.add(result.shape[-1])
         elif name in _BATCHED:
             self.attention += _product(*args[_BATCHED[name] :][:2])
         elif name == "convolution":
@@ -42,6 +45,19 @@ class OperationCounter(TorchDispatchMode):
             matrices = sum(weight.numel() for weight in weights if weight.dim() == 2)
             self.dense += 6 * math.prod(inputs.shape[:-1]) * matrices
         return result
+
+
+def count_operations(forward: Callable[[], object]) -> OperationCounter:
+    """Runs eagerly and keeps no activations."""
+    dropped: Any = lambda _: None  # noqa: E731
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch.enable_grad(),  # type: ignore[no-untyped-call]
+        torch.autograd.graph.saved_tensors_hooks(dropped, dropped),
+        OperationCounter() as counter,
+    ):
+        forward()
+    return counter  # type: ignore[no-any-return]
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> float:

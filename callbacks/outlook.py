@@ -35,9 +35,8 @@ def state_cost(training: Training, settings: Settings) -> str:
         place = f"{settings.snapshot_dir} ({_bytes(_free_bytes(Path(settings.snapshot_dir)))} free)"
     longest = format_size(budgets[-1] - settings.fork_tokens(budgets[-1]))
     return (
-        f"{len(budgets)} decay branch{'es' * (len(budgets) > 1)} will add {extra:.0%} to the training and use "
-        f"{place}: up to {open_at_once + 1} snapshots of about {_bytes(each)} per process, and the batches "
-        f"of {longest} {settings.unit}"
+        f"decay branches will add {extra:.0%} to the training and use {place}: up to {open_at_once + 1} "
+        f"snapshots of about {_bytes(each)} per process, and the batches of {longest} {settings.unit}"
     )
 
 
@@ -51,7 +50,7 @@ def foresee(
             least = format_size(warmup_tokens / (1 - settings.decay))
             yield f"{name} would decay inside the warm-up and give no point; budgets must be above {least}"
         elif budget > total_tokens:
-            yield f"{name} lies past the end of training, at about {format_size(total_tokens)} {settings.unit}"
+            yield f"{name} lies past the end of training, near {format_size(total_tokens)} {settings.unit}"
 
 
 def _snapshot_bytes(training: Training) -> int:

@@ -1,7 +1,6 @@
 """How many parameters a model has, by each way of counting N."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
@@ -22,31 +21,32 @@ class Params:
 
 def count_params(model: nn.Module, active: float | None = None) -> Params:
     # By identity: a state_dict holds tied weights twice, and addresses are all zero on the meta device.
-    sizes = {id(param): _size(param) for param in model.parameters()}
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    embedding = {id(table.weight) for table in tables}
-    head = {id(param) for param in _head(model, tables)}
+    # FSDP2's shards report the whole size.
+    sizes = {id(param): param.numel() for param in model.parameters()}
+    embedding = {id(table.weight) for table in _tables(model)}
+    layer = head_of(model)
+    head = set() if layer is None else {id(param) for param in layer.parameters()}
     total = sum(sizes.values())
     active = round(total - _idle_in_experts(model) if active is None else active)
     return Params(
         total=total,
         active=active,
-        trainable=sum(_size(param) for param in model.parameters() if param.requires_grad),
+        trainable=sum(param.numel() for param in model.parameters() if param.requires_grad),
         embedding=sum(sizes[key] for key in embedding),
         head=sum(sizes[key] for key in head),
         non_embedding=active - sum(sizes[key] for key in embedding | head),
     )
 
 
-def _size(param: Any) -> int:
-    """FSDP2's shards already report the whole size; DeepSpeed's keep it beside an empty tensor."""
-    return int(getattr(param, "ds_numel", param.numel()))
-
-
-def _head(model: nn.Module, tables: list[Any]) -> list[nn.Parameter]:
+def head_of(model: nn.Module) -> nn.Linear | None:
+    """The last linear layer, if it has an output for each row of an embedding table."""
+    vocabularies = {table.num_embeddings for table in _tables(model)}
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    vocabularies = {table.num_embeddings for table in tables}
-    return list(layers[-1].parameters()) if layers and layers[-1].out_features in vocabularies else []
+    return layers[-1] if layers and layers[-1].out_features in vocabularies else None
+
+
+def _tables(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
 
 
 def _idle_in_experts(model: nn.Module) -> float:
@@ -64,5 +64,5 @@ def _idle_in_experts(model: nn.Module) -> float:
         if top_k is None:
             warn(f"cannot tell how many of {name}.experts a token uses, so all count; pass active_params=")
             return 0.0
-        idle += sum(map(_size, params)) * (1 - top_k / count)
+        idle += sum(param.numel() for param in params) * (1 - top_k / count)
     return idle

@@ -44,8 +44,8 @@ def _read(generator: Any) -> Any:
         version, words, gauss = generator.getstate()
         return version, array("I", words).tobytes(), gauss
     if isinstance(generator, np.random.RandomState):
-        kind, key, *rest = generator.get_state()
-        return kind, key.tobytes(), *rest
+        legacy: Any = generator.get_state()
+        return legacy[0], legacy[1].tobytes(), *legacy[2:]
     return json.dumps(to_plain(generator.bit_generator.state))
 
 
@@ -55,6 +55,6 @@ def _write(generator: Any, state: Any) -> None:
     elif isinstance(generator, random.Random):
         generator.setstate((state[0], tuple(array("I", state[1])), state[2]))
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+        generator.set_state((state[0], np.frombuffer(state[1], np.uint32), state[2], state[3], state[4]))
     else:
         generator.bit_generator.state = json.loads(state)

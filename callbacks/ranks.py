@@ -13,6 +13,7 @@ class Ranks:
         launched = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if launched else 0
         self.size = dist.get_world_size() if launched else 1
+        self.data_rank = dist.get_rank(data_group) if launched else 0
         self.data_size = dist.get_world_size(data_group) if launched else 1
         self._data_group = data_group
 

@@ -32,8 +32,9 @@ class Rates:
             self._index[id(optimizer)] = len(self.optimizers)
             self.optimizers.append(optimizer)
             # A compiled `optimizer.step` must not trace the hooks, or it would recompile for each factor.
-            self._hooks.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before)))
-            self._hooks.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after)))
+            untraced: Any = torch.compiler.disable
+            self._hooks.append(optimizer.register_step_pre_hook(untraced(self._before)))
+            self._hooks.append(optimizer.register_step_post_hook(untraced(self._after)))
 
     def reset(self, factor: float, recorded: dict[int, list[Rate]] | None = None) -> None:
         """Get ready for one step."""
@@ -102,8 +103,8 @@ class RateHistory:
         for step, used in self._unread:
             for index, rates in used.items():
                 now = list(map(float, rates))
-                if now != self.latest.get(index):
-                    self._compare(step, self.latest.get(index, now), now)
+                # Compared with the last real change, so that a very slow decay adds up and is seen.
+                if now != (before := self.latest.get(index)) and self._differ(step, before or [], now):
                     self.latest[index] = now
                     self.peak = max(self.peak, self.rate)
         self._unread.clear()
@@ -116,15 +117,16 @@ class RateHistory:
         self._unread.clear()
         vars(self).update(deepcopy(state))
 
-    def _compare(self, step: int, before: list[float], now: list[float]) -> None:
-        for old, new in zip(before, now, strict=False):  # groups may be added on the way
-            if math.isclose(old, new, rel_tol=_SAME):
-                continue
+    def _differ(self, step: int, before: list[float], now: list[float]) -> bool:
+        pairs = zip(before, now, strict=False)  # groups may be added on the way
+        changes = [(old, new) for old, new in pairs if not math.isclose(old, new, rel_tol=_SAME)]
+        for old, new in changes:
             # A loop that sets the rate after each step takes its first step at the peak.
             if new > old or step <= 2:
                 self.steady_since = step
             elif not self.fell:
                 self.fell = f"it fell from {old:.6g} to {new:.6g} on step {step}"
+        return bool(changes) or len(before) != len(now)
 
 
 def _distinct(optimizers: Sequence[Optimizer]) -> list[Optimizer]:

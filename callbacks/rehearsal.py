@@ -33,7 +33,7 @@ def refuse_iterators(found: Found) -> None:
     if found.iterators:
         name = found.iterators[0].removesuffix(".cell_contents")
         raise InputError(
-            f"a branch would use up the trunk's data: the step calls next() and uses the iterator {name}. {_RULE}"
+            f"the step takes from the iterator {name}, so a branch would use up the trunk's data. {_RULE}"
         )
 
 

@@ -110,7 +110,7 @@ class ScalingRun:
     @property
     def points(self) -> list[Point]:
         """Those that this process has recorded, by budget; one with a `problem` is not annealed."""
-        return [point for _, point in sorted(self._trunk.journal.points.items())]
+        return self._trunk.journal.points
 
     @property
     def done(self) -> bool:

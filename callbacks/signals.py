@@ -1,4 +1,4 @@
-"""Signals wait while the model is not the trunk: a handler that saves a checkpoint must never see a branch."""
+"""Signals wait for the trunk to come back: a handler that saves a checkpoint must never see a branch."""
 
 import signal
 import threading

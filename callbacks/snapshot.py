@@ -152,6 +152,11 @@ def _to_copy(found: Found, weights: bool) -> list[str]:
         if _is_writable(tensor)
         and (
             id(tensor) in buffers
+            or (
+                path.startswith("model")
+                and not isinstance(tensor, nn.Parameter)
+                and tensor.numel() <= largest
+            )
             or (weights and (isinstance(tensor, nn.Parameter) or tensor.numel() <= largest))
         )
     ]

@@ -16,6 +16,8 @@ from sl_tracker.callbacks.signals import HeldSignals
 from sl_tracker.callbacks.snapshot import Snapshot
 from sl_tracker.errors import InputError
 
+_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
@@ -23,6 +25,7 @@ class Training:
     optimizers: Sequence[Optimizer]
     evaluate: Callable[[], Any] | None
     repeat: Callable[[Any], Any] | None  # runs one recorded call again
+    forward: Callable[[Any], Any] | None = None  # runs only its forward pass, where that can be done
     state: Sequence[Any] = ()
     functions: Mapping[str, Any] = field(default_factory=dict)  # the user's code that `repeat` runs
     avoid: Sequence[Any] = ()  # a framework's own machinery, which `aside` looks after
@@ -31,6 +34,8 @@ class Training:
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module) or next(self.model.parameters(), None) is None:
             raise InputError(f"model must be a torch.nn.Module with parameters, not {self.model!r:.80}")
+        if any(type(module).__name__ in _UNSUPPORTED for module in self.model.modules()):
+            raise InputError("FSDP1 and DeepSpeed hide parameters and are not supported; use FSDP2 or DDP")
         if not self.optimizers or not all(isinstance(each, Optimizer) for each in self.optimizers):
             raise InputError(f"optimizer must be an Optimizer or a list of them, not {self.optimizers!r:.80}")
 

@@ -73,9 +73,14 @@ class Trunk:
         self.started = True
         self._prepare()
 
+    @property
+    def records(self) -> bool:
+        """Whether the next call is taped."""
+        return bool(self._recording)
+
     def begin(self, call: Any, batch: Any, share: float = 1.0) -> None:
         """`call` is what `Training.repeat` would need; `batch` is what tokens are counted in."""
-        self.counter.add(batch, share)
+        self.counter.add(call, batch, share)
         if self._recording:
             self.replayer.record(self._recording, call)
             self._recording = [window for window in self._recording if window.recording]
@@ -138,7 +143,7 @@ class Trunk:
             self.replayer.stop()
             self.journal.close(failed)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, forks: bool = True) -> dict[str, Any]:
         """Involves no other rank. The tuples keep `torch.distributed.checkpoint` from looking inside."""
         if self.replayer.in_branch:
             raise InputError(
@@ -156,7 +161,7 @@ class Trunk:
             "version": STATE_VERSION,
             **{name: getattr(self.meter, name) for name in ("steps", "tokens", "flops", "largest")},
             "trunk": (trunk,),
-            "branches": (self.branches.state_dict(),),
+            "branches": (self.branches.state_dict(forks),),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

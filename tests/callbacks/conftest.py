@@ -1,0 +1,25 @@
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """Keeps what a run would send to MLflow in lists, for the many tests that are about training alone."""
+    sent = SimpleNamespace(facts={}, logs=[], points=[])
+
+    class Recorder:
+        def __init__(self, **_):
+            self.describe, self.point = sent.facts.update, sent.points.append
+
+        def log(self, step, metrics):
+            sent.logs.append({"step": step, **metrics})
+
+        def state_dict(self):
+            return {"trunk": "0" * 32}
+
+        def close(self, failed):
+            sent.failed = failed
+
+    monkeypatch.setattr("sl_tracker.callbacks.journal.Recorder", Recorder)
+    return sent
