@@ -16,6 +16,9 @@ _HOMES = {
     "add_law": "laws.forms",
     "analyze": "tracking.analyze",
     "compare": "planning.compare",
+    "fit_sampling": "scores.sampling",
+    "fit_score": "scores.curve",
+    "read_points": "points.table",
     "plan": "planning.plan",
     "suggest": "planning.suggest",
 }
@@ -31,7 +34,10 @@ __all__ = [
     "analyze",
     "compare",
     "fit",
+    "fit_sampling",
+    "fit_score",
     "plan",
+    "read_points",
     "suggest",
 ]
 
@@ -43,6 +49,9 @@ if TYPE_CHECKING:
     from sl_tracker.planning.plan import plan
     from sl_tracker.planning.result import Impossible, Plan
     from sl_tracker.planning.suggest import suggest
+    from sl_tracker.points.table import read_points
+    from sl_tracker.scores.curve import fit_score
+    from sl_tracker.scores.sampling import fit_sampling
     from sl_tracker.tracking.analyze import analyze
 
 

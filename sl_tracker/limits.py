@@ -16,3 +16,6 @@ MAX_TABLE_BYTES = 100 * 10**6
 
 # Token budgets of one trunk; each costs a decay branch.
 MAX_BUDGETS = 100
+
+# Right steps in a row that one score may need.
+MAX_STEPS = 1000

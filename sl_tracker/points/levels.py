@@ -9,8 +9,9 @@ SAME_LEVEL = 0.03
 def levels(values: np.ndarray, tolerance: float = SAME_LEVEL) -> np.ndarray:
     """Numbers the distinct values from the smallest up; a level spans `tolerance` from its first value."""
     distinct, position = np.unique(np.log(values), return_inverse=True)
+    following = np.searchsorted(distinct, distinct + tolerance, side="right").tolist()
     firsts, index = [], 0
     while index < len(distinct):
         firsts.append(index)
-        index = int(np.searchsorted(distinct, distinct[index] + tolerance, side="right"))
+        index = following[index]
     return np.searchsorted(np.array(firsts), position, side="right") - 1
