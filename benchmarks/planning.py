@@ -16,7 +16,7 @@ from sl_tracker.planning.corpus import Corpus
 from sl_tracker.planning.measured import repeated_points
 from sl_tracker.progress import progress
 
-SPLITS = 4
+SPLITS = 2
 DRAWS = 200
 SEED_NOISE = 0.003
 
@@ -75,6 +75,10 @@ def pairs(rows: pd.DataFrame, random: np.random.Generator) -> dict[str, tuple[pd
     return {
         "two halves of its runs": (rows[half], rows[~half]),
         "two seeds (0.3% noise added)": (reseeded(), reseeded()),
+        "two seeds, one lacking a fifth of the runs": (
+            reseeded(),
+            reseeded()[rows["run"].isin(runs[len(runs) // 5 :])],
+        ),
         "loss 1% lower": (reseeded(), lower.assign(loss=0.99 * lower["loss"])),
         "half the tokens for the same loss": (reseeded(), reseeded(2.0)),
     }
@@ -114,7 +118,7 @@ def main(folder: Path) -> None:
     )
     show("gadre's corpora against RedPajama:", ["study", "FLOPs", "multiplier", "verdict"], corpora(folder))
     show(
-        "Verdicts on pairs made from each real study; in the first two, the truth is no difference:",
+        "Verdicts on pairs made from each real study; in the first three, the truth is no difference:",
         ["pair", "pairs", "better", "cannot tell", "worse or mixed"],
         verdicts(folder),
     )

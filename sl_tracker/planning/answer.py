@@ -14,7 +14,7 @@ from sl_tracker.planning.measured import swept_points
 from sl_tracker.planning.notes import beyond_measured_epochs, notes_on
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Match, Plan
-from sl_tracker.planning.targets import score_of
+from sl_tracker.planning.targets import Scale
 from sl_tracker.planning.tuning import tune
 
 _PRICES = [f"{name}{end}" for name in ("extra_loss", "wasted") for end in ("", "_low", "_high")]
@@ -26,6 +26,7 @@ def answer(
     choice: Choice,
     cluster: Cluster,
     repetition: Repetition | None,
+    scale: Scale | None,
     remarks: tuple[str, ...],
 ) -> Plan:
     fields: dict[str, Any] = choice.intervals()
@@ -53,7 +54,7 @@ def answer(
         valley_low=valley[0].item(),
         valley_high=valley[1].item(),
         match=_match(fit, request, params, flops),
-        score=score_of(fit, request, choice.tradeoff.loss(params, tokens)),
+        score=scale and scale.score_at(choice.tradeoff.loss(params, tokens)),
         epochs=epochs,
         repetition=repetition,
         tuning=tune(swept_points(fit), params, tokens, flops),

@@ -78,7 +78,11 @@ def _fits(
         fits = dict(source)
     else:
         metric = {"loss": settings["metric"]} if settings.get("metric", "loss") != "loss" else {}
-        points = read_points(source, columns={**(columns or {}), **metric})
+        points = read_points(
+            source,
+            columns={**(columns or {}), **metric},
+            higher_is_better=settings.get("ceiling") is not None,
+        )
         names = list(dict.fromkeys(studies or sorted(points["study"].unique())))
         fits = {name: _fit_study(points, name, settings) for name in progress(names, "fitting studies")}
     if len(fits) < 2:

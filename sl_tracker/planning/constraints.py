@@ -3,7 +3,7 @@
 import numpy as np
 
 from sl_tracker.errors import InputError, TooFewPoints
-from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.fitting.optimum import require_optimum
 from sl_tracker.fitting.result import Fit
 from sl_tracker.planning.corpus import MIN_REPEATED_POINTS, Corpus, Repetition
 from sl_tracker.planning.measured import repeated_points
@@ -16,11 +16,7 @@ def require_two_variables(fit: Fit) -> None:
         raise InputError(
             f"this takes a law, from sl_tracker.fit or Fit.published, not a {type(fit).__name__}"
         )
-    if not has_optimum(law := fit.surface.law):
-        raise InputError(
-            f"the {law.name} law has one variable, so it cannot trade model size against tokens; "
-            "use a law in both"
-        )
+    require_optimum(fit.surface.law)
 
 
 def tradeoff_for(fit: Fit, request: Request) -> tuple[Tradeoff, Repetition | None]:
@@ -32,7 +28,7 @@ def tradeoff_for(fit: Fit, request: Request) -> tuple[Tradeoff, Repetition | Non
         served_tokens=request.served_tokens,
         quality=request.quality,
         corpus=corpus,
-        max_tokens=min((request.unique_tokens or VAST) * (request.max_epochs or VAST), VAST),
+        max_tokens=min(request.max_tokens, VAST),
         max_params=max_params,
         tokens_per_param=request.tokens_per_param,
         sizes=None if request.params is None else np.unique([n for n in request.params if n <= max_params]),

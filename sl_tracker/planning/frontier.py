@@ -7,8 +7,8 @@ import pandas as pd
 
 from sl_tracker.fitting.optimum import best_params, has_optimum
 from sl_tracker.fitting.result import Fit
-from sl_tracker.fitting.sample import levels
 from sl_tracker.laws.forms import Array
+from sl_tracker.points.levels import levels
 
 ROWS = 500
 _OUTSIDE = 0.05
@@ -65,9 +65,9 @@ def unshared_error(first: Fit, second: Fit) -> float:
     correlation = min(paired.rank().corr().to_numpy()[0, 1], _MOST_SHARED)
     correlation = np.tanh(np.arctanh(max(correlation, 0)) - 1 / np.sqrt(freedom))
     # A large run that only one study made moves only that study's law.
-    weights = rows.groupby("cell")["flops"].mean() ** 0.5
-    overlap = weights[paired.index].sum() / weights.sum()
-    return float(np.sqrt(1 - max(correlation, 0) * overlap**2))
+    weights = rows.pivot_table("flops", "cell", "side") ** 0.5
+    overlaps = weights.loc[paired.index].sum() / weights.sum()
+    return float(np.sqrt(1 - max(correlation, 0) * np.sqrt(overlaps.to_numpy().prod())))
 
 
 def joint_interval(values: Array) -> tuple[Array, Array, Array]:

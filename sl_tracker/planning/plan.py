@@ -14,7 +14,7 @@ from sl_tracker.planning.cluster import Cluster, cluster_for
 from sl_tracker.planning.constraints import tradeoff_for
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Impossible, Plan
-from sl_tracker.planning.targets import loss_for_score
+from sl_tracker.planning.targets import Scale
 
 # A share of the loss that nobody would double a budget to gain.
 _NEGLIGIBLE = 1e-4
@@ -30,7 +30,8 @@ def plan(fit: Fit, **constraints: Any) -> Plan:
     request = Request.of(constraints)
     tradeoff, repetition = tradeoff_for(fit, request)
     cluster = cluster_for(fit, request.gpu, request.gpus, request.mfu, request.price)
-    budget, goal = _budget(request, cluster), _goal(fit, request)
+    scale = Scale.of(fit, request)
+    budget, goal = _budget(request, cluster), _goal(fit, request, scale)
     choice = Choice(tradeoff, budget) if goal is None else Choice(tradeoff, goal=goal)
     obstacles = []
     if np.isnan(tradeoff.largest_run()[1]).all():
@@ -47,7 +48,7 @@ def plan(fit: Fit, **constraints: Any) -> Plan:
         reason, choice = nearest.beyond_budget(choice, budget)
         obstacles = obstacles or [reason]
     choice, remarks = _without_idle_compute(choice)
-    result = answer(fit, request, choice, cluster, repetition, remarks)
+    result = answer(fit, request, choice, cluster, repetition, scale, remarks)
     if obstacles:
         raise Impossible("; ".join(obstacles), result)
     return result
@@ -58,12 +59,12 @@ def _budget(request: Request, cluster: Cluster) -> float:
     return min(request.flops or np.inf, gpu_hours * cluster.flops_per_gpu_hour)
 
 
-def _goal(fit: Fit, request: Request) -> Array | None:
+def _goal(fit: Fit, request: Request, scale: Scale | None) -> Array | None:
     """A model to match has its own loss in each draw, so that errors which the two share cancel."""
     if request.match is not None:
         return fit.surface(*request.match)
-    if request.score is not None:
-        return loss_for_score(fit, *next(iter(request.score.items())))
+    if request.score is not None and scale is not None:
+        return scale.loss_for(request.score[scale.name])
     return None if request.loss is None else np.array([[request.loss]])
 
 

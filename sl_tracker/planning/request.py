@@ -54,6 +54,10 @@ class Request:
     mfu: Amount | None = None
     price: Amount | None = None
 
+    @property
+    def max_tokens(self) -> float:
+        return (self.unique_tokens or np.inf) * (self.max_epochs or np.inf)
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Request":
         values = {name: value for name, value in given.items() if value is not None}
@@ -89,5 +93,7 @@ class Request:
         for name in ("params", "max_params", "unique_tokens", "match"):
             if (value := getattr(self, name)) is not None and np.min(value) < _SMALLEST_COUNT:
                 raise InputError(f"{name} is a plain count, such as 7e9 or 7B, not {np.min(value):g}")
+        if (self.tokens_per_param or 1) > self.max_tokens:
+            raise InputError(f"{self.max_tokens:g} tokens in all are too few for any model at this ratio")
         if self.params and self.max_params and min(self.params) > self.max_params:
             raise InputError(f"every size in params is above max_params, which is {self.max_params:g}")

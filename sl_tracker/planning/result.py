@@ -91,9 +91,10 @@ class Plan:
 
     @property
     def headline(self) -> str:
+        score = f" and {self.score.name} {self.score.score:.3g}" if self.score else ""
         return (
             f"{size(self.params)} parameters on {size(self.tokens)} tokens "
-            f"({compute(self.flops)} FLOPs) for a loss of {self.loss:.4g}"
+            f"({compute(self.flops)} FLOPs) for a loss of {self.loss:.4g}{score}"
         )
 
 

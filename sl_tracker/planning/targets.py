@@ -1,24 +1,55 @@
 """A target score as a loss to reach, and a planned loss as a score."""
 
+from dataclasses import dataclass
+from numbers import Real
+
 import numpy as np
 
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.search import solve
 from sl_tracker.laws.forms import Array
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Score
+from sl_tracker.scores.curve import ScoreCurve, fit_score
 
 
-def loss_for_score(fit: Fit, name: str, target: float) -> Array:
-    ceiling = fit.settings.ceiling
-    if name != fit.settings.metric or ceiling is None:
-        raise InputError(f"the law was not fitted to {name!r} with a ceiling")
-    if not target < ceiling:
-        raise InputError(f"the target for {name} must be under its ceiling of {ceiling:g}, not {target!r}")
-    return np.array([[ceiling - target]])
+@dataclass(frozen=True)
+class Scale:
+    """Between loss and the score `name`: by `curve`, or as the law's own metric under its ceiling."""
 
+    fit: Fit
+    name: str
+    curve: ScoreCurve | None = None
 
-def score_of(fit: Fit, request: Request, loss: Array) -> Score | None:
-    if fit.settings.ceiling is None:
-        return None
-    return Score(fit.settings.metric, *np.ravel(fit.surface.interval(fit.settings.ceiling - loss)).tolist())
+    @classmethod
+    def of(cls, fit: Fit, request: Request) -> "Scale | None":
+        name = fit.settings.metric if request.score is None else next(iter(request.score))
+        if name == fit.settings.metric and fit.settings.ceiling is not None:
+            return cls(fit, name)
+        return None if request.score is None else cls(fit, name, fit_score(fit, name))
+
+    def loss_for(self, target: float) -> Array:
+        """One loss for each draw of the curve, so that its doubt reaches the plan's cost."""
+        if self.curve is None:
+            if not isinstance(target, Real) or not -np.inf < float(target) < self._ceiling:
+                raise InputError(
+                    f"{self.name} stays under its ceiling of {self._ceiling:g}, so not {target!r}"
+                )
+            return np.array([[self._ceiling - float(target)]])
+        best, link = np.array([self.curve.loss_for(target)]), self.curve.link
+        assert link is not None
+        wanted, lowest, highest = link(best)[0], best / 100, best * 100
+        losses = solve(lambda loss: link(loss) - wanted, lowest, highest)
+        # In some draws no loss is low enough, or every loss is.
+        return np.where(np.isnan(losses), np.where(link(highest) >= wanted, highest, 0), losses)
+
+    def score_at(self, loss: Array) -> Score:
+        if self.curve is None:
+            return Score(self.name, *np.ravel(self.fit.surface.interval(self._ceiling - loss)).tolist())
+        scores = self.curve.through(loss)
+        return Score(self.name, *(scores[key].item() for key in ("score", "score_low", "score_high")))
+
+    @property
+    def _ceiling(self) -> float:
+        return self.fit.settings.ceiling or 0.0

@@ -13,6 +13,7 @@ from sl_tracker.planning.result import Plan
 _SETTINGS: dict[str, tuple[str, Callable[[float], str]]] = {
     "lr": ("learning rate", "{:.3g}".format),
     "batch_tokens": ("batch tokens", size),
+    "batch_size": ("batch size", size),
 }
 
 

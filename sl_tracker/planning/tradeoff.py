@@ -14,6 +14,8 @@ from sl_tracker.planning.corpus import Corpus
 
 # Stands for "without limit" in searches over parameters and tokens.
 VAST = 1e30
+# A goal nests one search in another. These few steps still place the size within 1e-5.
+_OUTER_STEPS, _INNER_STEPS = 32, 38
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ class Tradeoff:
             smallest = solve(lambda n: self.loss(n, ratio * n if ratio else tokens) - loss, 1, params)
             smallest = np.nan_to_num(smallest, nan=1)
             if ratio is None:
-                params = minimize(lambda n: self.total_flops(n, self._needed(n, loss)), smallest, params)
+                params = minimize(
+                    lambda n: self.total_flops(n, self._needed(n, loss)), smallest, params, steps=_OUTER_STEPS
+                )
             else:
                 params = smallest
         params = params + 0 * loss
@@ -128,5 +132,5 @@ class Tradeoff:
 
     def _needed(self, params: Array, loss: Array) -> Array:
         """The tokens that bring `params` to `loss`, for a size that can reach it."""
-        tokens = solve(lambda d: self.loss(params, d) - loss, 1, self.max_tokens)
+        tokens = solve(lambda d: self.loss(params, d) - loss, 1, self.max_tokens, steps=_INNER_STEPS)
         return np.where(np.isnan(tokens), np.where(self.loss(params, 1) <= loss, 1, self.max_tokens), tokens)

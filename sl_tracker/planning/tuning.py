@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from sl_tracker.fitting.sample import COLUMNS, levels
+from sl_tracker.fitting.sample import COLUMNS
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import Array
+from sl_tracker.points.levels import levels
 
-SETTINGS = ("lr", "batch_tokens")
+SETTINGS = ("lr", "batch_tokens", "batch_size")
 # Runs this close to the best of their (N, D) are as good as it, so their centre is steadier than the winner.
 _NEAR_BEST = 0.0025
 # One rate may be logged as 0.00195 and 0.001953.

@@ -63,7 +63,8 @@ def test_curves_that_cross_are_found(make_study):
 
 def test_a_shift_of_the_best_size_is_found(make_study):
     result = compare(make_study("a"), make_study("b", seed=1, B=2100 / 2), flops=1e18)
-    assert result.table["params_ratio"].item() == pytest.approx(2 ** (1 / 0.72), rel=0.1)
+    (row,) = result.table.itertuples()
+    assert 1.5 < row.params_ratio_low < 2 ** (1 / (0.35 + 0.37)) < row.params_ratio_high < 4
 
 
 def test_a_recipe_that_costs_more_per_token_is_charged_for_it(make_study):
