@@ -12,7 +12,9 @@ REQUIREMENT = "simple-scaling-laws==0.2.0"
 ENVIRONMENT = Path(__file__).parents[1] / ".venv-peer"
 
 
-def peer_forecasts(cases: Sequence[tuple[pd.DataFrame, pd.DataFrame]], draws: int | None = None) -> list[pd.DataFrame]:
+def peer_forecasts(
+    cases: Sequence[tuple[pd.DataFrame, pd.DataFrame]], draws: int | None = None
+) -> list[pd.DataFrame]:
     """For each (known, targets): the columns loss, low, high and seconds. PEER_PYTHON names its Python."""
     python = ENVIRONMENT / "bin" / "python"
     if not (ENVIRONMENT / "bin" / "scaling-laws").exists():
@@ -23,5 +25,7 @@ def peer_forecasts(cases: Sequence[tuple[pd.DataFrame, pd.DataFrame]], draws: in
         for known, targets in cases
     ]
     script = Path(__file__).with_name("peer_side.py")
-    done = subprocess.run([python, "-P", script], input=json.dumps(jobs), stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(
+        [python, "-P", script], input=json.dumps(jobs), stdout=subprocess.PIPE, text=True, check=True
+    )
     return [pd.DataFrame(answer) for answer in json.loads(done.stdout)]

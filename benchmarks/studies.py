@@ -19,6 +19,7 @@ class Split:
     reach: float
     known: pd.DataFrame
     targets: pd.DataFrame
+    everything: pd.DataFrame
 
 
 def read_file(folder: Path, name: str) -> pd.DataFrame:
@@ -37,18 +38,25 @@ def split_at(file: str, study: str, rows: pd.DataFrame, reach: float) -> Iterato
     """Targets are the rows above a third of the largest compute; the known rows end `reach` times lower."""
     top = rows["flops"].max()
     known = rows.loc[rows["flops"] <= top / (3 * reach), GIVEN]
-    if len(known) >= 15 and known["params"].nunique() >= 3 and known["flops"].max() >= 8 * known["flops"].min():
-        yield Split(file, study, reach, known, rows.loc[rows["flops"] > top / 3, GIVEN])
+    if (
+        len(known) >= 15
+        and known["params"].nunique() >= 3
+        and known["flops"].max() >= 8 * known["flops"].min()
+    ):
+        yield Split(file, study, reach, known, rows.loc[rows["flops"] > top / 3, GIVEN], rows[GIVEN])
 
 
 def score(split: Split, forecast: pd.DataFrame) -> dict[str, object]:
-    observed = split.targets["loss"].to_numpy()
-    loss, low, high = (forecast[name].to_numpy() for name in ("loss", "low", "high"))
+    columns = (forecast[name].to_numpy() for name in ("loss", "low", "high"))
+    scores = score_arrays(split.targets["loss"].to_numpy(), *columns)
+    return {"file": split.file, "study": split.study, "reach": split.reach} | scores
+
+
+def score_arrays(
+    observed: np.ndarray, loss: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> dict[str, float]:
     outside = np.maximum(low - observed, 0) + np.maximum(observed - high, 0)
     return {
-        "file": split.file,
-        "study": split.study,
-        "reach": split.reach,
         "error": np.mean(np.abs(loss / observed - 1)),
         "coverage": np.mean(outside == 0),
         "interval score": np.mean((high - low + 40 * outside) / observed),

@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.optimum import best_params, has_optimum
-from sl_tracker.fitting.sample import Sample, levels
+from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import Array
+from sl_tracker.points.levels import levels
 
 COLUMNS = ("method", "exponent", "low", "high", "budgets")
 _MIN_BUDGETS = 3

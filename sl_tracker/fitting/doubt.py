@@ -1,6 +1,6 @@
 """How much wider than resampling the interval must be: a wrong form, and a new run's own noise."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 
 from sl_tracker.fitting.constants import Doubts
 from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.surface import lagging
 from sl_tracker.laws.forms import Array
 
 # Rival forms are compared at this many times the best run's compute.
@@ -20,42 +21,41 @@ _FREEDOM = 5
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a study shows of its law's reliability. `backtests` and `rivals` are misses over progress."""
+    """What a study shows of its law's reliability. `backtests` and `gap` are misses over progress."""
 
     pattern: float
     backtests: float
-    rivals: float
-    # The log loss scatters by `scatter` at the frontier, and by `growth` more for each unit above it.
+    gap: float
+    is_default: bool
+    # The log loss scatters by `scatter` at the frontier, and by `growth` times `lagging` more above it.
     scatter: float
     growth: float
     frontier: float
 
     @classmethod
-    def of(
-        cls, fit: Regression, rivals: Sequence[Regression], backtests: pd.DataFrame, pattern: float
-    ) -> "Evidence":
-        errors = fit.errors
-        fitted = np.log(fit.sample.loss) + errors
-        above = fitted - fitted.min()
-        near = above <= np.quantile(above, min(1.0, max(0.35, 12 / len(above))))
-        # Outliers count, but no further than it takes to show that they exist.
-        squares = np.minimum(errors**2, (4 * max(fit.noise, np.quantile(np.abs(errors), 0.8))) ** 2)
-        cells = fit.sample.cell.max() + 1
-        squares *= cells / max(cells - len(fit.best), 1)
-        scatter = float(fit.credible(np.sqrt(squares[near].mean())))
-        growth = np.sqrt(max((squares - scatter**2).sum(), 0) / max(above @ above, _LEAST_PROGRESS**2))
-        misses, progress = (backtests[name].to_numpy(float) for name in ("error", "progress"))
-        backtested = np.sqrt(
-            np.maximum(misses**2 - scatter**2, 0).sum() / (progress @ progress + _LEAST_PROGRESS**2)
+    def of(cls, fit: Regression, rival: Regression, backtests: pd.DataFrame, pattern: float) -> "Evidence":
+        fitted = np.log(fit.sample.loss) + fit.errors
+        scatter, growth = _scatter(fit, fitted - fitted.min())
+        misses, progress, points = (
+            backtests[name].to_numpy(float) for name in ("error", "progress", "fitted")
         )
-        frontier = float(np.exp(fitted.min()))
-        disagreement = _disagreement(fit, rivals, int(fitted.argmin()), frontier)
-        return cls(pattern, float(backtested), disagreement, scatter, float(growth), frontier)
+        # A backtest on a small part of the points says less about a fit to all of them.
+        weights = (points / len(fitted)) ** 2
+        missed = (
+            weights @ np.maximum(misses**2 - scatter**2, 0) / (weights @ progress**2 + _LEAST_PROGRESS**2)
+        )
+        gap = _gap(fit, rival, fitted)
+        is_default = fit.form.law.name == "default"
+        return cls(
+            pattern, float(np.sqrt(missed)), gap, is_default, scatter, growth, float(np.exp(fitted.min()))
+        )
 
     def spread(self, doubts: Doubts) -> float:
         """The standard deviation of the log of the progress that a run will really make."""
-        parts = (doubts.pattern**2 * self.pattern, (doubts.backtests * self.backtests) ** 2)
-        return float(np.sqrt(doubts.always**2 + sum(parts) + (doubts.rivals * self.rivals) ** 2))
+        gap = self.gap * (doubts.plain_gap if self.is_default else doubts.default_gap)
+        return math.hypot(
+            doubts.always, doubts.pattern * self.pattern**0.5, doubts.backtests * self.backtests, gap
+        )
 
     def bends(self, doubts: Doubts, count: int, random: np.random.Generator) -> dict[str, Array]:
         """The `shift`, `gain` and `lag` of a surface with `count` draws."""
@@ -69,12 +69,22 @@ class Evidence:
         }
 
 
-def _disagreement(fit: Regression, rivals: Sequence[Regression], best_run: int, frontier: float) -> float:
+def _scatter(fit: Regression, above: Array) -> tuple[float, float]:
+    errors = np.abs(fit.errors)
+    # Outliers count, but no further than it takes to show that they exist.
+    squares = np.minimum(errors, 4 * max(fit.noise, np.quantile(errors, 0.8))) ** 2 * fit.inflation
+    best_runs = np.argsort(above, kind="stable")[: max(12, len(above) // 3)]
+    scatter = float(fit.credible(np.sqrt(squares[best_runs].mean())))
+    far = lagging(above)
+    return scatter, math.sqrt(max((squares - scatter**2).sum(), 0) / max(far @ far, _LEAST_PROGRESS**2))
+
+
+def _gap(fit: Regression, rival: Regression, fitted: Array) -> float:
+    """How far the rival's forecast lies from this one's, less if the points fit the rival worse."""
     powers = {"N": 0.5, "D": 0.5, "C": 1.0}
-    probe = {
-        name: fit.sample.variables[name][[best_run]] * _PROBE_REACH**power for name, power in powers.items()
-    }
-    own = np.log(fit.predict(probe)[0])
-    # A rival that fits the points much worse has been refuted by them.
-    gaps = [abs(np.log(rival.predict(probe)[0]) - own) * min(fit.noise / rival.noise, 1) for rival in rivals]
-    return float(max(gaps, default=0) / max(np.log(frontier) - own, _LEAST_PROGRESS))
+    best_run = fit.sample.where(np.array([fitted.argmin()])).variables
+    probe = {name: best_run[name] * _PROBE_REACH**power for name, power in powers.items()}
+    own, theirs = (np.log(each.predict(probe)[0]) for each in (fit, rival))
+    return float(
+        abs(own - theirs) * min(fit.noise / rival.noise, 1) / max(fitted.min() - own, _LEAST_PROGRESS)
+    )

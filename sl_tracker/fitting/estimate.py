@@ -41,11 +41,11 @@ class Estimate:
             len(settings.pin),
             lambda known, target: regress(known, settings, beliefs).predict(target.variables),
         )
-        rivals = [plain]
-        if self.fit is plain and not sample.lack(law_named("default")):
-            rivals = [regress(sample, Settings(), beliefs)]
+        rival = plain
+        if self.fit is plain and len(law.variables) > 1 and not sample.lack(law_named("default")):
+            rival = regress(sample, Settings(), beliefs)
         pattern = float(find_pattern(plain).presumed(beliefs.presumption))
-        self.evidence = Evidence.of(self.fit, rivals, self.backtests, pattern)
+        self.evidence = Evidence.of(self.fit, rival, self.backtests, pattern)
         draws = self.fit.draws(settings.draws, np.random.default_rng([settings.seed, 0]))
         coefficients = self.fit.form.coefficients(np.vstack([self.fit.best, draws]))
         self._resampled = Surface(law, coefficients, Cost.of(sample), frontier=self.evidence.frontier)

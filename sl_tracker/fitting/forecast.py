@@ -23,7 +23,7 @@ def fit(
     `study` picks one of several studies, and `columns` maps our column names to the table's. The
     settings are law, count, metric, ceiling, pin, residuals, draws and seed: see `Settings`.
     """
-    chosen = Settings(**settings)
+    chosen = Settings.of(settings)
     law = law_named(chosen.law)
     _check_pins(law, chosen.pin)
     table = select_points(points, study, columns, chosen)
@@ -41,7 +41,7 @@ def _check_pins(law: Law, pin: Mapping[str, float]) -> None:
         raise InputError(
             f"the {law.name} law has {', '.join(law.coefficients)}; it has no {unknown[0]!r} to pin"
         )
-    if len(pin) == len(law.coefficients):
+    if len(pin) >= law.free:
         raise InputError(
             "every coefficient is pinned, so nothing is left to fit; give them as --coefficients"
         )

@@ -35,8 +35,7 @@ class Informed(Regression):
         squares = replace(plain.problem, delta=np.inf)
         start = np.tile(plain.best, (len(shares), 1))
         _, half_variance = solve(squares, start, shares, steps=15, tolerance=1e-3)
-        cells = self.sample.cell.max() + 1
-        misfit = self.credible(np.sqrt(2 * half_variance[:, None] * cells / max(cells - len(self.best), 1)))
+        misfit = self.credible(np.sqrt(2 * half_variance[:, None] * self.inflation))
         # Noise averages out over the points; a pattern does not, however many points trace it.
         variance = misfit**2 * ((shares**2).sum(axis=1, keepdims=True) + pattern / beliefs.pattern_worth)
 

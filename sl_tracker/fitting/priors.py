@@ -10,10 +10,11 @@ from sl_tracker.laws.forms import Array
 
 # Student's t: a prior that the data contradict lets go.
 FREEDOM = 4
-# The two exponents are alike, and the two terms are alike at the centre of the data, to within these
-# logs. Both are too wide to move a forecast; they make draws scatter where the design shows nothing.
-_EXPONENT_RATIO_SPREAD = 1.0
+# The two terms are alike at the centre of the data to within this log. That is too wide to move a
+# forecast; it makes the draws scatter where the design cannot tell the terms apart.
 _BALANCE_SPREAD = 3.0
+# Draws take half the spread of the priors that shape the forecast, whose misses `doubt` accounts for.
+_DRAWN = np.array([0.5, 0.5, 0.5, 1, 1])
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,18 @@ class Priors:
 
     @classmethod
     def of(cls, form: Family, lowest_loss: float, beliefs: Beliefs) -> "Priors":
-        centres = (np.log(beliefs.coupling), np.log(beliefs.exponent), beliefs.floor, 0, 0)
+        centres = (
+            np.log(beliefs.coupling),
+            np.log(beliefs.exponent),
+            beliefs.floor,
+            np.log(beliefs.ratio),
+            0,
+        )
         spreads = (
             beliefs.coupling_spread,
             beliefs.exponent_spread,
             beliefs.floor_spread,
-            _EXPONENT_RATIO_SPREAD,
+            beliefs.ratio_spread,
             _BALANCE_SPREAD,
         )
         return cls(
@@ -41,7 +48,7 @@ class Priors:
 
     def scattered(self, count: int, random: np.random.Generator) -> "Priors":
         """Centres drawn from the priors themselves, so that draws differ wherever a prior decides."""
-        centres = self.centres + self.spreads * random.normal(size=(count, self.centres.shape[1]))
+        centres = self.centres + self.spreads * _DRAWN * random.normal(size=(count, len(_DRAWN)))
         return replace(self, centres=centres, spreads=np.broadcast_to(self.spreads, centres.shape))
 
     def __call__(self, parameters: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:

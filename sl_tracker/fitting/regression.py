@@ -82,9 +82,13 @@ class Regression:
 
     def refit(self, problem: Problem, weights: Array, random: np.random.Generator) -> Array:
         start = np.tile(self.best, (len(weights), 1))
+        if self.sample.on_one_line:
+            # Many laws then fit alike, and draws that all started from one of them would agree falsely.
+            start = random.choice(self.form.starts(), len(weights))
         # The best fit sits on a kink of the Huber loss; a rounder loss first lets each draw leave it.
-        start, _ = solve(replace(problem, delta=max(problem.delta, self.noise)), start, weights, steps=3)
-        return solve(problem, start, weights, steps=40, tolerance=1e-3)[0]
+        for delta in (max(problem.delta, self.noise), problem.delta):
+            start, _ = solve(replace(problem, delta=delta), start, weights, steps=40, tolerance=1e-3)
+        return start
 
     def predict(self, variables: dict[str, Array]) -> Array:
         return self.form.law.loss(variables, self.form.coefficients(self.best[None]))
@@ -101,9 +105,18 @@ class Regression:
         spare = np.sort(np.abs(self.errors))[min(len(self.best), len(self.sample) - 1) :]
         return float(self.credible(1.48 * np.median(spare)))
 
+    @property
+    def freedom(self) -> int:
+        return max(int(self.sample.cell.max()) + 1 - len(self.best), 0)
+
+    @property
+    def inflation(self) -> float:
+        """What squared errors are multiplied by to allow for the parameters fitted."""
+        return (self.freedom + len(self.best)) / max(self.freedom, 1)
+
     def credible(self, measured: Array) -> Array:
         """A measured noise, drawn towards the usual one as the points leave less freedom to measure it."""
-        freedom = max(self.sample.cell.max() + 1 - len(self.best), 0)
+        freedom = self.freedom
         return np.asarray(
             (measured + 1e-12) ** (freedom / (freedom + 1)) * _USUAL_NOISE ** (1 / (freedom + 1))
         )

@@ -35,6 +35,8 @@ class Fit:
     objective: float = np.nan
     # The study's whole table, rows left out included. Empty for a published or typed law.
     points: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=_POINT_COLUMNS))
+    # As a fit file holds them, so that a saved law answers without solving anything again.
+    saved_diagnostics: list[Diagnostic] | None = None
 
     @classmethod
     def published(cls, name: str) -> "Fit":
@@ -173,6 +175,8 @@ class Fit:
 
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
+        if self.saved_diagnostics is not None:
+            return self.saved_diagnostics
         from sl_tracker.fitting.checks import diagnose
 
         return diagnose(self) if len(self.sample) else []

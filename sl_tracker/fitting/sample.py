@@ -8,9 +8,10 @@ import pandas as pd
 
 from sl_tracker.errors import TooFewPoints
 from sl_tracker.laws.forms import Array, Law
+from sl_tracker.points.levels import levels
 
-# Values this close in log are one level: a size read off a plot, or a budget rounded to whole steps.
-SAME_LEVEL = 0.03
+# Log tokens that stray less than this from a line in log N are on that line.
+_LEAST_SPREAD = 0.15
 WORDS = {"N": "model size", "D": "token budget", "C": "compute budget"}
 COLUMNS = {"N": "params", "D": "tokens", "C": "flops"}
 
@@ -53,9 +54,16 @@ class Sample:
         """Numbers the distinct (N, D); seeds of one setting share a number."""
         return pd.factorize(levels(self.params, 1e-3) * len(self) + levels(self.tokens, 1e-3))[0]
 
+    @cached_property
+    def on_one_line(self) -> bool:
+        """Whether token counts follow from sizes, so that the effects of the two cannot be told apart."""
+        size, tokens = np.log(self.params / self.params[0]), np.log(self.tokens)
+        design = np.c_[size, np.ones(len(size))]
+        return bool(np.std(tokens - design @ np.linalg.lstsq(design, tokens, rcond=None)[0]) < _LEAST_SPREAD)
+
     def lack(self, law: Law, pinned: int = 0) -> str:
         """What the sample lacks to determine `law`, or an empty string."""
-        needed = max(len(law.coefficients) - pinned, 3)
+        needed = max(law.free - pinned, 3)
         distinct = len(np.unique(self.cell))
         lacks = []
         if distinct < needed:
@@ -71,13 +79,3 @@ class Sample:
     def require(self, law: Law, pinned: int = 0, context: str = "") -> None:
         if lack := self.lack(law, pinned):
             raise TooFewPoints(f"too few points: the {law.name} law needs {lack}{context}")
-
-
-def levels(values: Array, tolerance: float = SAME_LEVEL) -> np.ndarray:
-    """Numbers the distinct values from the smallest up, joining those within `tolerance` of a level's first."""
-    distinct, position = np.unique(np.log(values), return_inverse=True)
-    firsts, index = [], 0
-    while index < len(distinct):
-        firsts.append(index)
-        index = int(np.searchsorted(distinct, distinct[index] + tolerance, side="right"))
-    return np.searchsorted(np.array(firsts), position, side="right") - 1

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
+from typing import Any
 
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_DRAWS
@@ -30,6 +31,13 @@ class Settings:
     residuals: str = "log"
     draws: int = 1000
     seed: int = 0
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Settings":
+        names = [each.name for each in fields(cls)]
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"there is no setting {unknown[0]!r}; the settings are {', '.join(names)}")
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.count not in COUNTS:

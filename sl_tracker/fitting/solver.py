@@ -58,7 +58,7 @@ def solve(
     """The minimiser and minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
     theta = np.clip(start, problem.low, problem.high).astype(float)
     active = np.arange(len(theta))
-    damping = np.full(len(theta), 1e-4)
+    damping = np.full(len(theta), 1e-7)
     # A trial step may overflow; its objective is then not lower, and the step is refused.
     with np.errstate(all="ignore"):
         value, gradient, hessian = problem.quadratic(theta, weights, active)
@@ -74,7 +74,7 @@ def solve(
             moved = active[better]
             theta[moved], value[moved] = trial[better], new_value[better]
             gradient[moved], hessian[moved] = new_gradient[better], new_hessian[better]
-            damping[active] = np.maximum(damping[active] * np.where(better, 0.2, 8.0), 1e-12)
+            damping[active] = np.maximum(damping[active] * np.where(better, 0.15, 20.0), 1e-12)
             settled = (np.abs(gain) <= tolerance * value[active]) | (damping[active] > 1e6)
             active = active[~settled]
     return theta, np.where(np.isfinite(value), value, np.inf)

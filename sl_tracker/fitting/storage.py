@@ -11,6 +11,7 @@ import pandas as pd
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.backtests import COLUMNS
 from sl_tracker.fitting.cost import Cost
+from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.settings import Settings
 from sl_tracker.fitting.surface import Surface
@@ -40,6 +41,7 @@ def write_fit(fit: Fit, path: str | os.PathLike[str]) -> None:
             "gain": surface.gain[1:],
             "lag": surface.lag[1:],
         },
+        "diagnostics": fit.diagnostics,
         "backtests": fit.backtests.to_dict("list"),
         "points": fit.points.astype(object).where(fit.points.notna(), None).to_dict("list"),
     }
@@ -92,6 +94,7 @@ def _from_record(record: dict[str, Any]) -> Fit:
         pd.DataFrame(record["backtests"])[list(COLUMNS)].astype(dict.fromkeys(COLUMNS[3:], float)),
         float(np.array(record["objective"], dtype=float)),
         points.astype(dict.fromkeys(("study", "run", "left_out"), str)),
+        [Diagnostic(**found) for found in record["diagnostics"]],
     )
     if not all((values > 0).all() for values in (*fit.sample.variables.values(), fit.sample.loss)):
         raise ValueError("a point has no size or no loss")

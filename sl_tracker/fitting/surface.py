@@ -9,7 +9,12 @@ from numpy.typing import ArrayLike
 from sl_tracker.fitting.cost import Cost
 from sl_tracker.laws.forms import Array, Law
 
-QUANTILES = (0.025, 0.975)
+_TAIL = 0.025
+
+
+def lagging(above: Array) -> Array:
+    """How misfit grows with log loss above the frontier: hardly at first, then in proportion."""
+    return above**2 / (above + 0.5)
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,9 @@ class Surface:
             return loss
         with np.errstate(over="ignore", divide="ignore"):
             distance = np.log(loss / self.frontier)
-            factor = np.where(distance < 0, self.gain[:, None], self.lag[:, None])
-            return np.asarray(self.frontier * np.exp(self.shift[:, None] + factor * distance))
+            below, above = np.minimum(distance, 0), np.clip(distance, 0, 700)
+            bent = self.gain[:, None] * below + above + (self.lag[:, None] - 1) * lagging(above)
+            return np.asarray(self.frontier * np.exp(self.shift[:, None] + bent))
 
     def law_loss(self, params: ArrayLike, tokens: ArrayLike) -> Array:
         """The loss before shift and gain. It is cheaper, and ranks runs in the same order."""
@@ -65,6 +71,6 @@ class Surface:
             return best, best * np.nan, best * np.nan
         # Order statistics, because a draw that never reaches a goal gives infinity.
         ordered = np.sort(values[1:], axis=0)
-        outside = int(QUANTILES[0] * len(values)) - 1
+        outside = int(_TAIL * len(values)) - 1
         low, high = ordered[max(outside, 0)], ordered[-1 - max(outside, 0)]
         return best, np.minimum(low, best), np.maximum(high, best)

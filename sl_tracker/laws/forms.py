@@ -13,6 +13,7 @@ from sl_tracker.errors import InputError
 
 Array = NDArray[np.floating[Any]]
 VARIABLES = ("N", "D", "C")
+_FAMILY = ("E", "A", "B", "alpha", "beta", "k")
 
 
 def coupled(N: Array, D: Array, E: Array, A: Array, B: Array, alpha: Array, beta: Array, k: Array) -> Array:
@@ -31,8 +32,11 @@ class FamilyLaw:
 
     @property
     def coefficients(self) -> tuple[str, ...]:
-        names = ("E", "A", "B", "alpha", "beta", "k")
-        return tuple(name for name in names if not isinstance(self.fixed.get(name), float))
+        return tuple(name for name in _FAMILY if not isinstance(self.fixed.get(name), float))
+
+    @property
+    def free(self) -> int:
+        return len(_FAMILY) - len(self.fixed)
 
     def loss(self, variables: Mapping[str, Array], coefficients: Mapping[str, Array]) -> Array:
         values: dict[str, Any] = {**self.fixed, **coefficients}
@@ -48,6 +52,10 @@ class CustomLaw:
     @property
     def coefficients(self) -> tuple[str, ...]:
         return tuple(self.start)
+
+    @property
+    def free(self) -> int:
+        return len(self.start)
 
     @cached_property
     def variables(self) -> tuple[str, ...]:

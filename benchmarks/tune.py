@@ -1,0 +1,187 @@
+"""Chooses the default's constants with one file left out at a time, and scores each file by its own fold.
+
+    python -m benchmarks.tune DATA_FOLDER
+
+The constants that ship are the mean over the folds. It takes about five minutes.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.studies import FILES, Split, by_file, overall, score, score_arrays, splits
+from benchmarks.tuning_cases import KINDS, Case, tuning_cases
+from sl_tracker.fitting.constants import Beliefs, Doubts
+from sl_tracker.fitting.estimate import Estimate
+from sl_tracker.fitting.informed import Informed
+from sl_tracker.fitting.optimum import best_params
+from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.sample import Sample
+from sl_tracker.fitting.settings import Settings
+from sl_tracker.fitting.surface import Surface
+from sl_tracker.progress import progress
+
+BELIEF_RANGES = {
+    "loss_tilt": (0, 14),
+    "token_tilt": (0, 0.8),
+    "size_tilt": (0, 0.8),
+    "full_tilt_at": (0.1, 1),
+    "pattern_worth": (0.1, 2),
+    "presumption": (0.3, 6),
+    "coupling": (0.3, 1),
+    "coupling_spread": (0.1, 1),
+    "exponent": (0.08, 0.22),
+    "exponent_spread": (0.1, 1),
+    "floor": (0.3, 0.9),
+    "floor_spread": (0.05, 0.4),
+    "ratio": (0.7, 1.3),
+    "ratio_spread": (0.03, 0.6),
+}
+DOUBT_RANGES = {
+    "always": (0, 0.2),
+    "pattern": (0, 0.25),
+    "backtests": (0, 0.6),
+    "plain_gap": (0, 0.6),
+    "default_gap": (0, 1.5),
+    "scatter": (0.5, 1.5),
+}
+# A forecast must not be bought by missing the known points, or by misplacing the optimum: a best size
+# that is off by a factor of e counts as a miss of 2%.
+MISFIT_WEIGHT = 0.2
+OPTIMUM_WEIGHT = 0.02
+
+
+def case_weights(cases: list[Case]) -> np.ndarray:
+    """(fold, case): kinds count as KINDS says, files alike within a kind, and the fold's own file not at all."""
+    table = pd.DataFrame([(kind, split.file) for kind, split in cases], columns=["kind", "file"])
+    within_file = 1 / table.groupby(["kind", "file"])["file"].transform("size")
+    kept = [within_file * (table["file"] != left_out) for left_out in FILES]
+    return np.array(
+        [each / each.groupby(table["kind"]).transform("sum") * table["kind"].map(KINDS) for each in kept]
+    )
+
+
+def search(ranges: dict, losses: Callable, weights: np.ndarray, rounds: int, each: int) -> list[dict]:
+    """A cross-entropy search for each fold. `losses` maps (candidates, constants) to (cases, candidates)."""
+    random = np.random.default_rng(0)
+    low, high = np.array(list(ranges.values()), dtype=float).T
+    mean, spread = (np.tile(start, (len(weights), 1, 1)) for start in ((low + high) / 2, (high - low) / 3))
+    for _ in progress(range(rounds), "choosing constants"):
+        tried = np.clip(mean + spread * random.normal(size=(len(weights), each, len(low))), low, high)
+        table = losses(tried.reshape(-1, len(low))).reshape(-1, len(weights), each)
+        ranks = np.einsum("fc,cfe->fe", weights, table).argsort(axis=1)[:, : each // 5, None]
+        best = np.take_along_axis(tried, ranks, axis=1)
+        mean, spread = best.mean(axis=1, keepdims=True), 0.6 * best.std(axis=1, keepdims=True) + 0.4 * spread
+    return [dict(zip(ranges, map(float, fold[0]), strict=True)) for fold in mean]
+
+
+def surface_of(fit: Regression, parameters: np.ndarray) -> Surface:
+    return Surface(fit.form.law, fit.form.coefficients(parameters))
+
+
+def judge(split: Split) -> Callable[[Beliefs], np.ndarray]:
+    """Scores a column of candidates on one case."""
+    plain = Regression(Sample.of(split.known), Settings())
+    budget = np.array([6 * (split.targets["params"] * split.targets["tokens"]).min()])
+    # The optimum at the targets' budget as the literature's fits place it once they have seen every run.
+    hindsight = [
+        Regression(Sample.of(split.everything), Settings(law=law)) for law in ("chinchilla", "coupled")
+    ]
+    optimum = np.mean([np.log(best_params(surface_of(fit, fit.best[None]), budget)) for fit in hindsight])
+
+    def loss(beliefs: Beliefs) -> np.ndarray:
+        surface = surface_of(plain, Informed(plain, beliefs).candidates)
+        forecast, misfit = (
+            np.abs(surface.law_loss(rows["params"], rows["tokens"]) / rows["loss"].to_numpy() - 1).mean(
+                axis=1
+            )
+            for rows in (split.targets, split.known)
+        )
+        misplaced = np.minimum(np.abs(np.log(best_params(surface, budget)[:, 0]) - optimum), 2)
+        return forecast + MISFIT_WEIGHT * misfit + OPTIMUM_WEIGHT * misplaced
+
+    return loss
+
+
+def choose_beliefs(cases: list[Case], weights: np.ndarray) -> list[Beliefs]:
+    judges = [judge(split) for _, split in cases]
+
+    def losses(tried: np.ndarray) -> np.ndarray:
+        beliefs = Beliefs(**dict(zip(BELIEF_RANGES, tried.T[:, :, None], strict=True)))
+        return np.array([loss(beliefs) for loss in judges])
+
+    return [Beliefs(**fold) for fold in search(BELIEF_RANGES, losses, weights, rounds=12, each=40)]
+
+
+def forecast(estimate: Estimate, doubts: Doubts, targets: pd.DataFrame) -> dict[str, np.ndarray]:
+    surface = estimate.surface(doubts)
+    interval = surface.interval(surface(targets["params"].to_numpy(), targets["tokens"].to_numpy()))
+    return dict(zip(("loss", "low", "high"), interval, strict=True))
+
+
+def choose_doubts(
+    cases: list[Case], weights: np.ndarray, beliefs: Callable[[Split], Beliefs]
+) -> list[Doubts]:
+    """Widths are set on forecasts that were made without their own file."""
+
+    def losses_of(law: str, names: list[str], fixed: Doubts) -> Callable:
+        settings = Settings(law=law, draws=300)
+        studies = [
+            (
+                Estimate(Sample.of(split.known), settings, beliefs(split)),
+                split.targets.iloc[:: len(split.targets) // 6 + 1],
+            )
+            for _, split in progress(cases, f"fitting {law}")
+        ]
+
+        def losses(tried: np.ndarray) -> np.ndarray:
+            candidates = [Doubts(**asdict(fixed) | dict(zip(names, row, strict=True))) for row in tried]
+            return np.array([[interval_score(*study, doubts) for doubts in candidates] for study in studies])
+
+        return losses
+
+    def interval_score(estimate: Estimate, targets: pd.DataFrame, doubts: Doubts) -> float:
+        return score_arrays(targets["loss"].to_numpy(), **forecast(estimate, doubts, targets))[
+            "interval score"
+        ]
+
+    own = {name: span for name, span in DOUBT_RANGES.items() if name != "default_gap"}
+    folds = search(own, losses_of("default", list(own), Doubts()), weights, rounds=5, each=20)
+    rest = {"default_gap": DOUBT_RANGES["default_gap"]}
+    gaps = search(
+        rest, losses_of("chinchilla", list(rest), Doubts(**mean_of(folds))), weights, rounds=2, each=10
+    )
+    return [Doubts(**fold, **gap) for fold, gap in zip(folds, gaps, strict=True)]
+
+
+def mean_of(folds: list[dict]) -> dict[str, float]:
+    return {name: float(f"{np.mean([fold[name] for fold in folds]):.2g}") for name in folds[0]}
+
+
+def main(folder: Path) -> None:
+    cases = tuning_cases(folder)
+    weights = case_weights(cases)
+    beliefs = dict(zip(FILES, choose_beliefs(cases, weights), strict=True))
+    shipped = Beliefs(**mean_of([*map(asdict, beliefs.values())]))
+    doubts = dict(
+        zip(FILES, choose_doubts(cases, weights, lambda s: beliefs.get(s.file, shipped)), strict=True)
+    )
+    scores = []
+    for split in splits(folder):
+        estimate = Estimate(Sample.of(split.known), Settings(), beliefs[split.file])
+        scores.append(score(split, pd.DataFrame(forecast(estimate, doubts[split.file], split.targets))))
+    folds = pd.DataFrame({name: asdict(beliefs[name]) | asdict(doubts[name]) for name in FILES})
+    print(folds.round(2).to_string(), shipped, Doubts(**mean_of([*map(asdict, doubts.values())])), sep="\n\n")
+    for table in (by_file, overall):
+        print(
+            "\nWith its own file left out, in percent:\n"
+            + (100 * table(pd.DataFrame(scores))).round(2).to_string()
+        )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
