@@ -63,12 +63,12 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _decode(content: bytes, path: Path) -> str:
-    import charset_normalizer
+    import chardet
 
-    text = charset_normalizer.from_bytes(content).best()
-    if text is None:
+    encoding = chardet.detect(content, max_bytes=len(content))["encoding"]
+    if encoding is None:
         raise InputError(f"{path} is not text; tables are read from CSV, .xlsx, .parquet and .jsonl files")
-    return str(text)
+    return content.decode(encoding)
 
 
 def _read_delimited(content: bytes, path: Path) -> Rows:
@@ -114,7 +114,7 @@ def _read_json(content: bytes, path: Path) -> Sheet:
     is_list = text.lstrip().startswith("[")
     check_shape(path, text.count("{" if is_list else "\n") - 1, 1)
     records = {}
-    for number, line in enumerate(json.loads(text) if is_list else text.split("\n"), start=1):
+    for number, line in enumerate(json.loads(text) if is_list else io.StringIO(text, newline=None), start=1):
         try:
             if is_list or line.strip():
                 records[number] = dict((line if is_list else json.loads(line)).items())

@@ -1,6 +1,7 @@
 """A table as it was given, which can say where each of its cells came from."""
 
 import datetime
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +34,8 @@ class Sheet:
 def as_text(cell: object) -> str:
     """A blank is "", and a whole number has no decimals, however the table stored it."""
     if isinstance(cell, str):
-        return cell.strip()
+        # macOS stores accents as separate characters, which would make two studies of one.
+        return unicodedata.normalize("NFC", cell.strip())
     if cell is None or cell is pd.NA or (isinstance(cell, float | datetime.date) and cell != cell):
         return ""
     return str(cell).removesuffix(".0")

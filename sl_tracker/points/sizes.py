@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import SupportsFloat
 
@@ -31,7 +32,7 @@ def parse_number(text: str, decimal: str = "") -> float:
 
     `decimal` is the decimal mark where the surroundings show it. Without it "1,300" is refused.
     """
-    cleaned = " ".join(text.lower().replace("−", "-").split())
+    cleaned = " ".join(unicodedata.normalize("NFKC", text).lower().replace("−", "-").split())
     sign, cleaned = ("-", cleaned[1:]) if cleaned.startswith("-") else ("", cleaned)
     match = _SIZE.fullmatch(cleaned) if len(cleaned) <= _LONGEST else None
     digits = _plain_digits(match[1].strip(), match[3].upper(), decimal, text) if match else None

@@ -32,8 +32,8 @@ def unit_doubt(sheet: Sheet, found: Mapping[str, str], table: Mapping[str, np.nd
             value = f"{table[column][row]:.6g}"
             example = f"{value}{unit}" if unit.isalpha() else "2.5e18"
             return (
-                f"{sheet.place(row, header)}: {value} looks like a size in {words} or another unit, as {why}. "
-                f"Write it in full or like {example}, or head the column '{header} ({unit})'; "
+                f"{sheet.place(row, header)}: {value} looks like a size in {words} or another unit, "
+                f"as {why}. Write it in full or like {example}, or head the column '{header} ({unit})'; "
                 f"if it is right as it stands, head it '{header} (count)'"
             )
     return ""

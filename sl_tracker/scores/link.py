@@ -24,7 +24,7 @@ class Beliefs:
     # Where an unstated ceiling lies between the best score so far and a perfect one, and how surely.
     top: float = 0.7
     top_spread: float = 0.1
-    power_spread: float = 0.2
+    power_spread: float = 0.1
     # Spread of the log of the curve's pace beyond the data, which resampling cannot show.
     pace_spread: float = 0.25
 
