@@ -17,7 +17,7 @@ from sl_tracker.tracking.recorder import Point
 class Adapter:
     def __init__(self, **keywords: Any) -> None:
         """The keywords are those of ScalingRun."""
-        self._settings = Settings(**keywords)
+        self._settings = Settings.of(keywords)
         self._trunk: Trunk | None = None
         self._saved: Mapping[str, Any] | None = None
 

@@ -16,6 +16,7 @@ from sl_tracker.callbacks.replay import BranchFailed, Postponed, Replayer
 from sl_tracker.callbacks.schedule import DECAY_SHAPES
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.shelf import unshelve, wait_for_copies
+from sl_tracker.callbacks.snapshot import Snapshot
 from sl_tracker.callbacks.training import Training
 from sl_tracker.callbacks.window import Window
 from sl_tracker.points.sizes import format_size
@@ -97,7 +98,7 @@ class Branches:
                 self._finish(window, replayer)  # type: ignore[arg-type]
         problem = f"training ended before it, at {format_size(meter.tokens)} {self._settings.unit}"
         for budget in self.unfinished:
-            self._journal.point(budget, self._now(), Result({}, problem))
+            self._journal.point(budget, self._meter.position, Result({}, problem))
 
     def state_dict(self, forks: bool) -> dict[str, Any]:
         wait_for_copies()
@@ -120,7 +121,7 @@ class Branches:
         ]
         self.open = [saved.get(b) or Window(b, self._meter.steps) for b in budgets if b not in self.waiting]
         for window in self.open:
-            unrecorded = len(window.steps) != (window.end or self._now())[0] - window.start
+            unrecorded = len(window.steps) != (window.end or self._meter.position)[0] - window.start
             if window.budget not in saved:
                 window.spoil("the checkpoint was taken after the point where its decay starts")
             elif window.budget in self._settings.replayed_budgets and (
@@ -131,7 +132,7 @@ class Branches:
                 warn(f"budget {format_size(window.budget)} is lost: {window.problem}")
 
     def _finish(self, window: Window, replayer: Replayer) -> None:
-        window.end = window.end or self._now()
+        window.end = window.end or self._meter.position
         with self._journal.clock_stopped():
             try:
                 self._end(window, self._result(window, replayer))
@@ -148,11 +149,11 @@ class Branches:
         if window.end is not None and window.end[0] - window.start < 2:
             return Result({}, "its decay would last under two steps; use a larger budget or smaller batches")
         if not in_trunk:
-            return replayer.replay(window, self._decay, lambda _: self._assess(window))
-        with self._training.weights_kept():
-            return self._assess(window)
+            return replayer.replay(window, self._decay, lambda trunk: self._assess(window, trunk))
+        with self._training.weights_kept() as trunk:
+            return self._assess(window, trunk)
 
-    def _assess(self, window: Window) -> Result:
+    def _assess(self, window: Window, trunk: Snapshot) -> Result:
         if self._settings.weights_dir is not None:
             path = Path(self._settings.weights_dir, f"{self._file_name(window)}.pt")
             try:
@@ -160,7 +161,7 @@ class Branches:
             except Exception as error:
                 warn(f"could not save {path}: {describe_error(error)}")
         assert self._training.evaluate is not None
-        return evaluate_everywhere(self._training.evaluate, self._ranks)
+        return evaluate_everywhere(self._training.evaluate, self._ranks, trunk)
 
     def _leave_to_job(self, window: Window, trunk: dict[str, Any]) -> None:
         assert self._settings.fork_dir is not None
@@ -176,19 +177,16 @@ class Branches:
         if not problem and self._ranks.rank == 0:
             tell(f"budget {format_size(window.budget)}: run the decay with fork={str(folder)!r}")
         waits = Result({}, problem or f"waiting for the decay job of {folder}")
-        self._journal.point(window.budget, self._now(), waits, expected=not problem)
+        self._journal.point(window.budget, self._meter.position, waits, expected=not problem)
 
     def _give_up(self, problem: str) -> None:
         for budget in self.unfinished:
-            self._journal.point(budget, self._now(), Result({}, problem))
+            self._journal.point(budget, self._meter.position, Result({}, problem))
         self.waiting, self.open = [], []
 
     def _end(self, window: Window, result: Result) -> None:
         self.open.remove(window)
-        self._journal.point(window.budget, window.end or self._now(), result)
-
-    def _now(self) -> tuple[int, int, float]:
-        return self._meter.steps, self._meter.tokens, self._meter.flops
+        self._journal.point(window.budget, window.end or self._meter.position, result)
 
     def _file_name(self, window: Window) -> str:
         """The runs of a ladder can share a folder."""

@@ -58,6 +58,10 @@ class Found:
         return key if type(key) in SCALARS else self.paths.get(id(key)) or repr(key)
 
 
+def readable(path: str) -> str:
+    return path.replace(".cell_contents", "")
+
+
 def discover(state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any] = ()) -> Found:
     """All that `state` holds and all that `functions` mention, without passing through `avoid`."""
     walk = _Walk(frozenset(map(package_of, functions.values())), avoid)
@@ -97,8 +101,7 @@ class _Walk:
         return self.found
 
     def _is_mentioned(self, path: str) -> bool:
-        parts = [part for part in path.split(".") if part != "cell_contents" and not part.isdigit()]
-        return parts[-1] in self._names
+        return [part for part in readable(path).split(".") if not part.isdigit()][-1] in self._names
 
     def _add(self, path: str, value: Any) -> None:
         if type(value) not in SCALARS and id(value) not in self._seen:

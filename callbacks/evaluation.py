@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sl_tracker.callbacks.notices import describe_error
 from sl_tracker.callbacks.ranks import Ranks
+from sl_tracker.callbacks.snapshot import Snapshot
 from sl_tracker.errors import InputError
 
 
@@ -15,10 +16,11 @@ class Result(NamedTuple):
     problem: str = ""
 
 
-def evaluate_everywhere(evaluate: Callable[[], Any], ranks: Ranks) -> Result:
+def evaluate_everywhere(evaluate: Callable[[], Any], ranks: Ranks, trunk: Snapshot) -> Result:
     """Ranks are weighted by the `tokens` that they return, else equally; one that returns None sits out."""
     try:
-        returned = evaluate()
+        with trunk.keeping_additions():
+            returned = evaluate()
         mine = Result({} if returned is None and ranks.rank else read_metrics(returned))
     except Exception as error:
         mine = Result({}, f"evaluate raised {describe_error(error)}")

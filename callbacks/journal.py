@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sl_tracker.callbacks.evaluation import Result
-from sl_tracker.callbacks.meter import Meter
+from sl_tracker.callbacks.meter import Meter, Position
 from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.params import Params
 from sl_tracker.callbacks.peak import describe_device
@@ -116,7 +116,7 @@ class Journal:
         if result.problem:
             self.warn(f"on step {self._meter.steps} of the trunk, {result.problem}")
 
-    def point(self, budget: int, end: tuple[int, int, float], result: Result, expected: bool = False) -> None:
+    def point(self, budget: int, end: Position, result: Result, expected: bool = False) -> None:
         """`expected` is for a problem that is no cause for a warning."""
         if expected or not result.problem:
             self._describe_recipe()

@@ -9,6 +9,8 @@ from torch import Tensor
 from sl_tracker.callbacks.ranks import Ranks
 from sl_tracker.errors import InputError
 
+Position = tuple[int, int, float]  # steps, tokens and FLOPs
+
 
 class Meter:
     def __init__(self, ranks: Ranks, device: torch.device, fixed: bool) -> None:
@@ -22,6 +24,10 @@ class Meter:
         self._device = device
         self._fixed = fixed
         self._each: tuple[float, float] | None = None
+
+    @property
+    def position(self) -> Position:
+        return self.steps, self.tokens, self.flops
 
     @property
     def lags(self) -> bool:

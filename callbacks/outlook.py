@@ -53,6 +53,11 @@ def foresee(
             yield f"{name} lies past the end of training, near {format_size(total_tokens)} {settings.unit}"
 
 
+def steps_taken(optimizer: Optimizer) -> int:
+    """By the optimizer's own count, where it keeps one."""
+    return int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
+
+
 def _snapshot_bytes(training: Training) -> int:
     tensors = training.find().tensors.items()
     held = [tensor for path, tensor in tensors if path.startswith(("model", "state"))]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from sl_tracker.callbacks.discovery import Found
+from sl_tracker.callbacks.discovery import Found, readable
 from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.ranks import Ranks
 from sl_tracker.callbacks.replay import BranchFailed, Replayer
@@ -31,7 +31,7 @@ _RULE = (
 
 def refuse_iterators(found: Found) -> None:
     if found.iterators:
-        name = found.iterators[0].removesuffix(".cell_contents")
+        name = readable(found.iterators[0])
         raise InputError(
             f"the step takes from the iterator {name}, so a branch would use up the trunk's data. {_RULE}"
         )

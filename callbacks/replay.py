@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from sl_tracker.callbacks.discovery import readable
+from sl_tracker.callbacks.meter import Position
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.ranks import Ranks
 from sl_tracker.callbacks.rates import Rates
@@ -31,6 +33,7 @@ class Postponed(Exception):
 class Replayer:
     def __init__(self, training: Training, rates: Rates, ranks: Ranks, folder: Folder | None) -> None:
         self.in_branch = False
+        self.position: Position | None = None  # where the trunk was before the step now being repeated
         self._training = training
         self._rates = rates
         self._ranks = ranks
@@ -65,8 +68,8 @@ class Replayer:
         if self._tape is not None:
             self._tape.hand_back()
 
-    def end_step(self, windows: Sequence[Window]) -> None:
-        step = {"calls": self._calls, "rates": self._rates.used, "factor": self._rates.factor}
+    def end_step(self, windows: Sequence[Window], began: Position) -> None:
+        step = {"began": began, "calls": self._calls, "rates": self._rates.used, "factor": self._rates.factor}
         for window in windows:
             window.steps.append(step)
         self.forget_step()
@@ -104,7 +107,7 @@ class Replayer:
             self.hand_back()
             if changed := trunk.changed_data():
                 raise InputError(
-                    f"the step writes to {changed[0]}, a tensor so large that it was taken for data and not "
+                    f"the step writes to {readable(changed[0])}, a tensor so large that it was taken for data and not "
                     "restored; make it a buffer of the model or of a module in state="
                 )
 
@@ -123,6 +126,7 @@ class Replayer:
                 asking = self._ranks.size == 1 or index % _STEPS_BETWEEN_ASKING == 0
                 if asking and any(self._ranks.gather(bool(signals))):
                     raise Postponed
+                self.position = step["began"]
                 self._rates.reset(decay(index / len(steps)) if decay else step["factor"], step["rates"])
                 for call in step["calls"]:
                     repeat(player.prepare(call))
@@ -131,6 +135,7 @@ class Replayer:
         except Exception as error:
             problem = f"the step raised {describe_error(error)}"
         finally:
+            self.position = None
             self._rates.reset(factor)
         if problem := self._ranks.first_problem(problem):
             raise BranchFailed(problem)

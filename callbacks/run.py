@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from sl_tracker.callbacks.checkpoints import load_fork, read_fork
 from sl_tracker.callbacks.evaluation import judge, read_metrics
+from sl_tracker.callbacks.meter import Position
+from sl_tracker.callbacks.outlook import steps_taken
 from sl_tracker.callbacks.settings import Folder, Settings, Size, read_size
 from sl_tracker.callbacks.training import Training
 from sl_tracker.callbacks.trunk import Trunk
@@ -39,7 +41,7 @@ class ScalingRun:
         fork: Folder | None = None,
         **keywords: Any,
     ) -> None:
-        settings = Settings(**keywords)
+        settings = Settings.of(keywords)
         if train_step is not None and not callable(train_step):
             raise InputError(f"train_step must be a function of one batch, not {train_step!r:.80}")
         self._train_step = train_step
@@ -89,18 +91,16 @@ class ScalingRun:
 
     @property
     def steps(self) -> int:
-        return self._trunk.meter.steps
+        return (self._trunk.replayer.position or self._trunk.meter.position)[0]
 
     @property
     def tokens(self) -> int:
         """Seen by the trunk, over all data-parallel ranks."""
-        self._trunk.meter.settle()
-        return self._trunk.meter.tokens
+        return self._settled()[1]
 
     @property
     def flops(self) -> float:
-        self._trunk.meter.settle()
-        return self._trunk.meter.flops
+        return self._settled()[2]
 
     @property
     def params(self) -> int:
@@ -139,6 +139,11 @@ class ScalingRun:
     def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
         self._trunk.close(failed=kind is not None)
 
+    def _settled(self) -> Position:
+        """A step that reads the counters finds the same values when it is replayed."""
+        self._trunk.meter.settle()
+        return self._trunk.replayer.position or self._trunk.meter.position
+
     def _started(self) -> Trunk:
         """Starting late lets `load_state_dict` come before or after the `with`."""
         trunk = self._trunk
@@ -149,6 +154,12 @@ class ScalingRun:
                 "train_step and evaluate must not call the run's own methods; call them in the loop"
             )
         if not trunk.started:
+            taken = steps_taken(trunk.rates.optimizers[0])
+            if taken > (self._train_step is None) and not trunk.meter.steps:
+                trunk.journal.warn(
+                    f"the optimizer has already taken {taken} steps, whose tokens are not counted; "
+                    "when resuming, restore this run too with load_state_dict()"
+                )
             trunk.start()
         return trunk
 

@@ -1,11 +1,12 @@
 """The keywords that ScalingRun and both ScalingCallbacks share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 from sl_tracker.callbacks.schedule import DECAY_SHAPES
 from sl_tracker.errors import InputError
@@ -17,7 +18,7 @@ Folder = str | PathLike[str]
 
 COUNTS = ("total", "active", "non_embedding")
 _SIZES = ("flops_per_token", "active_params", "peak_flops", "unique_tokens")
-_TEXTS = ("experiment", "tracking_uri", "run_id", "name", "study", "data", "tokenizer", "validation_set")
+_TEXTS = ("experiment", "run_id", "name", "study", "data", "tokenizer", "validation_set")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,18 @@ class Settings:
     weights_dir: Folder | None = None
     fork_dir: Folder | None = None
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, known, n=1))
+            raise InputError(f"there is no keyword {name!r}{hint}")
+        return cls(**keywords)
+
     def __post_init__(self) -> None:
+        for name in ("snapshot_dir", "weights_dir", "fork_dir"):
+            self._require(name, isinstance(getattr(self, name), str | PathLike | None), "a path")
+        self._require("seed", isinstance(self.seed, Integral | None), "a whole number")
         for name in _TEXTS:
             self._require(name, isinstance(getattr(self, name), str | None), "text")
         for name in _SIZES:

@@ -1,5 +1,7 @@
 """Copies of everything a step can change, and two ways of putting them back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from sl_tracker.callbacks.shelf import Shelf, take
 
 # A loose tensor above this size, and larger than any parameter, is taken for data and not copied.
 _DATA_ELEMENTS = 2**22
+_ROOTS = ("model", "optimizer[", "state[")
 
 
 class Snapshot:
@@ -47,6 +50,21 @@ class Snapshot:
         for path, value in self._grad_values.items():
             _overwrite(self._grads[path], take(value))
         write_states(self.found.generators, self._random)
+
+    @contextmanager
+    def keeping_additions(self) -> Iterator[None]:
+        """What is added inside to the user's own lists and dicts, as notes are, outlives `restore`."""
+        loose = {path: holder for path, holder in self.found.holders.items() if not path.startswith(_ROOTS)}
+        before = {path: holder.read() for path, holder in loose.items()}
+        yield
+        for path, holder in loose.items():
+            kept: Any = self._contents[path]
+            if isinstance(holder, Items) and not isinstance(holder.target, set):
+                kept += holder.read()[len(before[path]) :]
+            elif isinstance(holder, Entries):
+                for key, value in holder.read().items():
+                    if key not in before[path]:
+                        kept.setdefault(key, value)
 
     def changed_data(self) -> list[str]:
         """Tensors that were not copied and have been written to since."""

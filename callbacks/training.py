@@ -66,9 +66,12 @@ class Training:
                 reshard(self.model)
                 trunk.restore()
 
-    def weights_kept(self) -> AbstractContextManager[HeldSignals]:
+    @contextmanager
+    def weights_kept(self) -> Iterator[Snapshot]:
         """As `undone`, at little cost, around work that leaves parameters and optimizers alone."""
-        return self.undone(Snapshot(self.find(), Shelf(), weights=False))
+        trunk = Snapshot(self.find(), Shelf(), weights=False)
+        with self.undone(trunk):
+            yield trunk
 
 
 def reshard(model: nn.Module) -> None:

@@ -51,7 +51,7 @@ class Trunk:
         self._rehearsed = not settings.replayed_budgets
         self._rehearsal: Window | None = None
         self._recording: list[Window] = []
-        self._first_step = True
+        self._first_step, self._idle = True, False
         self._next_look = self._evaluated = self._logged = 0
 
     def start(self, warmup_steps: int = 0, total_steps: float = math.inf) -> None:
@@ -96,12 +96,17 @@ class Trunk:
 
     def end(self) -> None:
         """One optimizer step is done. Returns with the trunk in place, whatever ran in between."""
+        if self._recording:
+            self.replayer.end_step(self._recording, self.meter.position)
         self.meter.add(*self.counter.take())
         steps, settings = self.meter.steps, self.settings
         if self.journal.logs_trunk:
             self.history.add(steps, self.rates.used)
-        if self._recording:
-            self.replayer.end_step(self._recording)
+        if self.rates.factor == 0 and not self._idle:
+            self._idle = True
+            self.journal.warn(
+                "the last budget has decayed, so the learning rate is zero from here on; stop training"
+            )
         try:
             logs = steps % settings.log_every == 0
             if logs or steps >= self._next_look or self._rehearsal:
@@ -118,8 +123,9 @@ class Trunk:
         self.meter.settle()
         self._evaluated = self.meter.steps
         with self.journal.clock_stopped():
-            with self.training.undone(self._set_aside()):
-                result = evaluate_everywhere(self.training.evaluate, self.ranks)
+            trunk = self._set_aside()
+            with self.training.undone(trunk):
+                result = evaluate_everywhere(self.training.evaluate, self.ranks, trunk)
             self.journal.evaluation(result)
         return result
 

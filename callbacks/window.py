@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from sl_tracker.callbacks.meter import Position
+
 
 @dataclass(eq=False)
 class Window:
@@ -10,7 +12,7 @@ class Window:
     start: int  # steps taken before the fork
     fork: dict[str, Any] | None = None  # a portable snapshot, taken as the first step begins
     steps: list[dict[str, Any]] = field(default_factory=list)  # shared with windows that overlap
-    end: tuple[int, int, float] | None = None  # step, tokens and FLOPs, once the budget is reached
+    end: Position | None = None  # once the budget is reached
     problem: str = ""  # on this rank; the others learn of it when the window ends
 
     def spoil(self, problem: str) -> None:

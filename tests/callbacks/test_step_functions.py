@@ -1,0 +1,539 @@
+"""Step functions as people write them. Each is replayed exactly or refused in the first steps.
+
+A style builds a job whose learning rate follows `share`, and gives the step, the loop and whatever the
+user can see afterwards.
+"""
+
+import copy
+import functools
+import itertools
+import random
+from collections import deque, namedtuple
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from sl_tracker import InputError
+from sl_tracker.callbacks import ScalingRun
+from tests.callbacks import toy
+from tests.callbacks.toy import RATE, ROWS, assert_same, loss_of, make_batch, schedule, weights_of
+
+STEPS, WINDOW = 24, (16, 20)
+STYLES = {}
+
+
+def style(build):
+    STYLES[build.__name__] = build
+    return build
+
+
+def update(model, optimizer, batch):
+    loss = loss_of(model, batch)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+def each_batch(call):
+    for _ in range(STEPS):
+        call(make_batch())
+
+
+def scheduled(optimizer, share):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+
+
+def set_rate(optimizer, rate):
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+
+
+@style
+def unregistered_scheduler_and_scaler(model, optimizer, share):
+    scheduler = scheduled(optimizer, share)
+    scaler = torch.amp.GradScaler("cpu", init_scale=3.0, growth_factor=1.7, growth_interval=3)
+
+    def step(batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model, batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        scheduler.step()
+
+    return step, each_batch, lambda: [scaler.state_dict(), scheduler.last_epoch]
+
+
+@style
+def scheduler_stepped_by_the_loop(model, optimizer, share):
+    scheduler = scheduled(optimizer, share)
+
+    def loop(call):
+        for _ in range(STEPS):
+            call(make_batch())
+            scheduler.step()
+
+    return functools.partial(update, model, optimizer), loop, scheduler.get_last_lr
+
+
+@style
+def rate_and_momentum_set_by_the_loop(model, optimizer, share):
+    def loop(call):
+        for done in range(STEPS):
+            set_rate(optimizer, RATE * share(done))
+            optimizer.param_groups[0]["betas"] = (0.5 + done / 100, 0.99)
+            model[3].p = done / 100
+            call(make_batch())
+
+    return lambda batch: update(model, optimizer, batch), loop, lambda: model[3].p
+
+
+@style
+def rate_from_a_counter_of_its_own(model, optimizer, share):
+    done, losses, recent, totals = 0, [], deque([1.0], maxlen=3), {"loss": 0.0, "sum": torch.zeros(())}
+
+    def step(batch):
+        nonlocal done
+        set_rate(optimizer, RATE * share(done))
+        losses.append(update(model, optimizer, (batch[0] / max(recent), batch[1])))
+        recent.append(losses[-1])
+        totals["loss"] += losses[-1]
+        totals["sum"] += losses[-1]
+        done += 1
+
+    return step, each_batch, lambda: [done, losses, list(recent), totals]
+
+
+@style
+def script_with_globals(model, optimizer, share):
+    script = {"__name__": "__main__", "model": model, "optimizer": optimizer, "share": share}
+    script |= {"update": update, "set_rate": set_rate, "RATE": RATE, "make_batch": make_batch}
+    source = f"""
+calls = 0
+def step(batch):
+    global calls
+    calls += 1
+    set_rate(optimizer, RATE * share(iteration))
+    update(model, optimizer, (batch[0] * (1 + iteration % 3), batch[1]))
+def loop(call):
+    global iteration
+    for iteration in range({STEPS}):
+        call(make_batch())
+"""
+    exec(source, script)
+    return script["step"], script["loop"], lambda: [script["calls"], script["iteration"]]
+
+
+@style
+def rate_in_a_tensor(model, optimizer, share):
+    rate = optimizer.param_groups[0]["lr"] = torch.tensor(RATE, dtype=torch.float64)
+
+    def loop(call):
+        for done in range(STEPS):
+            rate.fill_(RATE * share(done))
+            call(make_batch())
+
+    return (
+        lambda batch: update(model, optimizer, batch),
+        loop,
+        lambda: optimizer.param_groups[0]["lr"] is rate,
+    )
+
+
+@style
+def rate_set_inside_a_closure(model, optimizer, share):
+    done = SimpleNamespace(steps=0)
+
+    def step(batch):
+        def closure():
+            set_rate(optimizer, RATE * share(done.steps))
+            optimizer.zero_grad()
+            loss_of(model, batch).backward()
+
+        optimizer.step(closure)
+        done.steps += 1
+
+    return step, each_batch, lambda: done.steps
+
+
+@style
+def gradients_left_for_the_loop_to_read(model, optimizer, share):
+    scheduler, norms = scheduled(optimizer, share), []
+
+    def step(batch):
+        optimizer.zero_grad(set_to_none=False)
+        loss_of(model, batch).backward()
+        optimizer.step()
+        scheduler.step()
+
+    def loop(call):
+        for _ in range(STEPS):
+            call(make_batch())
+            norms.append(model[0].weight.grad.norm())
+
+    return step, loop, lambda: norms
+
+
+@style
+def gradients_cleared_by_the_loop(model, optimizer, share):
+    scheduler = scheduled(optimizer, share)
+
+    def step(batch):
+        loss_of(model, batch).backward()
+        optimizer.step()
+
+    def loop(call):
+        for _ in range(STEPS):
+            call(make_batch())
+            optimizer.zero_grad()
+            scheduler.step()
+
+    return step, loop, list
+
+
+@style
+def unregistered_averages(model, optimizer, share):
+    scheduler, twin = scheduled(optimizer, share), copy.deepcopy(model).requires_grad_(False)
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+
+    class Shadow:
+        __slots__ = ("updates", "values")
+
+        def update(self):
+            self.updates += 1
+            for name, param in model.named_parameters():
+                self.values[name] = 0.9 * self.values.get(name, 0) + 0.1 * param.detach()
+
+    shadow = Shadow()
+    shadow.updates, shadow.values = 0, {}
+
+    def step(batch):
+        update(model, optimizer, batch)
+        scheduler.step()
+        averaged.update_parameters(model)
+        shadow.update()
+        for slow, fast in zip(twin.parameters(), model.parameters(), strict=True):
+            slow.data.lerp_(fast.data, 0.1)
+
+    return step, each_batch, lambda: [weights_of(twin), weights_of(averaged), shadow.values, shadow.updates]
+
+
+@style
+def second_model_and_optimizer(model, optimizer, share):
+    critic = nn.Linear(1, 1)
+    second = torch.optim.SGD(critic.parameters(), lr=0.1, momentum=0.9)
+    pairs = [(each, scheduled(each, share)) for each in (optimizer, second)]
+
+    def step(batch):
+        (critic(model(batch[0])) - batch[1]).square().mean().backward()
+        for each, scheduler in pairs:
+            each.step()
+            each.zero_grad()
+            scheduler.step()
+
+    return step, each_batch, lambda: [weights_of(critic), second.state_dict()]
+
+
+@style
+def generators_shared_with_the_loop(model, optimizer, share):
+    scheduler = scheduled(optimizer, share)
+    own, numpys, pythons = torch.Generator().manual_seed(5), np.random.default_rng(5), random.Random(5)
+
+    def step(batch):
+        noise = numpys.normal() + pythons.gauss() + np.random.randn() + random.random()
+        update(model, optimizer, (batch[0] + torch.randn(4, generator=own) * float(noise), batch[1]))
+        scheduler.step()
+
+    def loop(call):
+        for _ in range(STEPS):
+            numpys.random(), pythons.random(), np.random.rand(), random.random()
+            call(make_batch(own))
+
+    return step, loop, lambda: [own.get_state(), numpys.random(), pythons.random()]
+
+
+@style
+def samples_its_own_batch(model, optimizer, share):
+    scheduler, (inputs, targets) = scheduled(optimizer, share), make_batch(rows=100)
+
+    class Loader:
+        position = 0
+
+        def __next__(self):
+            self.position = (self.position + 7) % 50
+            rows = torch.randint(50, (ROWS,)) + self.position
+            return inputs[rows], targets[rows]
+
+    loader = Loader()
+
+    def step(_):
+        update(model, optimizer, next(loader))
+        scheduler.step()
+
+    return step, lambda call: [call(None) for _ in range(STEPS)], lambda: loader.position
+
+
+@style
+def edits_a_reused_batch_in_place(model, optimizer, share):
+    scheduler = scheduled(optimizer, share)
+
+    @dataclass
+    class Batch:
+        pair: tuple
+        extra: dict
+
+    def step(batch):
+        batch.pair.inputs.mul_(float(batch.extra.pop("scale")[0]))
+        update(model, optimizer, batch.pair)
+        scheduler.step()
+
+    def loop(call):
+        pair = namedtuple("Pair", "inputs targets")(*make_batch())
+        for _ in range(STEPS):
+            pair.inputs.normal_()
+            call(Batch(pair, {"scale": np.random.rand(2), "name": "text"}))
+
+    return step, loop, list
+
+
+@style
+def method_of_a_trainer_that_owns_the_iterator(model, optimizer, share):
+    class Trainer:
+        calls = 0
+
+        def __init__(self):
+            self.scheduler = scheduled(optimizer, share)
+            self.batches = (make_batch() for _ in range(STEPS))
+            self.log = open("log.txt", "w")  # noqa: SIM115, PTH123
+
+        @property
+        def device(self):
+            return next(model.parameters()).device
+
+        def step(self, batch):
+            Trainer.calls += 1
+            print(update(model, optimizer, [each.to(self.device) for each in batch]), file=self.log)
+            self.scheduler.step()
+
+        def loop(self, call):
+            with self.log:
+                for batch in self.batches:
+                    call(batch)
+
+    trainer = Trainer()
+    return trainer.step, trainer.loop, lambda: Trainer.calls
+
+
+@style
+def state_born_inside_the_window(model, optimizer, share):
+    scheduler, seen = scheduled(optimizer, share), []
+    model[4].register_forward_hook(
+        lambda *call: seen.append(call[2].mean().item()) if model.training else None
+    )
+
+    def step(batch):
+        loss_of(model, batch).backward()
+        if scheduler.last_epoch < WINDOW[0] + 2:
+            model[0].weight.grad = None
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+
+    return step, each_batch, lambda: seen
+
+
+def start(build, share):
+    toy.seed_all()
+    model = toy.make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
+    return model, optimizer, *build(model, optimizer, share)
+
+
+@pytest.mark.parametrize("snapshot_dir", [None, "snapshots"])
+@pytest.mark.parametrize("name", STYLES)
+def test_is_replayed_exactly(name, snapshot_dir, offline, caplog):
+    model, optimizer, step, loop, seen = start(STYLES[name], schedule())
+    branches = []
+
+    def evaluate():
+        branches.append(weights_of(model))
+        return toy.validation_loss(model)
+
+    keywords = {"tokens_per_step": ROWS, "budgets": [WINDOW[1] * ROWS], "snapshot_dir": snapshot_dir}
+    with ScalingRun(model, optimizer, step, evaluate=evaluate, **keywords) as run:
+        loop(run.step)
+    trunk = [weights_of(model), optimizer.state_dict(), seen(), toy.next_random_numbers()]
+    assert [point.problem for point in run.points] == [""]
+    assert not caplog.text
+
+    model, optimizer, step, loop, seen = start(STYLES[name], schedule())
+    loop(step)
+    assert_same(trunk, [weights_of(model), optimizer.state_dict(), seen(), toy.next_random_numbers()])
+
+    model, _, step, loop, _ = start(STYLES[name], schedule(window=WINDOW))
+    scratch = []
+    loop(lambda batch: (step(batch), scratch.append(weights_of(model))))
+    assert_same(branches[0], scratch[WINDOW[1] - 1])
+
+
+def takes_from_an_iterator(model, optimizer, share):
+    batches = iter([make_batch() for _ in range(100)])
+    return lambda _: update(model, optimizer, next(batches)), each_batch, list
+
+
+def takes_from_an_iterator_only_now_and_then(model, optimizer, share):
+    holder = SimpleNamespace(shards=itertools.count(), calls=0)
+
+    def step(batch):
+        holder.calls += 1
+        if holder.calls % 17 == 0:
+            next(holder.shards)
+        update(model, optimizer, batch)
+
+    return step, each_batch, list
+
+
+def takes_from_an_iterator_without_next(model, optimizer, share):
+    batches = iter([make_batch() for _ in range(100)])
+    return (
+        lambda _: [update(model, optimizer, each) for each in itertools.islice(batches, 1)],
+        each_batch,
+        list,
+    )
+
+
+def is_given_an_iterator(model, optimizer, share):
+    def loop(call):
+        for _ in range(STEPS):
+            call(make_batch() for _ in range(2))
+
+    return lambda micro: [update(model, optimizer, batch) for batch in micro], loop, list
+
+
+def leaves_the_update_to_the_loop(model, optimizer, share):
+    def loop(call):
+        for _ in range(STEPS):
+            call(make_batch())
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return lambda batch: loss_of(model, batch).backward(), loop, list
+
+
+def reads_its_batch_from_the_loop(model, optimizer, share):
+    batch = None
+
+    def loop(call):
+        nonlocal batch
+        for _ in range(STEPS):
+            batch = make_batch()
+            call(None)
+
+    return lambda _: update(model, optimizer, batch), loop, list
+
+
+def writes_to_a_huge_loose_tensor(model, optimizer, share):
+    memory = torch.zeros(2**22 + 1, dtype=torch.uint8)
+    return lambda batch: (update(model, optimizer, batch), memory.add_(1)), each_batch, list
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (takes_from_an_iterator, "the iterator train_step.batches,"),
+        (takes_from_an_iterator_only_now_and_then, "the iterator train_step.holder.shards,"),
+        (takes_from_an_iterator_without_next, "cannot be replayed"),
+        (is_given_an_iterator, "pass a list"),
+        (leaves_the_update_to_the_loop, "cannot be replayed"),
+        (reads_its_batch_from_the_loop, "cannot be replayed"),
+        (writes_to_a_huge_loose_tensor, "writes to train_step.memory,"),
+    ],
+)
+def test_is_refused_in_the_first_steps(build, message, offline):
+    model, optimizer, step, loop, _ = start(build, schedule())
+    run = ScalingRun(model, optimizer, step, evaluate=lambda: 1.0, tokens_per_step=ROWS, budgets=[160])
+    with pytest.raises(InputError, match=message):
+        loop(run.step)
+    assert run.steps <= 3
+
+
+@pytest.mark.parametrize("build", [takes_from_an_iterator, is_given_an_iterator])
+def test_needs_no_replay_to_decay_in_the_trunk(build, offline):
+    model, optimizer, step, loop, _ = start(build, schedule())
+    keywords = {"tokens_per_step": ROWS, "budgets": [STEPS * ROWS], "decay_last": True}
+    run = ScalingRun(model, optimizer, step, evaluate=lambda: 1.0, **keywords)
+    loop(run.step)
+    assert [point.problem for point in run.points] == [""]
+
+
+def test_an_average_updated_by_the_loop_is_pointed_out(offline, caplog):
+    job = toy.Job()
+    averaged = torch.optim.swa_utils.AveragedModel(job.model)
+    run = job.run(budgets=[160], state=[averaged])
+    for _ in range(3):
+        run.step(make_batch())
+        averaged.update_parameters(job.model)
+    assert "updated outside the step function" in caplog.text
+
+
+def test_a_badly_behaved_evaluate_leaves_no_trace(offline):
+    def train(**keywords):
+        job, own = toy.Job(), torch.Generator().manual_seed(3)
+
+        def evaluate():
+            loss = loss_of(job.model, make_batch(own))  # in training mode, so batch norm learns from it
+            loss.backward()
+            toy.next_random_numbers()
+            job.model[0].weight.data.zero_()
+            job.model.eval()
+            return loss
+
+        call = job.run(evaluate=evaluate, **keywords).step if keywords else job.step
+        for _ in range(STEPS):
+            call(make_batch(own))
+        return [job.state(), toy.next_random_numbers()]
+
+    assert_same(train(budgets=[160], evaluate_every=5), train())
+    assert [log["step"] for log in offline.logs if "loss" in log] == [5, 10, 15, 20]
+
+
+def test_a_history_shared_with_evaluate_keeps_its_notes_and_only_the_trunks_steps(offline):
+    job, history = toy.Job(), {"train": [], "valid": []}
+
+    def evaluate():
+        history["valid"].append(toy.validation_loss(job.model))
+        history["note"] = "kept"
+        return history["valid"][-1]
+
+    def step(batch):
+        history["train"].append(job.step(batch))
+
+    with ScalingRun(
+        job.model, job.optimizer, step, evaluate=evaluate, tokens_per_step=ROWS, budgets=[160]
+    ) as run:
+        each_batch(run.step)
+    assert (len(history["train"]), history["note"]) == (STEPS, "kept")
+    assert history["valid"] == [run.points[0].loss, toy.validation_loss(job.model)]
+
+
+def test_a_step_may_read_the_runs_counters(offline):
+    def train(share, **keywords):
+        job = toy.Job(share)
+
+        def step(batch):
+            job.step((batch[0] * (1 + run.steps % 3), batch[1] + run.tokens / 100))
+
+        run = ScalingRun(
+            job.model, job.optimizer, step, evaluate=job.evaluate, tokens_per_step=ROWS, **keywords
+        )
+        return job.train(20, run)
+
+    assert_same(
+        train(schedule(), budgets=[160]).evaluated, [weights_of(train(schedule(window=WINDOW)).model)]
+    )
