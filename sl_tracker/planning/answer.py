@@ -11,7 +11,7 @@ from sl_tracker.planning.choice import Choice
 from sl_tracker.planning.cluster import Cluster
 from sl_tracker.planning.corpus import Repetition
 from sl_tracker.planning.measured import swept_points
-from sl_tracker.planning.notes import beyond_measured_epochs, notes_on
+from sl_tracker.planning.notes import notes_on, safe_epochs
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Match, Plan
 from sl_tracker.planning.targets import Scale
@@ -36,7 +36,7 @@ def answer(
     }
     epochs = request.unique_tokens and tokens / request.unique_tokens
     if epochs and repetition:
-        fields["bet"] |= beyond_measured_epochs(epochs, repetition.most_epochs)
+        fields["bet"] |= epochs > 1.001 * safe_epochs(repetition)
     valley = choice.tradeoff.first(1).valley(choice.spent(params, tokens), request.within)
     gpu_hours = request.hours and request.hours * cluster.gpus
     result = Plan(

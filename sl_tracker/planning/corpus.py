@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from sl_tracker.fitting.backtests import TOLERATED_ERROR
 from sl_tracker.fitting.search import solve
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import Array
@@ -14,13 +15,15 @@ from sl_tracker.laws.repetition import PARAM_REPEATS, TOKEN_REPEATS, discounted
 MIN_REPEATED_POINTS = 5
 # The constants are searched on a grid, from 1/32 to 32 times the published ones.
 _TOKEN_GRID = TOKEN_REPEATS * np.geomspace(1 / 32, 32, 81)
-_PARAM_GRID = PARAM_REPEATS * np.geomspace(1 / 32, 32, 31)
+_ENDLESS = 1e30
+_PARAM_GRID = np.r_[PARAM_REPEATS * np.geomspace(1 / 32, 32, 31), _ENDLESS]
 _MOST_POINTS = 2_000
 
 
 @dataclass(frozen=True)
 class Repetition:
-    """The constants behind a plan. `error` is their median absolute error on the study's repeated points."""
+    """The constants behind a plan, their median error on the study's repeated points, and the most epochs
+    up to which they describe those points (NaN if there are none)."""
 
     source: str
     token_repeats: float
@@ -29,7 +32,7 @@ class Repetition:
     param_repeats: float
     points: int
     error: float
-    most_epochs: float
+    supported_epochs: float
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,10 @@ class Corpus:
     def published(cls, surface: Surface, unique_tokens: Array | float, quality: float = 1) -> "Corpus":
         rows = np.ones((surface.size, 1))
         suited = _suited_params(surface, unique_tokens * quality)
-        return cls(unique_tokens, suited, TOKEN_REPEATS * rows, PARAM_REPEATS * rows)
+        # A coupled law already lets size help less when data is short; the paper's discount, fitted on top
+        # of an additive law, would count that twice.
+        param_repeats = _ENDLESS if "k" in surface.coefficients else PARAM_REPEATS
+        return cls(unique_tokens, suited, TOKEN_REPEATS * rows, param_repeats * rows)
 
     def worth(self, params: Array | float, tokens: Array | float) -> tuple[Array, Array]:
         """The size and the fresh tokens that would give the same loss."""
@@ -53,6 +59,10 @@ class Corpus:
             discounted(params, self.suited_params, self.param_repeats),
             discounted(tokens, self.unique_tokens, self.token_repeats),
         )
+
+    def at_full_size(self) -> "Corpus":
+        """Discounting repeated tokens only."""
+        return replace(self, suited_params=np.full_like(self.suited_params, np.inf))
 
     def first(self, count: int) -> "Corpus":
         rows = (self.suited_params, self.token_repeats, self.param_repeats)
@@ -65,7 +75,8 @@ class Corpus:
         weights = np.random.default_rng(seed).multinomial(trunks, np.full(trunks, 1 / trunks), surface.size)
         weights[0] = 1
         # Where the runs say nothing of a constant, this tie-break keeps the published one.
-        distance = np.add.outer(*(np.log(grid / np.median(grid)) ** 2 for grid in (_TOKEN_GRID, _PARAM_GRID)))
+        moves = (np.log(_TOKEN_GRID / self.token_repeats[0]), np.log(_PARAM_GRID / self.param_repeats[0]))
+        distance = np.add.outer(*(np.minimum(move**2, 25) for move in moves))
         best = np.argmin(weights.astype(float) @ misfit + 1e-4 * distance.ravel(), axis=1)
         token_index, param_index = np.unravel_index(best[:, None], distance.shape)
         return replace(self, token_repeats=_TOKEN_GRID[token_index], param_repeats=_PARAM_GRID[param_index])
@@ -83,9 +94,20 @@ class Corpus:
             low = high = np.nan
         error = epochs = np.nan
         if len(repeated):
-            error = float(np.median(np.abs(self.forecast(surface, repeated) / repeated["loss"] - 1)))
-            epochs = float((repeated["tokens"] / repeated["unique_tokens"]).max())
-        return Repetition(source, best, low, high, self.param_repeats[0].item(), len(repeated), error, epochs)
+            errors = (self.forecast(surface, repeated) / repeated["loss"] - 1).abs()
+            error, epochs = (
+                errors.median(),
+                _supported(repeated["tokens"] / repeated["unique_tokens"], errors),
+            )
+        param_repeats = np.inf if self.param_repeats[0] == _ENDLESS else self.param_repeats[0].item()
+        return Repetition(source, best, low, high, param_repeats, len(repeated), error, epochs)
+
+
+def _supported(epochs: pd.Series, errors: pd.Series) -> float:
+    """The most epochs before the first doubling of them in which the law misses as a failed backtest does."""
+    doubling = np.ceil(np.log2(epochs) - 0.01)
+    missed = errors.groupby(doubling).transform("median") > TOLERATED_ERROR
+    return float(np.max(epochs[~(doubling >= doubling[missed].min())].to_numpy(), initial=1))
 
 
 def _suited_params(surface: Surface, tokens: Array | float) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.summary import describe_reach
 from sl_tracker.planning.amounts import size
+from sl_tracker.planning.corpus import Repetition
 from sl_tracker.planning.measured import corpus_size
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Plan
@@ -13,8 +14,8 @@ from sl_tracker.planning.result import Plan
 _SAFE_EPOCHS = 4
 
 
-def beyond_measured_epochs(epochs: float, measured: float) -> bool:
-    return epochs > _SAFE_EPOCHS and not epochs <= measured
+def safe_epochs(repetition: Repetition) -> float:
+    return repetition.supported_epochs if repetition.supported_epochs > _SAFE_EPOCHS else _SAFE_EPOCHS
 
 
 def notes_on(plan: Plan, fit: Fit, request: Request) -> tuple[str, ...]:
@@ -58,10 +59,10 @@ def _on_data(plan: Plan, fit: Fit, request: Request) -> Iterator[str]:
     if request.quality != 1:
         yield f"What if: each token is worth {request.quality:g} of those that the law was fitted on."
     if plan.epochs and plan.repetition:
-        if beyond_measured_epochs(plan.epochs, plan.repetition.most_epochs):
+        if plan.epochs > 1.001 * (safe := safe_epochs(plan.repetition)):
             yield (
-                f"No run of yours has tested {plan.epochs:.3g} epochs, so this is a bet: the law of "
-                "repeats levels off where real loss rises again. Set max_epochs to stay safe."
+                f"The law of repeats is supported up to {safe:.3g} epochs, so this is a bet: it levels off "
+                "where real loss rises again. Set max_epochs to stay safe."
             )
         if plan.epochs > 1 and plan.repetition.source == "published":
             yield "The repeat constants are those published for C4; their error is not in the intervals."

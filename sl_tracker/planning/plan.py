@@ -1,5 +1,6 @@
 """The public `plan`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ def plan(fit: Fit, **constraints: Any) -> Plan:
     scale = Scale.of(fit, request)
     budget, goal = _budget(request, cluster), _goal(fit, request, scale)
     choice = Choice(tradeoff, budget) if goal is None else Choice(tradeoff, goal=goal)
+    choice = _fresh_if_nothing_repeats(choice)
     obstacles = []
     if np.isnan(tradeoff.largest_run()[1]).all():
         reason, choice = nearest.too_few_tokens(choice)
@@ -66,6 +68,15 @@ def _goal(fit: Fit, request: Request, scale: Scale | None) -> Array | None:
     if request.score is not None and scale is not None:
         return scale.loss_for(request.score[scale.name])
     return None if request.loss is None else np.array([[request.loss]])
+
+
+def _fresh_if_nothing_repeats(choice: Choice) -> Choice:
+    """The repeated-data law discounts a large model even in its first epoch, which the fresh law covers."""
+    if (corpus := choice.tradeoff.corpus) is None:
+        return choice
+    fresh = replace(choice, tradeoff=replace(choice.tradeoff, corpus=corpus.at_full_size()))
+    trial = Choice(fresh.tradeoff.first(1), choice.budget, None if choice.goal is None else choice.goal[:1])
+    return fresh if trial.run[1] < 0.999 * corpus.unique_tokens else choice
 
 
 def _without_idle_compute(choice: Choice) -> tuple[Choice, tuple[str, ...]]:

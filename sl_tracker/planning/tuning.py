@@ -35,6 +35,8 @@ def tune(swept: pd.DataFrame, params: float, tokens: float, flops: float) -> dic
     """Each setting that was swept at three or more (N, D), by its column's name."""
     target = {"N": params, "D": tokens, "C": flops}
     tuned = {name: _extrapolate(_optima(swept, name), target) for name in SETTINGS if name in swept}
+    if tuned.get("batch_tokens"):
+        tuned.pop("batch_size", None)
     return {name: setting for name, setting in tuned.items() if setting is not None}
 
 
