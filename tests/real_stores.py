@@ -3,16 +3,18 @@
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from werkzeug.security import generate_password_hash
 
 from tests.stores import Store, free_port
 
@@ -26,8 +28,6 @@ def guarded_server(new_database, tmp_path_factory):
     (folder / "auth.ini").write_text(
         "[mlflow]\ndefault_permission = READ\ndatabase_uri = sqlite:///auth.db\n"
         f"admin_username = {USER}\nadmin_password = {PASSWORD}\n"
-        # Or every request would hash the password.
-        "auth_cache_ttl_seconds = 600\n"
     )
     environment = os.environ | {
         "MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"),
@@ -47,6 +47,11 @@ def guarded_server(new_database, tmp_path_factory):
         while not _answers(f"{uri}/health"):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
+        # The server checks the password at every request, and its own hash takes 0.3 s.
+        with closing(sqlite3.connect(folder / "auth.db")) as users, users:
+            users.execute(
+                "UPDATE users SET password_hash = ?", [generate_password_hash(PASSWORD, "pbkdf2:sha256:1")]
+            )
         yield uri
     finally:
         with suppress(ProcessLookupError):

@@ -13,6 +13,8 @@ from sl_tracker.laws.forms import law_named
 from sl_tracker.planning.amounts import positive
 from sl_tracker.planning.request import Request
 
+_TEXTS = ("study", "model", "ui_url", "law", "count", "metric")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,14 +37,11 @@ class Options:
             raise InputError(f"there is no setting {unknown[0]!r}; there are {', '.join(known)}")
         if "flops" in values:
             values["flops"] = positive("flops", values["flops"])
+        if wrong := [name for name in _TEXTS if not isinstance(values.get(name, ""), str)]:
+            raise InputError(f"{wrong[0]} must be text, not {values[wrong[0]]!r}")
         return cls(Settings(**{name: values.pop(name) for name in of_fit if name in values}), **values)
 
     def __post_init__(self) -> None:
-        texts = {name: getattr(self, name) for name in ("study", "model", "ui_url")}
-        texts |= {"law": self.settings.law, "metric": self.settings.metric}
-        for name, value in texts.items():
-            if not isinstance(value, str | None):
-                raise InputError(f"{name} must be text, not {value!r}")
         law_named(self.settings.law)
         if not isinstance(self.columns, Mapping) or not all(
             isinstance(v, str) for v in self.columns.values()

@@ -4,7 +4,7 @@ import argparse
 import re
 import signal
 import sys
-import time
+from time import sleep, strftime
 from typing import NoReturn
 
 from sl_tracker.cli.job import Job, add_job_arguments, job_of
@@ -32,7 +32,7 @@ def _once(args: argparse.Namespace, job: Job) -> int:
     outcomes = refit(job.experiments, job.tracking_uri, job.options)
     # A scheduler starts in a folder and with variables of its own, so the log says which store was meant.
     store, code = public_uri(resolve_uri(job.tracking_uri)), exit_code(outcomes)
-    text = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {', '.join(job.experiments)} at {store}\n{outcomes}"
+    text = f"{strftime('%Y-%m-%d %H:%M:%S')} {', '.join(job.experiments)} at {store}\n{outcomes}"
     emit(args, outcomes.record() | {"tracking_uri": store, "exit_code": code}, text)
     return code
 
@@ -46,7 +46,7 @@ def _repeat(args: argparse.Namespace, job: Job, seconds: float) -> NoReturn:
         except (SlTrackerError, OSError) as error:
             print(f"sl-tracker: {error}; trying again in {job.every}", file=sys.stderr)
         sys.stdout.flush()
-        time.sleep(seconds)
+        sleep(seconds)
 
 
 def _seconds(text: str) -> float:

@@ -17,7 +17,8 @@ from sl_tracker.progress import progress
 
 
 def analyze_table(file: str, options: Options) -> Outcomes:
-    studies = chosen_studies(read_points(file, columns=options.mapping), options.study)
+    table = read_points(file, columns=options.mapping, higher_is_better=options.settings.ceiling is not None)
+    studies = chosen_studies(table, options.study)
 
     def analyze(points: pd.DataFrame) -> Outcome:
         law = fit(points, **asdict(options.settings))

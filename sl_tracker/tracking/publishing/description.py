@@ -1,17 +1,17 @@
 """The Markdown that the MLflow UI shows on an analysis run and on its experiment."""
 
 import re
-from typing import TYPE_CHECKING
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
 
+from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.ledger import track_record
 from sl_tracker.analysis.links import run_url
+from sl_tracker.analysis.wording import counted
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.publishing import labels
-
-if TYPE_CHECKING:
-    from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.tracking.publishing.artifacts import REPORT_FILE
 
 _WARNINGS_SHOWN = 4
 # What can start markup, a list, an emoji or an automatic link.
@@ -23,18 +23,21 @@ def as_text(text: str) -> str:
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
 
 
-def describe(analysis: "Analysis", run: Run, previous: Run | None) -> str:
+def describe(analysis: Analysis, run: Run, previous: Run | None) -> str:
     verdict, experiment_id, run_id = analysis.verdict, run.info.experiment_id, run.info.run_id
     links = [
-        f"[Open the report]({run_url('', experiment_id, run_id, 'report.html')})",
+        f"[Open the report]({run_url('', experiment_id, run_id, REPORT_FILE)})",
         f"[The law as a model](#/models/{run.data.tags[labels.MODEL]})",
     ]
     if previous:
         links.append(f"[Previous analysis]({run_url('', previous.info.experiment_id, previous.info.run_id)})")
     items = [as_text(line) for line in verdict.lines]
-    items += [f"**Warning:** {as_text(str(warning))}" for warning in verdict.warnings[:_WARNINGS_SHOWN]]
-    if (more := len(verdict.warnings) - _WARNINGS_SHOWN) > 0:
-        items.append(f"The report has {more} more.")
+    if len(analysis.ledger):
+        items.append(as_text(track_record(analysis.ledger)))
+    shown = verdict.pressing[:_WARNINGS_SHOWN]
+    items += [f"**{'Warning' if found.serious else 'Note'}:** {as_text(str(found))}" for found in shown]
+    if more := len(verdict.warnings) - len(shown):
+        items.append(f"The report has {counted(more, 'more remark')} on this fit.")
     paragraphs = [
         f"**{as_text(verdict.headline)}**",
         " · ".join(links),
@@ -50,9 +53,11 @@ def point_to(client: MlflowClient, experiment: Experiment, run: Run) -> None:
         return
     # Read again, since someone may have typed in it while the law was being fitted.
     note = client.get_experiment(experiment.experiment_id).tags.get(labels.NOTE, "")
-    label = f"[Latest scaling-law analysis: {as_text(model)}]"
-    link = f"{label}({run_url('', run.info.experiment_id, run.info.run_id)})"
-    linked, replaced = re.subn(re.escape(label) + r"\([^()\s]*\)", lambda _: link, note)
+    label = f"[Latest analysis of {as_text(model)}: "
+    caveat = " It failed its checks." if run.data.tags.get(labels.CHECKS) == labels.FAILED else ""
+    address = run_url("", run.info.experiment_id, run.info.run_id)
+    link = f"{label}{as_text(run.data.params[labels.HEADLINE])}{caveat}]({address})"
+    linked, replaced = re.subn(re.escape(label) + r"[^\[\]]*\]\([^()\s]*\)", lambda _: link, note)
     if not replaced:
         linked = f"{note}\n\n{link}" if note else link
     if len(linked) <= keys.LONGEST_VALUE:

@@ -1,19 +1,22 @@
-"""The tags of analysis runs, of their model versions and of their experiments. See docs/formats.md."""
+"""The keys of analysis runs, of their model versions and of their experiments. See docs/formats.md."""
 
-MODEL = "sl.model"
+# Params, which nobody can edit.
 NUMBER = "sl.number"
-FOLLOWS = "sl.follows"
 FINGERPRINT = "sl.fingerprint"
 MEANING = "sl.meaning"
+HEADLINE = "sl.headline"
+
+# Tags of the run; the last two are on its model version too.
+MODEL = "sl.model"
+WARNINGS = "sl.warnings"
+FOLLOWS = "sl.follows"
 CHECKS = "sl.checks"
 PASSED, FAILED = "passed", "failed"
-# The names of the serious warnings: failed checks, drift, a trunk off track.
-WARNINGS = "sl.warnings"
 
-# The running trunks: a digest of their latest evaluations, where each stands, and the ids of those off track.
-WATCHED = "sl.watched"
+# Tags about running trunks: where each stands, the ids of those off track, and a digest of their state.
 WATCH = "sl.watch"
 OFF_TRACK = "sl.off_track"
+WATCHED = "sl.watched"
 
 # On an experiment, followed by the model's name.
 LATEST = "sl.latest_analysis."

@@ -16,14 +16,14 @@ _FIXED_BUDGETS = 3
 _EARLIER_CHARTED = 50
 
 
-def metrics_of(analysis: Analysis, run: Run, history: Sequence[Run]) -> list[Metric]:
+def metrics_of(analysis: Analysis, number: int, time: int, history: Sequence[Run]) -> list[Metric]:
     """The step is the analysis's number, and earlier ones fill the earlier steps: one run charts them all."""
     values = {keys.key(PREFIX, name): x for name, x in _values(analysis).items() if math.isfinite(x)}
-    values[PREFIX + "number"] = number_of(run)
-    series = [(earlier, earlier.data.metrics) for earlier in history[-_EARLIER_CHARTED:]] + [(run, values)]
+    values[PREFIX + "number"] = number
+    earlier = [(run.data.metrics, run.info.start_time, number_of(run)) for run in history[-_EARLIER_CHARTED:]]
     return [
-        Metric(key, float(known[key]), source.info.start_time, number_of(source))
-        for source, known in series
+        Metric(key, float(known[key]), logged_at, step)
+        for known, logged_at, step in [*earlier, (values, time, number)]
         for key in values
         if key in known
     ]
@@ -33,7 +33,7 @@ def _values(analysis: Analysis) -> dict[str, float]:
     fit = analysis.fit
     values = {
         **fit.coefficients,
-        **{f"{name}_error": error for name, error in fit.errors.items()},
+        **{f"standard_error/{name}": error for name, error in fit.errors.items()},
         "objective": fit.objective,
         "hidden_size_error": fit.hidden_size_error,
         "points": len(fit.sample),

@@ -16,8 +16,8 @@ from sl_tracker.analysis.ledger import write_ledger
 from sl_tracker.report.bundle import write_analysis
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.publishing import labels
+from sl_tracker.tracking.publishing.artifacts import FIT_FILE, LEDGER_FILE, MODEL_FOLDER, artifacts_of
 from sl_tracker.tracking.publishing.description import describe
-from sl_tracker.tracking.publishing.history import FIT_FILE, LEDGER_FILE
 from sl_tracker.tracking.publishing.metrics import metrics_of
 from sl_tracker.tracking.publishing.model import save_model
 from sl_tracker.tracking.publishing.series import Overtaken, Series
@@ -28,6 +28,7 @@ def publish(
     experiment_id: str,
     series: Series,
     analysis: Analysis,
+    params: Mapping[str, str],
     tags: Mapping[str, str],
     history: Sequence[Run],
 ) -> tuple[Series, Run]:
@@ -37,7 +38,6 @@ def publish(
         **keys.marks(keys.ANALYSIS),
         labels.MODEL: series.model,
         labels.FOLLOWS: str(series.head),
-        labels.NUMBER: str(series.next_number),
         labels.CHECKS: labels.FAILED if any(d.serious for d in analysis.fit.diagnostics) else labels.PASSED,
         labels.WARNINGS: ", ".join(sorted({d.name for d in analysis.verdict.warnings if d.serious})),
     }
@@ -47,11 +47,11 @@ def publish(
         folder = Path(scratch, "analysis")
         write_analysis(analysis, folder)
         write_ledger(analysis.ledger, folder / LEDGER_FILE)
-        save_model(folder / FIT_FILE, folder / "model")
+        save_model(folder / FIT_FILE, folder / MODEL_FOLDER)
         run = client.create_run(experiment_id, tags=tags, run_name=f"{series.model} #{series.next_number}")
         try:
-            _fill(client, run, analysis, history)
-            client.log_artifacts(run.info.run_id, str(folder))
+            _fill(client, run, analysis, {**params, labels.NUMBER: str(series.next_number)}, history)
+            artifacts_of(client, run).log_artifacts(str(folder))
             _register(client, run)
         except BaseException as error:
             with suppress(MlflowException):
@@ -63,6 +63,7 @@ def publish(
             ):
                 raise Overtaken from None
             raise
+    run = client.get_run(run.info.run_id)
     series = Series.read(client, series.model, [*series.runs.values(), run])
     if not series.version_of(run):
         series.clear_losers(client)
@@ -70,11 +71,19 @@ def publish(
     return series, run
 
 
-def _fill(client: MlflowClient, run: Run, analysis: Analysis, history: Sequence[Run]) -> None:
+def _fill(
+    client: MlflowClient, run: Run, analysis: Analysis, own: Mapping[str, str], history: Sequence[Run]
+) -> None:
     facts = {**asdict(analysis.fit.settings), "study": analysis.fit.study, "version": __version__}
-    params = [Param(keys.FACT + name, str(value)[: keys.LONGEST_VALUE]) for name, value in facts.items()]
-    note = RunTag(labels.NOTE, describe(analysis, run, history[-1] if history else None))
-    client.log_batch(run.info.run_id, metrics_of(analysis, run, history), params, [note], synchronous=True)
+    texts = {keys.FACT + name: str(value) for name, value in facts.items()}
+    texts |= {**own, labels.HEADLINE: analysis.verdict.headline}
+    client.log_batch(
+        run.info.run_id,
+        metrics_of(analysis, int(own[labels.NUMBER]), run.info.start_time, history),
+        [Param(key, text[: keys.LONGEST_VALUE]) for key, text in texts.items()],
+        [RunTag(labels.NOTE, describe(analysis, run, history[-1] if history else None))],
+        synchronous=True,
+    )
 
 
 def _register(client: MlflowClient, run: Run) -> None:
@@ -88,5 +97,5 @@ def _register(client: MlflowClient, run: Run) -> None:
     tags = {name: run.data.tags[name] for name in (labels.FOLLOWS, labels.CHECKS)}
     # The client can wait for a version to be ready, but says so on standard error.
     client.create_model_version(
-        model, f"{run.info.artifact_uri}/model", run.info.run_id, tags, await_creation_for=0
+        model, f"{run.info.artifact_uri}/{MODEL_FOLDER}", run.info.run_id, tags, await_creation_for=0
     )

@@ -13,11 +13,13 @@ from sl_tracker.analysis.options import Options
 from sl_tracker.analysis.outcome import chosen_studies
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import resolve_uri
-from sl_tracker.tracking.client import all_runs, connect, explain, find_experiment
+from sl_tracker.tracking.client import SHORT_WAITS, all_runs, connect, explain, find_experiment
 from sl_tracker.tracking.publishing.identity import model_name
 from sl_tracker.tracking.publishing.series import Overtaken, Series
 from sl_tracker.tracking.reader import to_points
 from sl_tracker.tracking.search import search
+
+_QUIET = SHORT_WAITS | {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Reading:
 
     @contextmanager
     def client(self) -> Iterator[MlflowClient]:
-        with connect(self.uri) as client:
+        with connect(self.uri, waits=_QUIET) as client:
             try:
                 yield client
             except OSError as error:
@@ -59,10 +61,10 @@ class Reading:
         model = model_name([experiment.name for experiment in self.experiments], study, self.options)
         series = Series.read(client, model, self.analyses)
         head = series.published[-1].run_id if series.published else None
-        if head and head not in series.runs:
+        if head and not (head in series.runs and series.runs[head].data.params):
             ids = [experiment.experiment_id for experiment in self.experiments]
             found = all_runs(client, ids, f"attributes.run_id = '{head}'")
-            # If it was published after this read, it may have seen points that this read has not.
+            # It was filled in after this read, so it may have seen points that this read has not.
             if Series.read(client, model, found).runs:
                 raise Overtaken
         return series

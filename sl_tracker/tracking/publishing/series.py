@@ -70,11 +70,8 @@ class Series:
     @property
     def best(self) -> int:
         """The version that the alias belongs on: the newest that passed its checks and was not deleted."""
-        live = ((version, self._live_run(version)) for version in self.published)
-        return max(
-            (int(v.version) for v, run in live if run and run.data.tags[labels.CHECKS] == labels.PASSED),
-            default=0,
-        )
+        passed = (version for version in self.published if version.tags.get(labels.CHECKS) == labels.PASSED)
+        return max((int(version.version) for version in passed if self._live_run(version)), default=0)
 
     @property
     def history(self) -> list[Run]:
@@ -87,7 +84,8 @@ class Series:
 
     @property
     def _done(self) -> list[Run]:
-        return [run for run in self.runs.values() if run.info.status == "FINISHED" or self.version_of(run)]
+        filled = (run for run in self.runs.values() if labels.NUMBER in run.data.params)
+        return [run for run in filled if run.info.status == "FINISHED" or self.version_of(run)]
 
     def version_of(self, run: Run) -> int:
         """Zero for a run that was not published."""
@@ -98,7 +96,7 @@ class Series:
         # Another job may get there first, or this user may not be allowed to delete; neither does harm.
         for run in self.runs.values():
             is_draft = _is_live(run) and run.info.status == "RUNNING" and not self.version_of(run)
-            if is_draft and int(run.data.tags[labels.FOLLOWS]) < self.head:
+            if is_draft and int(run.data.tags.get(labels.FOLLOWS, 0)) < self.head:
                 with suppress(MlflowException):
                     client.delete_run(run.info.run_id)
         for version in self.lost:
@@ -111,7 +109,7 @@ class Series:
 
 
 def number_of(run: Run) -> int:
-    return int(run.data.tags[labels.NUMBER])
+    return int(run.data.params[labels.NUMBER])
 
 
 def _is_live(run: Run) -> bool:

@@ -1,6 +1,8 @@
 """The steps that follow publication. Every pass repeats them, so one job finishes what another began."""
 
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from io import StringIO
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment
@@ -12,7 +14,9 @@ from sl_tracker.tracking.publishing.series import ALIAS, Series
 def settle(client: MlflowClient, series: Series, experiments: Sequence[Experiment]) -> None:
     """Writes nothing when all is in place."""
     if (latest := series.latest) and latest.info.status != "FINISHED":
-        client.set_terminated(latest.info.run_id)
+        # MLflow 2 prints links here, with the password in them.
+        with redirect_stdout(StringIO()):
+            client.set_terminated(latest.info.run_id)
     series.clear_losers(client)
     if latest:
         for experiment in experiments:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 
 FIT_FILE = "fit.json"
 SOURCE_FILE = "sl_tracker.zip"
@@ -22,9 +23,13 @@ class Law:
         from sl_tracker import InputError
 
         runs = pd.DataFrame(model_input) if isinstance(model_input, list) else model_input
-        if not isinstance(runs, dict | pd.DataFrame) or not {"params", "tokens"} <= set(runs):
-            raise InputError("the law takes a table with the columns params and tokens")
-        return self.fit.predict(runs["params"], runs["tokens"])
+        try:
+            if not isinstance(runs, dict | pd.DataFrame) or not {"params", "tokens"} <= set(runs):
+                raise InputError("the law takes a table with the columns params and tokens")
+            return self.fit.predict(runs["params"], runs["tokens"])
+        except InputError as error:
+            # The model server passes on the words of MLflow's own errors only.
+            raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
 def _load_pyfunc(data_path: str) -> Law:

@@ -20,6 +20,7 @@ from sl_tracker.fitting.result import Fit
 from sl_tracker.report.folders import in_folder
 from sl_tracker.tracking.address import public_uri
 from sl_tracker.tracking.publishing import labels
+from sl_tracker.tracking.publishing.artifacts import REPORT_FILE
 from sl_tracker.tracking.publishing.history import recall
 from sl_tracker.tracking.publishing.identity import fingerprint, meaning
 from sl_tracker.tracking.publishing.reading import Reading
@@ -32,17 +33,17 @@ def analyze_study(reading: Reading, study: str, only_changed: bool) -> Outcome:
     options, points = reading.options, reading.studies[study]
     with reading.client() as client:
         series, trunks = reading.series(client, study), Trunks(client, reading, study)
-        tags = {labels.FINGERPRINT: fingerprint(points, options, reading.running)}
+        inputs = fingerprint(points, options, reading.running)
         if options.out is None:
             settle(client, series, reading.experiments)
-        if only_changed and (outcome := _if_unchanged(client, series, trunks, tags[labels.FINGERPRINT])):
+        if only_changed and (outcome := _if_unchanged(client, series, trunks, inputs)):
             return outcome
         watch = tuple(trunks.standings.values())
         try:
             law = fit(points, **asdict(options.settings))
         except TooFewPoints as error:
             return Outcome(study, WAITING, error=error, watch=watch, needs_a_look=bool(trunks.off_track))
-        history = [run for run in series.history if run.data.tags[labels.MEANING] == meaning(options)]
+        history = [run for run in series.history if run.data.params[labels.MEANING] == meaning(options)]
         analysis = _analysis(client, law, history, trunks)
         if options.out is not None:
             return replace(in_folder(analysis, options, reading.studies), watch=watch)
@@ -50,8 +51,9 @@ def analyze_study(reading: Reading, study: str, only_changed: bool) -> Outcome:
         # Late, because an unchanged refit has no use for matplotlib.
         from sl_tracker.tracking.publishing.publisher import publish
 
-        tags |= {labels.MEANING: meaning(options), **trunks.tags}
-        series, run = publish(client, reading.experiments[0].experiment_id, series, analysis, tags, history)
+        home = reading.experiments[0].experiment_id
+        params = {labels.FINGERPRINT: inputs, labels.MEANING: meaning(options)}
+        series, run = publish(client, home, series, analysis, params, trunks.tags, history)
         settle(client, series, reading.experiments)
         outcome = Outcome(
             study, ANALYZED, analysis, watch=watch, needs_a_look=labels.WARNINGS in run.data.tags
@@ -62,7 +64,7 @@ def analyze_study(reading: Reading, study: str, only_changed: bool) -> Outcome:
 def _if_unchanged(client: MlflowClient, series: Series, trunks: Trunks, inputs: str) -> Outcome | None:
     """New evaluations of a running trunk call for a new analysis only if it left its band or came back."""
     run = series.latest
-    if run is None or run.data.tags[labels.FINGERPRINT] != inputs:
+    if run is None or run.data.params[labels.FINGERPRINT] != inputs:
         return None
     tags, outcome = run.data.tags, Outcome(trunks.study, UNCHANGED)
     if tags.get(labels.WATCHED, "") != trunks.latest:
@@ -107,11 +109,11 @@ def _ui_url(reading: Reading) -> str:
 def _located(outcome: Outcome, reading: Reading, series: Series, run: Run) -> Outcome:
     info, version = run.info, series.version_of(run)
     if ui_url := _ui_url(reading):
-        report = run_url(ui_url, info.experiment_id, info.run_id, "report.html")
+        report = run_url(ui_url, info.experiment_id, info.run_id, REPORT_FILE)
     elif is_local_uri(info.artifact_uri, is_tracking_or_registry_uri=False):
-        report = str(Path(local_file_uri_to_path(info.artifact_uri), "report.html"))
+        report = str(Path(local_file_uri_to_path(info.artifact_uri), REPORT_FILE))
     else:
-        report = f"{public_uri(info.artifact_uri)}/report.html"
+        report = f"{public_uri(info.artifact_uri)}/{REPORT_FILE}"
     model_uri = f"models:/{series.model}/{version}"
     return replace(
         outcome, report=report, run_id=info.run_id, model_uri=model_uri, current=series.best == version

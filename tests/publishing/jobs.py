@@ -1,0 +1,69 @@
+"""Refit jobs in processes of their own, which share nothing but the store."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+
+from mlflow import MlflowClient
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+from sl_tracker.cli.main import main
+from sl_tracker.tracking.publishing import publisher
+from tests.publishing.ladders import without_drawing
+
+WRITES = (
+    *("create_run", "log_batch", "create_registered_model", "create_model_version"),
+    *(
+        "set_terminated",
+        "set_experiment_tag",
+        "set_registered_model_alias",
+        "delete_run",
+        "delete_model_version",
+    ),
+)
+# Imports are paid for once, and no job inherits a connection.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [publisher.__name__, "sl_tracker.tracking.refit", "mlflow.store.tracking.sqlalchemy_store"]
+)
+
+
+def start(store, folder, *, die_after=0, barrier=None):
+    """The job is killed after that many writes, or waits for the others just before it registers."""
+    job = CONTEXT.Process(
+        target=_job, args=(store.uri, store.experiment, folder, die_after, barrier), daemon=True
+    )
+    job.start()
+    return job
+
+
+def finish(job):
+    job.join(180)
+    return job.exitcode
+
+
+def _job(uri, experiment, folder, die_after, barrier):
+    tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+    os.chdir(tempfile.tempdir)
+    publisher.write_analysis = without_drawing
+    done = []
+
+    def watched(name, write):
+        def call(*args, **options):
+            if barrier and name == "create_registered_model" and name not in done:
+                barrier.wait(120)
+            try:
+                return write(*args, **options)
+            finally:
+                done.append(name)
+                if len(done) == die_after:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        return call
+
+    for name in WRITES:
+        setattr(MlflowClient, name, watched(name, getattr(MlflowClient, name)))
+    LocalArtifactRepository.log_artifacts = watched("log_artifacts", LocalArtifactRepository.log_artifacts)
+    sys.exit(main(["refit", "--experiment", experiment, "--tracking-uri", uri, "--draws", "100"]))

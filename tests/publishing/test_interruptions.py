@@ -1,0 +1,97 @@
+"""Jobs that die, fail or are overtaken."""
+
+import itertools
+import signal
+
+import pytest
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+import sl_tracker
+from sl_tracker.tracking.publishing import publisher, reading
+from tests.publishing import jobs
+from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder
+
+
+def is_whole(store, run_id):
+    files = {file.path for file in store.client.list_artifacts(run_id)}
+    return store.client.get_run(run_id).info.status == "FINISHED" and files >= {"fit.json", "model"}
+
+
+def test_a_job_killed_after_any_write_leaves_a_good_analysis_current_and_blocks_nothing(
+    store, refit, tmp_path
+):
+    trunk = log_ladder(store)[0]
+    published = [refit(store).json["run_id"]]
+    for writes in itertools.count(1):
+        store.client.set_tag(trunk.run_id, "mlflow.runName", f"renamed {writes}")
+        code = jobs.finish(jobs.start(store, tmp_path, die_after=writes))
+        assert is_whole(store, current(store))
+        if code == 0:
+            break
+        assert code == -signal.SIGKILL
+        moved = current(store) != published[-1]
+        result = refit(store)
+        published.append(result.json["run_id"])
+        assert (result.code, analysis_ids(store), current(store)) == (0, published, published[-1])
+        assert is_whole(store, published[-1])
+        assert published[-1] in store.client.get_experiment_by_name("ladder").tags["mlflow.note.content"]
+        # Only the very last write moves the alias.
+        assert moved == (writes == 9)
+    assert writes == 10
+
+
+def test_the_alarm_of_a_job_that_died_is_raised_by_the_next(store, refit, tmp_path):
+    log_ladder(store)
+    refit(store)
+    Trunk(store, 2e9).branch(factor=1.1).end()
+    assert jobs.finish(jobs.start(store, tmp_path, die_after=5)) == -signal.SIGKILL
+    assert [refit(store).code, refit(store).code, len(analysis_ids(store))] == [3, 0, 2]
+
+
+def test_a_failed_upload_leaves_nothing_half_written(store, refit, monkeypatch):
+    log_ladder(store)
+
+    def refuse(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalArtifactRepository, "log_artifacts", refuse)
+        result = refit(store)
+    assert (result.code, "No space left" in result.json["error"]) == (1, True)
+    assert analysis_ids(store) == store.client.search_registered_models() == []
+    assert refit(store).json["status"] == "analyzed"
+
+
+@pytest.mark.parametrize("step", [(reading, "to_points"), (publisher, "_fill")], ids=["reading", "uploading"])
+def test_a_slow_job_never_publishes_older_points_over_newer(store, refit, monkeypatch, step):
+    log_ladder(store, SIZES[:4])
+    slow = getattr(*step)
+
+    def meanwhile(*args, **options):
+        monkeypatch.setattr(*step, slow)
+        Trunk(store, SIZES[4]).branch().end()
+        sl_tracker.analyze("ladder", tracking_uri=store.uri, draws=100)
+        return slow(*args, **options)
+
+    monkeypatch.setattr(*step, meanwhile)
+    result = refit(store)
+    assert (result.code, result.json["status"]) == (0, "unchanged")
+    assert [run.data.metrics["sl/fit/points"] for run in store.runs("analysis")] == [20]
+
+
+def test_a_user_who_may_not_delete_can_still_publish_after_a_dead_job(store, refit, tmp_path, monkeypatch):
+    log_ladder(store)
+    jobs.finish(jobs.start(store, tmp_path, die_after=2))
+
+    def deny(*_):
+        raise MlflowException("Permission denied")
+
+    monkeypatch.setattr(MlflowClient, "delete_run", deny)
+    result = refit(store)
+    assert (result.code, current(store), refit(store).json["status"]) == (
+        0,
+        result.json["run_id"],
+        "unchanged",
+    )

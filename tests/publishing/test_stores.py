@@ -1,0 +1,98 @@
+"""One suite over SQLite, a server with basic auth and proxied artifacts, and PostgreSQL.
+
+`make test` runs it again with the oldest MLflow supported.
+"""
+
+import json
+import uuid
+from pathlib import Path
+from tempfile import mkdtemp
+
+import mlflow
+import pandas as pd
+import pytest
+
+import sl_tracker
+from sl_tracker.tracking.publishing.artifacts import artifacts_of
+from tests.publishing import jobs
+from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder, true_loss
+from tests.real_stores import PASSWORD
+
+
+def download(store, run_id):
+    return Path(
+        artifacts_of(store.client, store.client.get_run(run_id)).download_artifacts("", mkdtemp(dir="."))
+    )
+
+
+def training_data(store):
+    return [run.to_dictionary() for run in store.runs() if run.data.tags["sl.kind"] != "analysis"]
+
+
+def test_the_life_of_a_study(any_store, refit):
+    store = any_store
+    log_ladder(store, SIZES[:1])
+    waiting = refit(store)
+    assert (waiting.code, waiting.json["status"], analysis_ids(store)) == (0, "too few points", [])
+
+    log_ladder(store, SIZES[1:4])
+    first, again = refit(store), refit(store)
+    assert (first.code, again.code, again.json["status"]) == (0, 0, "unchanged")
+    assert analysis_ids(store) == [first.json["run_id"]] == [current(store)]
+
+    Trunk(store, SIZES[4]).branch().end()
+    before = training_data(store)
+    second = refit(store)
+    assert second.code == 0
+    assert analysis_ids(store) == [first.json["run_id"], current(store)]
+    assert training_data(store) == before
+
+    folder = download(store, current(store))
+    entries = json.loads((folder / "ledger.json").read_text())["entries"]
+    assert [(entry["analysis_id"], entry["inside"]) for entry in entries] == [
+        (first.json["run_id"], True)
+    ] * 4
+    written = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
+    said = second.out + second.err + again.out + str(store.runs("analysis"))
+    assert not any(PASSWORD.encode() in text for text in [*written, said.encode()])
+
+
+def test_the_current_model_loads_and_takes_integers(any_store, quick, monkeypatch):
+    log_ladder(any_store)
+    fit = sl_tracker.analyze(any_store.experiment, tracking_uri=any_store.uri, draws=100).fit
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", any_store.uri)
+    model = mlflow.pyfunc.load_model(f"models:/{any_store.experiment}-law@current")
+    runs = pd.DataFrame({"params": [2_000_000_000, 70_000_000], "tokens": [10_000_000_000, 3_000_000_000]})
+    forecast = model.predict(runs)
+    pd.testing.assert_frame_equal(forecast, fit.predict(runs["params"], runs["tokens"]))
+    assert forecast["loss"][0] == pytest.approx(true_loss(2e9, 1e10), rel=0.01)
+
+
+def test_jobs_that_race_publish_one_analysis(any_store, tmp_path):
+    log_ladder(any_store)
+    barrier = jobs.CONTEXT.Barrier(3)
+    racers = [jobs.start(any_store, tmp_path, barrier=barrier) for _ in range(3)]
+    assert [jobs.finish(job) for job in racers] == [0, 0, 0]
+    versions = any_store.client.search_model_versions(f"name = '{any_store.experiment}-law'")
+    assert analysis_ids(any_store) == [version.run_id for version in versions] == [current(any_store)]
+
+
+def test_imported_points_are_analyzed_with_a_whole_report(any_store, cli, ladder_csv):
+    where = ("--experiment", any_store.experiment, "--tracking-uri", any_store.uri)
+    pd.read_csv(ladder_csv).query("params > 5e5 and tokens > 2e7").to_csv("some.csv", index=False)
+    assert cli("import", "some.csv", *where).code == 0
+    result = cli("fit", *where, "--draws", 100, "--json")
+    folder = download(any_store, result.json["run_id"])
+    assert sl_tracker.Fit.load(folder / "fit.json").coefficients == result.json["coefficients"]
+    files = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    assert files >= {f"tables/{name}.csv" for name in ("points", "optimum_by_budget", "extrapolations")}
+    figures = ("surface", "isoflop", "residuals_params", "residuals_tokens", "forecast")
+    assert files >= {f"figures/{name}.png" for name in figures}
+    assert PASSWORD not in (folder / "report.html").read_text() + result.out
+
+
+def test_a_wrong_password_is_exit_1_and_is_not_shown(guarded_store, cli):
+    wrong = uuid.uuid4().hex
+    result = cli("refit", "--experiment", "any", "--tracking-uri", guarded_store.uri.replace(PASSWORD, wrong))
+    assert (result.code, "refused the credentials" in result.err) == (1, True)
+    assert wrong not in result.out + result.err
