@@ -109,6 +109,16 @@ class Server:
         self.process.send_signal(signal.SIGCONT)
 
 
+@pytest.fixture(autouse=True)
+def no_global_store():
+    """The frameworks' own loggers set MLflow's global store and experiment, which must not outlive a test."""
+    yield
+    if mlflow := sys.modules.get("mlflow"):
+        mlflow.tracking._tracking_service.utils._tracking_uri = None
+        mlflow.tracking.fluent._active_experiment_id = None
+        os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
+
+
 @pytest.fixture(scope="session")
 def new_database(tmp_path_factory):
     """Makes an empty store in a folder and gives its URI. Copying takes 1 ms; migrating would take 2 s."""

@@ -33,7 +33,7 @@ class Ladder:
         windows = self.corpus.windows
         # Every size reads the same batches, so that their luck cancels in the differences between sizes.
         order = torch.randperm(len(self.corpus.training), generator=torch.manual_seed(seed))
-        batches = self.corpus.training[order[: self.steps * self.batch]].split(self.batch)
+        batches = self.corpus.training[order[: self.steps * self.batch]].view(self.steps, self.batch)
         model = nn.Sequential(
             nn.Embedding(SYMBOLS, EMBEDDING),
             nn.Flatten(),

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 _USER_INFO = re.compile(r"(?<=://)[^/\s:@]*(?::\S*)?@")
 _SECRET_FIELD = re.compile(r"(?i)([?&;][\w.-]*(?:password|pwd|secret|token|key|sig|signature)=)[^\s&;'\"]+")
 _SECRET_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS)_\w*(PASSWORD|TOKEN|SECRET)")
+_RELATIVE_FOLDER = re.compile(r"(?:file:|(?!databricks))([^/:][^:]*)")
 # Anything shorter would match ordinary words.
 _SHORTEST_SECRET = 6
 
@@ -16,6 +17,8 @@ _SHORTEST_SECRET = 6
 def resolve_uri(tracking_uri: str | None) -> str:
     """The store that MLflow would use, named so that it is the same from any folder."""
     uri = os.fspath(tracking_uri or _default_uri())
+    if folder := _RELATIVE_FOLDER.fullmatch(uri):
+        return Path(folder[1]).absolute().as_uri()
     path = uri.removeprefix("sqlite:///")
     return uri if path in (uri, ":memory:") else f"sqlite:///{Path(path).absolute()}"
 

@@ -64,7 +64,7 @@ def connect(
     lent = {name: value for name, value in waits.items() if name not in os.environ}
     os.environ.update(lent)
     try:
-        yield MlflowClient(uri, registry_uri=uri)
+        yield MlflowClient(uri)
     except (MlflowException, SQLAlchemyError) as error:
         # Not chained: the original's text may hold the password.
         raise explain(error, uri) from None

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking import keys
@@ -19,8 +20,23 @@ class Destination:
         self._client = client
         self._header = header
 
-    def send(self, records: Sequence[Record]) -> None:
-        """Send any number of metrics records, or one record of another kind."""
+    def send(self, records: Sequence[Record]) -> bool:
+        """Send any number of metrics records, or one record of another kind.
+
+        False if MLflow will never take these metrics or facts, which must not hold up the points after them.
+        """
+        try:
+            self._send(records)
+        except MlflowException as error:
+            is_minor = records[0]["kind"] in ("metrics", "facts")
+            # MLflow gives the same code for a deleted run, which can be restored.
+            is_refused = is_minor and error.error_code == "INVALID_PARAMETER_VALUE"
+            if not is_refused or self._refreshed().info.lifecycle_stage != "active":
+                raise
+            return False
+        return True
+
+    def _send(self, records: Sequence[Record]) -> None:
         first = records[0]
         if first["kind"] == "metrics":
             self._send_metrics(records)
@@ -85,7 +101,7 @@ class Destination:
         name = self._header.name or trunk.run_name
         point = PointRun(
             id=f"{self._header.trunk}-{record['budget']}",
-            name=f"{name[: keys.LONGEST_NAME]} @ {format_size(record['budget'])}",
+            name=f"{keys.value(name)[: keys.LONGEST_NAME]} @ {format_size(record['budget'])}",
             time=record["time"],
             step=record["step"],
             metrics=record["metrics"],

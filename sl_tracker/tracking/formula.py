@@ -18,12 +18,17 @@ _PLUS = re.compile(r"(?<!\d[eE])\+")
 
 def lookup(run: Run, key: str) -> str | float | None:
     """Metrics come before params, and those before tags; "params.KEY" and the like choose one."""
-    places = {"metrics": run.data.metrics, "params": run.data.params, "tags": run.data.tags}
+    places: dict[str, dict[str, str | float]] = {
+        "metrics": run.data.metrics,
+        "params": run.data.params,
+        "tags": run.data.tags,
+    }
     place, _, bare = key.partition(".")
-    for values, name in [*((values, key) for values in places.values()), (places.get(place, {}), bare)]:
-        if name in values:
-            value: str | float = values[name]
-            return value
+    for values in places.values():
+        if key in values:
+            return values[key]
+    if bare in places.get(place, ()):
+        return places[place][bare]
     return float(last_step(run)) if key == LAST_STEP else _constant(key)
 
 

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 import pandas as pd
 from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Run
 
 from sl_tracker.errors import InputError
 from sl_tracker.points.left_out import DIVERGED, NOT_BEST_SETTING, REPEATED_DATA
@@ -26,6 +29,7 @@ _RELATIVE_REASONS = (DIVERGED, NOT_BEST_SETTING, REPEATED_DATA)
 # They describe the run that a row was exported from, not the one made here.
 _NOT_KEPT = {"name", "run_id", "parent_run_id", "experiment_id", "logged_at", "status", "lifecycle_stage"}
 _NOT_KEPT |= {"left_out", "annealed"}
+_REQUESTS_AT_ONCE = 4
 
 
 @dataclass
@@ -66,15 +70,25 @@ def import_points(
         with FileLock(spool.default_folder() / f"import-{_digest(result.tracking_uri, experiment)}.lock"):
             runs = by_kind(all_runs(client, [experiment_id]))[keys.POINT]
             known = {run.data.tags.get(keys.ID, ""): run for run in runs}
-            for point in progress(points, "Importing"):
-                run = known.get(point.id)
-                changed = write_point(client, experiment_id, point, run)
-                result.added += run is None
-                result.updated += run is not None and changed
-                result.unchanged += not changed
+            changed = _write_all(client, experiment_id, points, known)
+    result.added = sum(point.id not in known for point in points)
+    result.updated, result.unchanged = changed - result.added, len(points) - changed
     active = {key for key, run in known.items() if run.info.lifecycle_stage == "active"}
     result.notes = _notes({point.id for point in points}, set(known), active)
     return result
+
+
+def _write_all(
+    client: MlflowClient, experiment_id: str, points: list[PointRun], known: Mapping[str, Run]
+) -> int:
+    """Gives the number of runs made or changed. MLflow has no call that makes several."""
+    # A row takes three round trips, which overlap well on a network; SQLite writes one at a time.
+    with ThreadPoolExecutor(1 if client.tracking_uri.startswith("sqlite:") else _REQUESTS_AT_ONCE) as pool:
+        try:
+            writes = pool.map(lambda p: write_point(client, experiment_id, p, known.get(p.id)), points)
+            return sum(progress(writes, "Importing", len(points)))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _notes(ids: set[str], known: set[str], active: set[str]) -> list[str]:
@@ -91,7 +105,7 @@ def _notes(ids: set[str], known: set[str], active: set[str]) -> list[str]:
 
 
 def _point_runs(table: pd.DataFrame) -> list[PointRun]:
-    for name in table:
+    for name in table.columns:
         if len(keys.escape(name)) > keys.LONGEST_NAME:
             raise InputError(
                 f"the header {name[:60]!r}… is too long for MLflow, which takes {keys.LONGEST_NAME}"
@@ -107,7 +121,7 @@ def _point_runs(table: pd.DataFrame) -> list[PointRun]:
         metrics, facts = _split(row)
         name = row.get("name") or f"{row['run']} @ {format_size(row['tokens'])}"
         problem = "" if row["left_out"] in _RELATIVE_REASONS else row["left_out"]
-        name = str(name)[: keys.LONGEST_NAME]
+        name = keys.value(str(name))[: keys.LONGEST_NAME]
         points.append(
             PointRun(f"{content}-{seen[content]}", name, time + position, 0, metrics, facts, problem, {})
         )

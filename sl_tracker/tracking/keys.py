@@ -68,5 +68,10 @@ def unescape(name: str) -> str:
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), name)
 
 
+def value(text: str) -> str:
+    """Text that every database takes: NUL and the surrogates of undecodable file names are replaced."""
+    return text[:LONGEST_VALUE].encode(errors="replace").decode().replace("\0", "?")
+
+
 def key(prefix: str, name: str) -> str:
     return prefix + (escape(name)[:LONGEST_NAME].rstrip("/") or "_")

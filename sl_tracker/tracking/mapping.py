@@ -28,29 +28,40 @@ _USUAL_PARAMS = {
 _FEWEST_PARAMS = 2000
 
 
-def complete_mapping(runs: Sequence[Run], columns: Mapping[str, str]) -> dict[str, str]:
+def mapped_rows(
+    runs: Sequence[Run], parents: Mapping[str, Run | None], columns: Mapping[str, str]
+) -> list[Row]:
+    """Raises, naming the likely keys, if `columns` does not let any of the runs be read."""
+    mapping = _complete_mapping(runs, columns)
+    _check_keys(runs, mapping)
+    rows = [_mapped_row(run, parents[run.info.run_id], mapping) for run in runs]
+    _check_units(rows, mapping)
+    return rows
+
+
+def _complete_mapping(runs: Sequence[Run], columns: Mapping[str, str]) -> dict[str, str]:
     """The user's mapping, and the keys that bear our own names where those leave no doubt."""
     available = numeric_keys(runs)
-    plain = [name for name in ("params", "tokens", "flops") if name in available]
+    plain: list[str] = [name for name in ("params", "tokens", "flops") if name in available]
     plain += ["loss"] if likely_keys(available, "loss") == ["loss"] else []
     return {name: name for name in plain} | dict(columns)
 
 
-def lacking(runs: Sequence[Run], mapping: Mapping[str, str]) -> str:
-    """A message on what keeps every one of the runs from being read, or ""."""
+def _check_keys(runs: Sequence[Run], mapping: Mapping[str, str]) -> None:
     for ours, formula in mapping.items():
         if all(missing_keys(run, formula) for run in runs):
             absent = min((missing_keys(run, formula) for run in runs), key=len)[0]
-            return f"no run has the key {absent!r} that {ours} is mapped to.\n{how_to_map(runs, [ours])}"
+            raise InputError(
+                f"no run has the key {absent!r} that {ours} is mapped to.\n{how_to_map(runs, [ours])}"
+            )
     wanted = [name for name in CORE if name not in mapping]
     if "flops" in mapping and len({"params", "tokens"} & set(wanted)) == 1:
         wanted = [name for name in wanted if name == "loss"]
-    if not wanted:
-        return ""
-    return (
-        f"these runs were not logged by sl-tracker, so it needs to be told which keys hold "
-        f"{', '.join(wanted)}.\n{how_to_map(runs, wanted)}"
-    )
+    if wanted:
+        raise InputError(
+            "these runs were not logged by sl-tracker, so it needs to be told which keys hold "
+            f"{', '.join(wanted)}.\n{how_to_map(runs, wanted)}"
+        )
 
 
 def unmapped_row(run: Run, parent: Run | None, reason: str) -> Row:
@@ -63,8 +74,8 @@ def unmapped_row(run: Run, parent: Run | None, reason: str) -> Row:
     }
 
 
-def mapped_row(run: Run, parent: Run | None, mapping: Mapping[str, str]) -> Row:
-    row = {k: v for k, v in run.data.metrics.items() if k not in COLUMNS and not k.startswith("system/")}
+def _mapped_row(run: Run, parent: Run | None, mapping: Mapping[str, str]) -> Row:
+    row: Row = {k: v for k, v in run.data.metrics.items() if k not in COLUMNS and not k.startswith("system/")}
     row |= _usual_facts(run, studies="study" not in mapping)
     for ours, formula in mapping.items():
         row[ours] = _text(lookup(run, formula)) if ours in TEXTS else evaluate(run, formula)
@@ -82,7 +93,7 @@ def mapped_row(run: Run, parent: Run | None, mapping: Mapping[str, str]) -> Row:
     return row
 
 
-def check_units(rows: Sequence[Row], mapping: Mapping[str, str]) -> None:
+def _check_units(rows: Sequence[Row], mapping: Mapping[str, str]) -> None:
     """A size logged in millions fits well and then plans a run a million times too small."""
     for name in ("params", "tokens"):
         largest = max((row[name] for row in rows if not row["left_out"] and row[name] > 0), default=math.inf)

@@ -39,7 +39,7 @@ def fact_changes(facts: Mapping[str, str], params: Mapping[str, str]) -> tuple[l
     """New facts as params. MLflow refuses to change a param, so a changed fact is noted in a tag."""
     new, changed = [], []
     for name, whole in facts.items():
-        key, value = keys.key(keys.FACT, name), whole[: keys.LONGEST_VALUE]
+        key, value = keys.key(keys.FACT, name), keys.value(whole)
         if key not in params:
             new.append(Param(key, value))
         elif params[key] != value:
@@ -58,7 +58,7 @@ def write_point(client: MlflowClient, experiment_id: str, point: PointRun, run: 
     elif run.info.lifecycle_stage != "active":
         return False
     params, _ = fact_changes(point.facts, run.data.params)
-    problem = point.problem[: keys.LONGEST_VALUE]
+    problem = keys.value(point.problem)
     news = [RunTag(keys.PROBLEM, problem)] if problem != run.data.tags.get(keys.PROBLEM, "") else []
     # MLflow reports the value at the highest step, so a good result outranks a failed one in any order.
     step = 0 if problem else max(point.step, 1)

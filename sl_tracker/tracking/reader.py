@@ -55,20 +55,14 @@ def to_rows(runs: Sequence[Run], columns: Mapping[str, str]) -> tuple[list[Row],
     trunks = [trunk_row(run) for run in kinds[keys.TRUNK]]
     unused = _choose_columns(points, columns)
     has_own = any(run.info.lifecycle_stage == "active" for run in kinds[keys.POINT] + kinds[keys.TRUNK])
-    if others := kinds[""]:
-        chosen = mapping.complete_mapping(others, columns)
-        lack = mapping.lacking(others, chosen)
-        if lack and (unused or not has_own):
-            raise InputError(lack)
-        if lack:
-            points += [mapping.unmapped_row(run, parents[run.info.run_id], _UNMAPPED) for run in others]
-        else:
-            mapped = [mapping.mapped_row(run, parents[run.info.run_id], chosen) for run in others]
-            mapping.check_units(mapped, chosen)
-            points += mapped
+    # Beside points of ours, other runs join the fit only when the user's mapping is meant for them.
+    if kinds[""] and (not has_own or unused or {"params", "tokens"} <= columns.keys()):
+        points += mapping.mapped_rows(kinds[""], parents, columns)
     elif unused and points:
         names = ", ".join(sorted({name for row in points for name in row} - {TRUNK_KEY}))
         raise InputError(f"no point has {columns[unused[0]]!r} to use as {unused[0]}; they have {names}")
+    else:
+        points += [mapping.unmapped_row(run, parents[run.info.run_id], _UNMAPPED) for run in kinds[""]]
     for row in points:
         row["left_out"] = row["left_out"] or _bad_number(row)
     name_trunks(trunks + points)

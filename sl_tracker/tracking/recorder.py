@@ -16,7 +16,6 @@ from sl_tracker.tracking.writer import Writer, close, now
 
 # A loop that logs faster than the writer wakes pays for the writing itself, and memory stays flat.
 MOST_QUEUED = 5000
-LONGEST_EXPERIMENT_NAME = 256
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,8 @@ class Recorder:
         resume: Mapping[str, Any] | None = None,
     ) -> None:
         for word, text in {"experiment": experiment, "run_id": run_id, "name": name, "study": study}.items():
-            if text is not None and (not isinstance(text, str) or len(text) > LONGEST_EXPERIMENT_NAME):
-                raise InputError(
-                    f"{word} must be text of at most {LONGEST_EXPERIMENT_NAME} characters: {text!r}"
-                )
+            if text is not None and (not isinstance(text, str) or len(text) > keys.LONGEST_NAME):
+                raise InputError(f"{word} must be text of at most {keys.LONGEST_NAME} characters: {text!r}")
         self._uri = resolve_uri(tracking_uri)
         state = resume or _new_state(experiment, run_id or _active_run_id(self._uri), name)
         self._header = _header(state, self._uri)

@@ -33,9 +33,12 @@ class Upload:
     # Also in memory, because a full disk cannot hold them.
     _bookmarks: dict[Path, Bookmark] = field(default_factory=dict)
 
-    def send(self, header: Header, records: list[Record]) -> None:
-        self._destinations.setdefault(header, Destination(self.client, header)).send(records)
-        self.on_sent(records)
+    def send(self, header: Header, records: list[Record]) -> int:
+        """Gives the number of records that MLflow refuses for good."""
+        if self._destinations.setdefault(header, Destination(self.client, header)).send(records):
+            self.on_sent(records)
+            return 0
+        return 1 if len(records) == 1 else sum(self.send(header, [record]) for record in records)
 
     def send_file(self, path: Path) -> int:
         """Gives the number of damaged lines; a file that has any is kept as NAME.damaged."""
@@ -52,7 +55,7 @@ class Upload:
         if header := spool.read_header(path):
             for records, damaged, offset in batches(spool.read_records(path, mark.offset)):
                 if records:
-                    self.send(header, records)
+                    mark.damaged += self.send(header, records)
                     mark.ended = records[-1]["kind"] == "end"
                 mark.offset, mark.damaged = offset, mark.damaged + damaged
                 mark.save(path)
@@ -96,4 +99,4 @@ def batches(lines: Iterable[tuple[Record | None, int]]) -> Iterator[tuple[list[R
 
 def damage_notice(path: Path, lines: int) -> str:
     kept = path if path.exists() else path.with_suffix(".damaged")
-    return f"the spool file {kept} has damaged lines ({lines}), which were skipped; all its others were sent"
+    return f"{kept} has lines that are damaged or that MLflow refuses ({lines}); the others were sent"

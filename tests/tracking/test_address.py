@@ -39,6 +39,9 @@ def test_secrets_are_removed_from_any_text(monkeypatch):
 
 def test_a_relative_database_is_named_from_any_folder(tmp_path):
     assert resolve_uri("sqlite:///runs/a.db") == f"sqlite:///{tmp_path}/runs/a.db"
+    assert resolve_uri("file:./mlruns") == resolve_uri("mlruns") == (tmp_path / "mlruns").as_uri()
+    for uri in ("databricks", "databricks://team", "file:///runs", "/runs", "http://host"):
+        assert resolve_uri(uri) == uri
 
 
 def test_reading_never_creates_a_database(tmp_path):

@@ -46,11 +46,6 @@ def train_with_transformers(name, callbacks=(), **options):
 def test_runs_logged_by_transformers(store, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", store.experiment)
-    # Its callback sets MLflow's global store and experiment, which must not outlive this test.
-    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
-    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID")
-    monkeypatch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
-    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", None)
     model, loss = train_with_transformers("full")
     train_with_transformers("constant", lr_scheduler_type="constant_with_warmup")
     train_with_transformers("stopped", [StopEarly()])

@@ -61,7 +61,9 @@ def test_every_run_that_does_not_count_is_listed_with_its_reason(store):
     client.delete_run(run_id(store, "halved @ 1k"))
     client.update_run(run_id(store, "cut @ 1k"), "RUNNING")
     experiment_id = store.runs()[0].info.experiment_id
-    client.create_run(experiment_id, run_name="notebook")
+    notebook = client.create_run(experiment_id, run_name="notebook")
+    for key in ("params", "tokens", "loss"):
+        client.log_metric(notebook.info.run_id, key, 5000)
     client.create_run(experiment_id, tags=keys.marks(keys.ANALYSIS))
 
     assert reasons(store.points()) == {

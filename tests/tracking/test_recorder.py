@@ -126,12 +126,14 @@ def test_an_active_run_in_another_store_is_not_joined(store, active_run, new_dat
 
 def test_what_is_not_a_number_is_named_once_and_the_rest_arrives(store, caplog):
     recorder = recorder_for(store)
+    recorder.describe({"data": "caf\udce9\0"})
     for step in (1, 2):
         recorder.log(step, {"note": "text", "loss": math.inf, "a//b/../": 1, "x" * 400: 2, "": 3})
     recorder.close()
 
     [trunk] = store.runs("trunk")
     assert len(trunk.data.metrics) == 4
+    assert trunk.data.params == {"sl.data": "caf??"}
     assert math.isnan(trunk.data.metrics["sl/trunk/loss"])
     assert caplog.text.count("'note' is not a number") == 1
 

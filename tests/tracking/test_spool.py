@@ -84,14 +84,17 @@ def test_batches_keep_every_record_in_order_and_send_only_metrics_together(recor
         assert len(batch) == 1 or {one["kind"] for one in batch} == {"metrics"}
 
 
-def test_sync_sends_around_a_damaged_line_and_keeps_the_file(store, cli):
+@pytest.mark.parametrize("damage", [(b'"step":2', b"\0\0\0"), (b'"time":2', b'"time":-2')])
+def test_sync_sends_around_a_damaged_or_refused_line_and_keeps_the_file(store, cli, damage):
     path = written(spool.default_folder(), [metrics(1), metrics(2), metrics(3), END])
-    path.write_bytes(path.read_bytes().replace(b'"step":2', b"\0\0\0"))
+    path.write_bytes(path.read_bytes().replace(*damage))
 
     result = cli("sync", "--tracking-uri", store.uri)
 
     assert result.code == 1
-    assert f"{path.with_suffix('.damaged')} has damaged lines (1)" in result.err
+    assert (
+        f"{path.with_suffix('.damaged')} has lines that are damaged or that MLflow refuses (1)" in result.err
+    )
     assert store.history(store.runs("trunk")[0], "loss") == [(1, 1.0), (3, 1.0)]
     assert cli("sync").out.startswith("Nothing to send")
 
