@@ -56,7 +56,7 @@ OPTIMUM_WEIGHT = 0.02
 
 
 def case_weights(cases: list[Case]) -> np.ndarray:
-    """(fold, case): kinds count as KINDS says, files alike within a kind, and the fold's own file not at all."""
+    """(fold, case): kinds count as KINDS says, files alike within a kind, the fold's own file not at all."""
     table = pd.DataFrame([(kind, split.file) for kind, split in cases], columns=["kind", "file"])
     within_file = 1 / table.groupby(["kind", "file"])["file"].transform("size")
     kept = [within_file * (table["file"] != left_out) for left_out in FILES]

@@ -71,7 +71,7 @@ def load_points(args: argparse.Namespace) -> "pd.DataFrame":
         return read_experiments(args.experiment, tracking_uri=args.tracking_uri, columns=columns)
     from sl_tracker.points.table import read_points
 
-    return read_points(args.csv, columns=columns)
+    return read_points(args.csv, columns=columns, higher_is_better=args.ceiling is not None)
 
 
 def load_fit(args: argparse.Namespace) -> "Fit":

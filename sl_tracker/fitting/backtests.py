@@ -37,8 +37,12 @@ def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster)
 
 
 def supported_reach(backtests: pd.DataFrame) -> dict[str, float]:
-    """The furthest reach in N, D and C at which a backtest held."""
-    held = backtests["error"].to_numpy(float) <= TOLERATED_ERROR
+    """The furthest reach in N, D and C at which a backtest held, and no nearer one had failed."""
+    failed, compute = (
+        backtests["error"].to_numpy(float) > TOLERATED_ERROR,
+        backtests["reach_flops"].to_numpy(float),
+    )
+    held = compute < compute[failed].min(initial=np.inf)
     return {name: float(backtests[name].to_numpy(float)[held].max(initial=1.0)) for name in REACHES}
 
 

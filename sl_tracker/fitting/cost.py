@@ -51,7 +51,7 @@ class Cost:
             if len(sizes) > 2 and 0 <= lasting * np.sign(excess[-1]) <= 2 * abs(excess[-1]):
                 candidates.append((lasting, fading, rate))
         candidates.append((excess.mean(), 0.0, 0.0))
-        costs = [cls(*map(float, candidate), smallest=float(sizes[0])) for candidate in candidates]
+        costs = [cls(*map(float, (*candidate, sizes[0]))) for candidate in candidates]
         # Plans lie beyond the largest size, so the fit leans towards it.
         weights = np.sqrt(np.arange(1, len(sizes) + 1))
         return min(costs, key=lambda cost: float(weights @ (np.log(cost(sizes) / (6 * sizes)) - excess) ** 2))

@@ -47,7 +47,8 @@ def _few_points(fit: Fit) -> Iterator[Diagnostic]:
         yield Diagnostic(
             "few_points",
             True,
-            f"{points} distinct points cannot test a law with {free} free coefficients: it passes through them all.",
+            f"{points} distinct points cannot test a law with {free} free coefficients: it passes through "
+            "them all.",
             "Add token budgets to each trunk; a branch costs a fifth of a run.",
         )
 
@@ -64,7 +65,8 @@ def _one_line(fit: Fit) -> Iterator[Diagnostic]:
         "unidentified",
         True,
         f"{line}, so the effects of N and D cannot be told apart, and the optimum is not determined.",
-        "Give some sizes a quarter and four times their tokens. Until then, trust forecasts along that line only.",
+        "Give some sizes a quarter and four times their tokens. Until then, trust forecasts along that "
+        "line only.",
     )
 
 
@@ -81,7 +83,8 @@ def _loose_exponents(fit: Fit) -> Iterator[Diagnostic]:
             yield Diagnostic(
                 "unidentified",
                 True,
-                f"A larger {WORDS[letter]} has no clear effect in these runs ({gain[0]:.1%} of the loss over its "
+                f"A larger {WORDS[letter]} has no clear effect in these runs ({gain[0]:.1%} of the loss "
+                "over its "
                 "whole range), so its exponent and the optimum are not determined.",
                 f"Widen the range of {WORDS[letter]}s, and check that the learning rate suits each.",
             )
@@ -111,7 +114,8 @@ def _methods_disagree(fit: Fit) -> Iterator[Diagnostic]:
                 False,
                 f"The best size grows as C^{surface['exponent']:.2f} on the surface, "
                 f"but as C^{other['exponent']:.2f} by the {other['method']} method.",
-                "Treat the best size as less sure than its interval; more sizes at the largest budget would settle it.",
+                "Treat the best size as less sure than its interval; more sizes at the largest budget "
+                "would settle it.",
             )
 
 

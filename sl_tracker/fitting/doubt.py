@@ -76,7 +76,9 @@ def _scatter(fit: Regression, above: Array) -> tuple[float, float]:
     best_runs = np.argsort(above, kind="stable")[: max(12, len(above) // 3)]
     scatter = float(fit.credible(np.sqrt(squares[best_runs].mean())))
     far = lagging(above)
-    return scatter, math.sqrt(max((squares - scatter**2).sum(), 0) / max(far @ far, _LEAST_PROGRESS**2))
+    return scatter, math.sqrt(
+        max((squares - scatter**2).sum(), 0) / max(float(far @ far), _LEAST_PROGRESS**2)
+    )
 
 
 def _gap(fit: Regression, rival: Regression, fitted: Array) -> float:

@@ -91,7 +91,7 @@ class Family:
         """Best first: a grid of floors and exponents, each with the amplitudes that a linear fit gives it."""
         grid = np.meshgrid(_START_FLOORS, _START_EXPONENTS, _START_EXPONENTS[: 1 if self.one_term else None])
         share, alpha, beta = (axis.ravel() for axis in grid)
-        start = np.ones((len(share), 6))
+        start: Array = np.ones((len(share), 6))
         start[:, E], start[:, ALPHA], start[:, BETA] = share * np.exp(self.log_loss.min()), alpha, beta
         if isinstance(pinned := self.fixed.get("beta"), float) and K in self.free:
             start[:, K] = np.clip(beta / pinned, LOW[K], HIGH[K])

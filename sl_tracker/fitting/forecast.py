@@ -56,6 +56,7 @@ def _check_direction(sample: Sample, settings: Settings) -> None:
             "give its ceiling, such as 1" if settings.ceiling is None else "it does not, so give no ceiling"
         )
         raise InputError(
-            f"{settings.metric} does not improve with model size or with tokens, so no scaling law describes it. "
+            f"{settings.metric} does not improve with model size or with tokens, so no scaling law "
+            "describes it. "
             f"If higher is better, {hint} (--ceiling, or ceiling= in Python)"
         )

@@ -41,9 +41,11 @@ def _arc(plain: Regression) -> Iterator[Diagnostic]:
         yield Diagnostic(
             "arc",
             False,
-            f"The residuals bend in an arc of about {size:.1%} across sizes and budgets: the law's form does not "
+            f"The residuals bend in an arc of about {size:.1%} across sizes and budgets: the law's form "
+            "does not "
             "quite suit these runs. The intervals allow for it.",
-            "Look at the smallest and shortest runs, which are often not yet on a power law, and at whether the "
+            "Look at the smallest and shortest runs, which are often not yet on a power law, and at "
+            "whether the "
             "learning rate suits each size.",
         )
 
@@ -93,7 +95,8 @@ def _poor_fit(fit: Fit) -> Iterator[Diagnostic]:
             "poor_fit",
             True,
             f"The law misses even the better half of the runs by {miss:.1%} as a rule.",
-            "Check that all runs share their data, tokenizer and validation set; if not, assign each its study.",
+            "Check that all runs share their data, tokenizer and validation set; if not, assign each its "
+            "study.",
         )
 
 
@@ -110,6 +113,7 @@ def _backtests(fit: Fit) -> Iterator[Diagnostic]:
         yield Diagnostic(
             "baseline",
             False,
-            f"In backtests a polynomial in the logs misses by {baseline.mean():.1%}, and the law by {ours.mean():.1%}.",
+            f"In backtests a polynomial in the logs misses by {baseline.mean():.1%}, and the law by "
+            f"{ours.mean():.1%}.",
             "Try another law, and keep extrapolations short.",
         )

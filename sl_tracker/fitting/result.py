@@ -42,8 +42,8 @@ class Fit:
     def published(cls, name: str) -> "Fit":
         if name not in PUBLISHED:
             raise InputError(f"there is no published law {name!r}; choose from {', '.join(PUBLISHED)}")
-        law, coefficients, count = PUBLISHED[name]
-        return cls._given(Settings(law=law, count=count), coefficients)
+        given = PUBLISHED[name]
+        return cls._given(Settings(law=given.law, count=given.count), given.coefficients)
 
     @classmethod
     def from_coefficients(cls, **coefficients: float) -> "Fit":
@@ -111,9 +111,9 @@ class Fit:
         )
 
     def reach(self, params: Array, tokens: Array, flops: Array) -> dict[str, np.ndarray]:
-        """How far runs lie beyond the data. One is a bet if no backtest held that far, or if it is below it."""
+        """How far runs lie beyond the data. One is a bet past the backtests that held, or far below it."""
         if not len(self.sample):
-            return {name: params * np.nan for name in REACHES} | {"bet": np.ones(params.shape, dtype=bool)}
+            return dict.fromkeys(REACHES, params * np.nan) | {"bet": np.ones(params.shape, dtype=bool)}
         reaches = reach(self.sample, params, tokens, flops)
         beyond = [reaches[name] > 1.01 * limit for name, limit in self.supported_reach.items()]
         below = [params < self.sample.params.min() / 2, tokens < self.sample.tokens.min() / 2]

@@ -52,7 +52,8 @@ class Sample:
     @cached_property
     def cell(self) -> np.ndarray:
         """Numbers the distinct (N, D); seeds of one setting share a number."""
-        return pd.factorize(levels(self.params, 1e-3) * len(self) + levels(self.tokens, 1e-3))[0]
+        pairs = levels(self.params, 1e-3) * len(self) + levels(self.tokens, 1e-3)
+        return np.asarray(pd.factorize(pairs)[0])
 
     @cached_property
     def on_one_line(self) -> bool:

@@ -17,7 +17,9 @@ def select_points(
 ) -> pd.DataFrame:
     """One study's table, with `params` and `loss` holding what the law is to be fitted on."""
     mapping = {**(columns or {}), **({} if settings.metric == "loss" else {"loss": settings.metric})}
-    points = one_study(read_points(source, columns=mapping or None), study).reset_index(drop=True)
+    points = one_study(
+        read_points(source, columns=mapping or None, higher_is_better=settings.ceiling is not None), study
+    ).reset_index(drop=True)
     if settings.count != "params":
         _use_count(points, settings.count)
     if settings.ceiling is not None:

@@ -1,10 +1,11 @@
 """Constants from the literature. Each holds for its own data, tokenizer and way of counting N."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Published(NamedTuple):
+@dataclass(frozen=True)
+class Published:
     law: str
     coefficients: dict[str, float]
     count: str = "params"
