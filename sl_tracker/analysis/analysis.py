@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ import pandas as pd
 from sl_tracker.analysis import forecasts
 from sl_tracker.analysis.answers import Answers
 from sl_tracker.analysis.changes import Changes, changes_since
+from sl_tracker.analysis.scores import Scores, forecast_scores
 from sl_tracker.analysis.verdict import Verdict, judge
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.diagnostics import Diagnostic
@@ -37,14 +39,21 @@ class Analysis:
     ledger: pd.DataFrame
     watch: pd.DataFrame
 
+    @cached_property
+    def scores(self) -> Scores:
+        loss = self.answers.loss if self.answers else self.fit.surface(self.run["params"], self.run["tokens"])
+        return forecast_scores(self.fit, loss)
+
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables that have rows, by the name of their file."""
+        residuals = self.fit.residuals
         tables = {
-            "points": self.fit.points.assign(**self.fit.residuals[["fitted", "error"]].to_dict("series")),
+            "points": self.fit.points.assign(fitted=residuals["fitted"], residual=residuals["error"]),
             "optimum_by_budget" if self.optimum else "forecast_by_budget": self.by_budget,
             "extrapolations": self.extrapolations,
             "backtests": self.fit.backtests,
+            "scores": self.scores.forecasts,
             "ledger": self.ledger,
             "watch": self.watch,
         }

@@ -19,6 +19,7 @@ from sl_tracker.planning.plan import plan
 from sl_tracker.planning.request import BUDGETS, GOALS, Request
 from sl_tracker.planning.result import Plan
 from sl_tracker.planning.suggest import suggest
+from sl_tracker.planning.tradeoff import Tradeoff
 from sl_tracker.planning.trunks import Suggestion
 
 T = TypeVar("T")
@@ -42,6 +43,15 @@ class Answers:
         self._asked = {**request, "flops": flops}
         self._any_shape = {name: value for name, value in self._asked.items() if name not in _SHAPE}
         self.plan = plan(fit, **self._asked)
+
+    @cached_property
+    def loss(self) -> Array:
+        """The recommended run's in each draw, with its tokens' quality and repeats counted."""
+        return self._tradeoff.loss(self.plan.params, self.plan.tokens)
+
+    @cached_property
+    def _tradeoff(self) -> Tradeoff:
+        return tradeoff_for(self._fit, Request.of(self._any_shape))[0]
 
     @cached_property
     def lab(self) -> Lab:
@@ -71,9 +81,9 @@ class Answers:
         """For each number of served tokens, the cheapest run that matches the recommended one."""
         size, data = self.plan.params, self.plan.tokens
         served = np.array([float(f"{factor * data:.0e}") for factor in _SERVED])
-        tradeoff = replace(tradeoff_for(self._fit, Request.of(self._any_shape))[0], served_tokens=served)
+        tradeoff = replace(self._tradeoff, served_tokens=served)
         # All three in one search, at a third of the time that `plan` would take for them.
-        params, tokens = Choice(tradeoff, goal=tradeoff.loss(size, np.full_like(served, data))).runs
+        params, tokens = Choice(tradeoff, goal=self.loss + 0 * served).runs
         saved = 1 - tradeoff.total_flops(params, tokens) / tradeoff.total_flops(size, data)
         columns = {"served_tokens": served}
         for name, values in {"params": params, "tokens": tokens, "saved": np.maximum(saved, 0)}.items():

@@ -14,6 +14,8 @@ from sl_tracker.fitting.sample import COLUMNS
 from sl_tracker.fitting.summary import describe_reach
 from sl_tracker.planning.amounts import compute, size
 
+_BET = "bet"
+
 
 @dataclass(frozen=True)
 class Fact:
@@ -29,7 +31,7 @@ class Fact:
 class Verdict:
     headline: str
     facts: tuple[Fact, ...]
-    # The serious ones come first.
+    # The serious ones come first, and a bet leads the rest.
     warnings: tuple[Diagnostic, ...]
     # Empty for a first fit.
     changed: str = ""
@@ -38,19 +40,27 @@ class Verdict:
     def lines(self) -> tuple[str, ...]:
         return (*map(str, self.facts), *filter(None, [self.changed]))
 
+    @property
+    def pressing(self) -> tuple[Diagnostic, ...]:
+        """What a reader with one minute must see."""
+        return tuple(found for found in self.warnings if found.serious or found.name == _BET)
+
     def __str__(self) -> str:
         warnings = [f"{'Warning' if found.serious else 'Note'}: {found}" for found in self.warnings]
         return "\n".join([self.headline, *self.lines, *warnings])
 
 
 def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], changed: str) -> Verdict:
-    """`run` is the recommended run: a row of `Fit.ridge` or `Fit.predict`, or a plan's fields."""
+    """`run` is the recommended run: a plan's fields, or a row of `Fit.predict` for a law in one variable."""
     unit, (value, low, high) = size_unit(fit.settings), in_metric(fit.settings, *_loss(run))
     facts = [Fact(f"Forecast {fit.settings.metric}", number(value), f"95%: {number(low)} to {number(high)}")]
     if has_optimum(fit.surface.law):
+        serving = (
+            f", keeping {compute(run['serving_flops'])} FLOPs for serving" if run["serving_flops"] else ""
+        )
         headline = (
-            f"With {compute(run['flops'] + run.get('serving_flops', 0))} FLOPs, "
-            f"train {size(run['params'])} {unit} on {size(run['tokens'])} tokens."
+            f"With {compute(run['flops'] + run['serving_flops'])} FLOPs, "
+            f"train {size(run['params'])} {unit} on {size(run['tokens'])} tokens{serving}."
         )
         sizes, tokens = (f"{size(run[f'{x}_low'])} to {size(run[f'{x}_high'])}" for x in ("params", "tokens"))
         facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} tokens"))
@@ -64,7 +74,7 @@ def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], change
         }[variable]
         headline = f"With {amount}, expect {fit.settings.metric} {number(value)}."
         reach = Fact("Reach", times(run[f"reach_{column}"]), f"the largest {variable} fitted")
-    found = [*alerts, *fit.diagnostics, *_cautions(fit, run)]
+    found = [*_cautions(fit, run), *alerts, *fit.diagnostics]
     warnings = tuple(sorted(found, key=lambda diagnostic: not diagnostic.serious))
     return Verdict(headline, (*facts, reach, _hidden_size(fit)), warnings, changed)
 
@@ -108,4 +118,4 @@ def _bet(fit: Fit, run: Mapping[str, Any]) -> Diagnostic:
         reason = "no backtest has held beyond the data"
     else:
         reason = f"it takes {' and '.join(beyond)}"
-    return Diagnostic("bet", False, f"This forecast is a bet: {reason}.", advice)
+    return Diagnostic(_BET, False, f"This forecast is a bet: {reason}.", advice)

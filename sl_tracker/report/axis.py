@@ -53,7 +53,9 @@ class Axis:
         flat = flat[np.isfinite(flat)]
         flat = np.log(flat[flat > 0]) if log else flat
         low, high = flat.min(), flat.max()
-        room = margin * (high - low) if high - low > 1e-9 else 0.1
+        # Sizes are printed to three digits, so ticks on a narrower axis would read alike.
+        least = 0.2 if log and text is not plain else 0.002
+        room = max(margin * (high - low), (least - (high - low)) / 2)
         ends = np.array([low - room, high + room])
         return cls(label, *(np.exp(ends) if log else ends).tolist(), log=log, text=text)
 
@@ -81,7 +83,8 @@ class Axis:
         for factors in ((1, 2, 5), (1, 3), (1,)):
             values = [factor * 10.0**exponent for exponent in exponents for factor in factors]
             values = [value for value in values if self.low <= value <= self.high]
-            if len(values) <= _MOST_TICKS:
+            # "3×10¹⁸" is twice as wide as "30M".
+            if len(values) <= (5 if self.text is power_of_ten else _MOST_TICKS):
                 break
         return values[:: math.ceil(len(values) / _MOST_TICKS)]
 

@@ -16,11 +16,10 @@ REPORT = "report.html"
 FIT = "fit.json"
 # Only some analyses have these, and one left from an earlier analysis would pass for current.
 _OCCASIONAL = (
-    *(
-        f"tables/{name}.csv"
-        for name in ("*_by_budget", "backtests", "next_runs", "ledger", "watch", "scores")
-    ),
-    *(f"figures/{name}.png" for name in ("surface", "isoflop", "trunks", "on_track_[0-9]", "score_[0-9]*")),
+    *(f"tables/{name}_by_budget.csv" for name in ("optimum", "forecast")),
+    *(f"tables/{name}.csv" for name in ("backtests", "next_runs", "ledger", "watch", "scores")),
+    *(f"figures/{name}.png" for name in ("surface", "isoflop", "trunks")),
+    *(f"figures/{name}_[1-9].png" for name in ("on_track", "score", "emergence", "sampling")),
 )
 
 

@@ -99,6 +99,10 @@ def measured(rows: pd.DataFrame, x: str, y: ArrayLike, shade: str, label: str = 
     return Dots(rows[x], y, label, size=size, shade=rows[shade], rows=rows)
 
 
+def star(x: float, y: float, label: str = "Recommended") -> Dots:
+    return Dots([x], [y], label, ORANGE, "star", 14)
+
+
 def shade_of(value: float, scale: Axis) -> str:
     return to_hex(COLORMAP(float(scale.position(value))))
 

@@ -49,7 +49,7 @@ def render(analysis: Analysis, charts: Mapping[str, Chart]) -> str:
         data["lab"] = lab_json(analysis, analysis.answers.lab, cards)
     data["cards"] = cards.as_json()
     return _TEMPLATES.get_template("report.html").render(
-        **vars(analysis),
+        **vars(analysis) | {"scores": analysis.scores},
         charts=charts,
         tables=fit_tables(analysis) | plan_tables(analysis),
         count=COUNTS[analysis.fit.settings.count],

@@ -17,7 +17,6 @@ from sl_tracker.report.chart import (
     ORANGE,
     Area,
     Chart,
-    Dots,
     Layer,
     Line,
     Note,
@@ -25,6 +24,7 @@ from sl_tracker.report.chart import (
     joined,
     measured,
     shade_of,
+    star,
 )
 
 # A run this close to a budget, in log FLOPs, is drawn with its IsoFLOP curve.
@@ -47,7 +47,7 @@ def forecast(analysis: Analysis) -> Chart:
         Line(path[column], path["loss"], law, BLUE),
         measured(rows, column, rows["loss"], shade),
         Line([run[column]] * 2, [run["low"], run["high"]], color=ORANGE),
-        _star(
+        star(
             run[column],
             run["loss"],
             f"{'Recommended' if analysis.optimum else 'Forecast'}: {number(run['loss'])}",
@@ -74,7 +74,7 @@ def surface(analysis: Analysis) -> Chart:
         Line(ridge["params"], ridge["tokens"], "Compute-optimal ridge", BLUE, 2.2),
         measured(rows, "params", rows["tokens"], "loss"),
         *labels,
-        _star(run["params"], run["tokens"]),
+        star(run["params"], run["tokens"]),
     ]
     return Chart("Loss surface and its ridge", x, y, layers, scale)
 
@@ -103,17 +103,13 @@ def isoflop(analysis: Analysis) -> Chart:
         ),
         Line(ridge["params"], ridge["loss"], "Best size for each budget", INK, 1.2, "dot"),
         measured(near, "params", near["loss"], "flops", f"Measured, within {_NEAR:.0%} of a budget"),
-        _star(run["params"], run["loss"]),
+        star(run["params"], run["loss"]),
     ]
     return Chart("IsoFLOP curves", x, y, layers, scale)
 
 
 def best_fit(fit: Fit, params: ArrayLike, tokens: ArrayLike) -> Array:
     return np.asarray(fit.surface.first(1)(params, tokens)[0])
-
-
-def _star(x: float, y: float, label: str = "Recommended") -> Dots:
-    return Dots([x], [y], label, ORANGE, "star", 14)
 
 
 def _contours(fit: Fit, x: Axis, y: Axis, scale: Axis) -> tuple[list[Layer], list[Layer]]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.answers import Answers
+from sl_tracker.analysis.scores import Scores
 from sl_tracker.analysis.wording import share, times
 from sl_tracker.planning.amounts import compute, size
 from sl_tracker.report.cards import Row
@@ -20,7 +21,25 @@ def plan_tables(analysis: Analysis) -> dict[str, Table]:
         "by_budget": Table.of(budgets, {"FLOPs": value("flops", compute)} | optimum | forecast),
         "extrapolations": Table.of(analysis.extrapolations, run | forecast),
     }
-    return tables | _answers(analysis.answers) if analysis.answers else tables
+    return tables | _scores(analysis.scores) | (_answers(analysis.answers) if analysis.answers else {})
+
+
+def _scores(scores: Scores) -> dict[str, Table]:
+    three_digits = "{:#.3g}".format
+    columns = {
+        "Score": lambda row: replace(words("name")(row), detail=row["problem"]),
+        "Best measured": value("best_measured", three_digits),
+        "Forecast": ranged("score", three_digits),
+    }
+    duel = {
+        "N": value("params"),
+        "Samples": lambda row: Cell(f"{row['samples']:,.0f}", "a bet" if row["bet"] else ""),
+        "Solves": ranged("coverage", share, ends=""),
+        "Large, once": value("large_coverage", share),
+        "Winner": value("winner", str),
+    }
+    duels = {f"duel_{at}": Table.of(found.table, duel) for at, (_, found) in enumerate(scores.sampling, 1)}
+    return {"scores": Table.of(scores.forecasts, columns)} | duels
 
 
 def _reach(row: Row) -> Cell:

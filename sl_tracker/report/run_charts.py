@@ -6,7 +6,7 @@ import pandas as pd
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.wording import clipped, counted
 from sl_tracker.fitting.result import Fit
-from sl_tracker.fitting.sample import levels
+from sl_tracker.points.levels import levels
 from sl_tracker.report.axis import Axis, axis_of, percent, scale_of
 from sl_tracker.report.chart import (
     BLUE,
@@ -71,7 +71,7 @@ def on_track(fit: Fit, rows: pd.DataFrame) -> Chart:
         band(known["tokens"], known["low"], known["high"], "Expected from smaller trunks"),
         Line(rows["tokens"], rows["expected"], color=BLUE, width=1, dash="dash"),
         Line(rows["tokens"], rows["loss"], "This trunk", INK),
-        Dots(rows["tokens"][-1:], rows["loss"][-1:], "Latest", INK, rows=rows[-1:]),
+        Dots(rows["tokens"][-1:], rows["loss"][-1:], "", INK, rows=rows[-1:]),
     ]
     if len(off):
         layers.append(Dots(off["tokens"], off["loss"], "Off track", ORANGE, rows=off))

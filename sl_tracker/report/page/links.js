@@ -32,6 +32,13 @@ function startLinks() {
       showCard({ name: link.textContent, detail: "", url: link.href });
     };
   }
+  // The viewer's frame may not follow a link even to its own page.
+  for (const link of document.querySelectorAll('a[href^="#"]')) {
+    link.onclick = (event) => {
+      event.preventDefault();
+      byId(link.hash.slice(1)).scrollIntoView();
+    };
+  }
   const copy = () => {
     byId("card").querySelector("input").select();
     // The clipboard API is closed to the viewer's frame.

@@ -1,0 +1,46 @@
+import shutil
+
+import pandas as pd
+import pytest
+
+import sl_tracker
+from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.points.table import read_points
+from sl_tracker.report.bundle import write_analysis
+from tests.report.studies import DRAWS, TARGET
+
+# Chromium otherwise calls home as it starts.
+_QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="session")
+def ladder(ladder_csv):
+    return pd.read_csv(ladder_csv)
+
+
+@pytest.fixture(scope="session")
+def ladder_fit(ladder):
+    return sl_tracker.fit(ladder, draws=DRAWS)
+
+
+@pytest.fixture(scope="session")
+def ladder_analysis(ladder_fit, ladder_csv):
+    curves = read_points(ladder_csv.with_name("ladder_curves.csv"))
+    return build_analysis(ladder_fit, flops=TARGET, curves=curves, title="ladder")
+
+
+@pytest.fixture(scope="session")
+def ladder_report(ladder_analysis, tmp_path_factory):
+    return write_analysis(ladder_analysis, tmp_path_factory.mktemp("analysis"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", *_QUIET])
+        yield launched
+        launched.close()

@@ -1,0 +1,94 @@
+"""The report as a file, in Chromium with no network."""
+
+import pytest
+
+import sl_tracker
+from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.planning.plan import plan
+from sl_tracker.points.sizes import format_size, parse_size
+from tests.report.studies import AWKWARD_NAMES, DRAWS, click_point, complaints_of, grid, html_of, tile
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a report; the test fails if the page complains or asks for anything."""
+    context = browser.new_context(offline=True)
+    complaints, requests = complaints_of(context), []
+    context.on("request", lambda request: requests.append(request.url))
+
+    def opened(path, width=1000):
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        page.wait_for_selector("body[data-ready]", timeout=90_000)
+        return page
+
+    yield opened
+    context.close()
+    assert complaints == []
+    assert len(requests) == 1
+
+
+def test_on_a_phone_it_fits_and_every_slider_shows_the_planners_numbers(show, ladder_report, ladder_analysis):
+    page = show(ladder_report, width=360)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator(".chart").count() == page.locator(".chart .plot-container").count() == 8
+    assert page.locator("[data-figure=residuals_params] .point").count() == 45
+    assert page.locator("#recommendation .facts").bounding_box()["y"] < 250
+    assert tile(page, "loss") == ladder_analysis.verdict.facts[0].value
+
+    lab, asked = ladder_analysis.answers.lab, {"flops": ladder_analysis.flops}
+    for slider, step, keyword, values in [
+        ("budget", 9, "flops", lab.budgets),
+        ("served", 3, "served_tokens", lab.served_tokens),
+        ("quality", 4, "quality", lab.qualities),
+        ("size", int(lab.sizes.searchsorted(2e8)), "params", lab.sizes),
+    ]:
+        charts = page.inner_html("#lab-valley .scatterlayer"), page.inner_html("#lab-ridge .scatterlayer")
+        page.fill(f"[name={slider}]", str(step))
+        asked[keyword] = values[step]
+        answer = plan(ladder_analysis.fit, **asked)
+        assert float(tile(page, "loss")) == pytest.approx(answer.loss, abs=1e-4)
+        assert parse_size(tile(page, "run")) == pytest.approx(answer.tokens, rel=0.006)
+        assert float(tile(page, "cost").lstrip("$")) == pytest.approx(answer.dollars, rel=0.006)
+        assert float(tile(page, "price").rstrip("%")) == pytest.approx(100 * answer.wasted, abs=1)
+        assert page.inner_text("[name=size_text]") == f"{format_size(answer.params)} parameters"
+        assert page.inner_html("#lab-valley .scatterlayer") != charts[0]
+        assert page.inner_html("#lab-ridge .scatterlayer") != charts[1]
+
+    page.fill("[name=budget]", "0")
+    assert page.is_visible("#lab-impossible")
+    assert tile(page, "loss") == "–"
+    page.check("[name=follow]")
+    assert not page.is_visible("#lab-impossible")
+    assert tile(page, "price") == "0%"
+
+
+def test_names_stay_text_on_the_page(show, tmp_path):
+    html, _, metric, _ = AWKWARD_NAMES
+    points = grid(4, 4).rename(columns={"loss": metric})
+    points = points.assign(run=sorted(AWKWARD_NAMES * 4), study=html, run_id=html, experiment_id="1")
+    points["left_out"] = [*[""] * 15, html]
+    fit = sl_tracker.fit(points, metric=metric, draws=DRAWS)
+    alerts = [Diagnostic("drift", True, html, metric)]
+    analysis = build_analysis(fit, alerts=alerts, title=html, ui_url="https://mlflow.example/team")
+    (tmp_path / "report.html").write_text(html_of(analysis), encoding="utf-8")
+
+    page = show(tmp_path / "report.html")
+    assert page.title().startswith(html)
+    assert page.locator("img").count() == 0
+    assert html in page.inner_text(".warnings")
+    assert html in page.inner_text("#left-out")
+    assert page.text_content("[data-figure=forecast] .ytitle").startswith(f"L, {metric[:30]}")
+    for index in (0, 5):
+        click_point(page, page, "surface", index)
+        name = points["run"][index]
+        assert page.text_content("#card-name") == name
+        assert page.text_content(".hovertext").startswith(name[:35])
+        assert page.get_attribute("#card a", "href").startswith(
+            "https://mlflow.example/team/#/experiments/1/runs/%3C"
+        )
+        page.keyboard.press("Escape")
+        page.mouse.move(0, 0)
+    assert page.locator("img").count() == 0

@@ -1,0 +1,63 @@
+"""The report as a lead meets it: through the UI of a real MLflow server, in Chromium."""
+
+import sl_tracker
+from sl_tracker.tracking.importer import import_points
+from tests.report.studies import AWKWARD_NAMES, DRAWS, click_point, complaints_of, grid, tile
+
+
+def follow(context, link, **how):
+    with context.expect_page() as opened:
+        link.click(**how)
+    return opened.value
+
+
+def test_from_the_experiment_to_the_report_to_a_run(browser, served_store):
+    store, name = served_store, AWKWARD_NAMES[0]
+    points = grid(4, 4).replace({"run": {"trunk-0": name}})
+    # The address that a scheduled job knows is often not the reader's.
+    options = {"tracking_uri": store.uri, "draws": DRAWS, "ui_url": "http://mlflow.invalid"}
+    for rows in (points[:-2], points):
+        import_points(rows, store.experiment, tracking_uri=store.uri)
+        analysis = sl_tracker.analyze(store.experiment, **options).only.analysis
+    experiment_id = store.client.get_experiment_by_name(store.experiment).experiment_id
+
+    context = browser.new_context(viewport={"width": 1440, "height": 900})
+    context.set_default_timeout(90_000)
+    complaints = complaints_of(context)
+    experiment = context.new_page()
+    experiment.goto(f"{store.uri}/#/experiments/{experiment_id}/runs?workflowType=machine_learning")
+    run = follow(context, experiment.get_by_role("link", name="Latest scaling-law analysis"))
+    experiment.close()
+    run.get_by_text(analysis.verdict.headline).wait_for()
+    page = follow(context, run.get_by_role("link", name="Open the report"))
+    run.close()
+    report = page.wait_for_selector("iframe.mlflow-html-iframe").content_frame()
+    report.wait_for_selector("body[data-ready]")
+
+    assert report.inner_text("h1") == analysis.verdict.headline
+    assert "2 points added" in report.inner_text("#changes")
+    assert "of 2 held" in report.inner_text("#backtests")
+    report.click("text=Try another budget")
+    assert 0 <= report.evaluate("document.getElementById('lab').getBoundingClientRect().top") < 100
+    for slider in ("budget", "served", "quality", "size"):
+        before = tile(report, "loss")
+        report.press(f"[name={slider}]", "PageUp")
+        assert tile(report, "loss") != before, slider
+
+    # A plain click may open nothing from the viewer's frame, so it offers the address.
+    report.click("#changes a.run")
+    assert report.input_value("#card input").startswith(f"{store.uri}/#/experiments/")
+    report.click("#card a")
+    assert report.inner_text("#card .address button") == "Copied"
+    report.click("#card-close")
+
+    first = analysis.fit.residuals.reset_index().query("run == @name").iloc[:1]
+    click_point(page, report, "surface", int(first.index[0]))
+    assert name in report.text_content("#card-name")
+    point = follow(context, report.locator("#card a"), modifiers=["ControlOrMeta"])
+    point.get_by_text(first["run_id"].item(), exact=True).wait_for()
+    point.get_by_role("heading", name=first["name"].item()).wait_for()
+
+    context.close()
+    # MLflow's own page logs a few, such as a 404 for the current user where there is no login.
+    assert [text for address, text in complaints if not address.startswith(store.uri)] == []
