@@ -17,7 +17,7 @@ from sl_tracker.planning.measured import repeated_points
 from sl_tracker.progress import progress
 
 SPLITS = 2
-DRAWS = 200
+DRAWS = 500
 SEED_NOISE = 0.003
 
 

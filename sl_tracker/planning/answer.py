@@ -54,7 +54,7 @@ def answer(
         valley_low=valley[0].item(),
         valley_high=valley[1].item(),
         match=_match(fit, request, params, flops),
-        score=scale and scale.score_at(choice.tradeoff.loss(params, tokens)),
+        score=scale.score_at(choice.tradeoff.loss(params, tokens)) if scale else None,
         epochs=epochs,
         repetition=repetition,
         tuning=tune(swept_points(fit), params, tokens, flops),

@@ -9,6 +9,8 @@ from sl_tracker.fitting.settings import COUNTS
 from sl_tracker.planning.amounts import compute
 
 BETTER, WORSE, CANNOT_TELL, DEPENDS = "better", "worse", "cannot tell", "depends on the budget"
+# A verdict needs the whole interval beyond this factor: two runs of one recipe can differ by as much.
+MARGIN = 1.05
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +34,7 @@ class Comparison:
         ]
         legend = [
             f"Multiplier: {self.baseline} needs this many times the compute for the same loss.",
+            f"A verdict needs the whole interval to be over {MARGIN - 1:.0%} away from 1.",
             f"Optimal N: the best size on that budget, against {self.baseline}'s.",
             f"N counts {COUNTS[self.count]}.",
         ]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import Array
-from sl_tracker.planning.comparison import BETTER, CANNOT_TELL, DEPENDS, WORSE
+from sl_tracker.planning.comparison import BETTER, CANNOT_TELL, DEPENDS, MARGIN, WORSE
 from sl_tracker.planning.frontier import Frontier, crossings, joint_interval, unshared_error
 
 CROSSING_COLUMNS = ["study", "flops", "low", "high", "chance", "better_above", "established"]
@@ -52,7 +52,7 @@ def _by_budget(pair: Mapping[str, Fit], frontiers: Mapping[str, Frontier], budge
         # Backtests vouch for a law's loss, but not for the small gap between two laws.
         covered = (budgets >= fit.sample.flops.min()) & (budgets <= 1.05 * fit.sample.flops.max())
         bet |= fit.reach(params, tokens, budgets)["bet"] | ~covered
-    sides = [table["multiplier_low"] > 1, table["multiplier_high"] < 1]
+    sides = [table["multiplier_low"] > MARGIN, table["multiplier_high"] < 1 / MARGIN]
     return table.assign(bet=bet, verdict=np.select(sides, [BETTER, WORSE], CANNOT_TELL))
 
 
