@@ -1,10 +1,14 @@
 """`sl-tracker compare`."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from sl_tracker.cli.output import emit
 from sl_tracker.cli.sources import add_source_arguments, load_points, settings_of
 from sl_tracker.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,5 +28,21 @@ def run(args: argparse.Namespace) -> None:
     if args.study:
         raise InputError("compare takes two or more studies: name them with --studies")
     choices = {name: getattr(args, name) for name in ("baseline", "studies", "flops")}
-    result = compare(load_points(args), **choices, **settings_of(args))
+    result = compare(_points(args), **choices, **settings_of(args))
     emit(args, vars(result), str(result))
+
+
+def _points(args: argparse.Namespace) -> "pd.DataFrame":
+    """Where the runs name no two studies, each experiment is one."""
+    import pandas as pd
+
+    if not args.experiment:
+        return load_points(args)
+    tables = {
+        name: load_points(argparse.Namespace(**vars(args) | {"experiment": [name]}))
+        for name in args.experiment
+    }
+    points = pd.concat(tables.values())
+    if points["study"].nunique() > 1:
+        return points
+    return pd.concat(table.assign(study=name) for name, table in tables.items())

@@ -16,6 +16,7 @@ from sl_tracker.planning.comparable import check_comparable, same_validation_set
 from sl_tracker.planning.comparison import Comparison
 from sl_tracker.planning.contest import CROSSING_COLUMNS, Contest
 from sl_tracker.planning.frontier import ROWS, Frontier
+from sl_tracker.planning.notes import on_metric
 from sl_tracker.points.table import Source, read_points
 from sl_tracker.progress import progress
 
@@ -43,7 +44,7 @@ def compare(
     baseline = next(iter(fits)) if baseline is None else baseline
     if baseline not in fits:
         raise InputError(f"the baseline must be one of {', '.join(map(repr, fits))}, not {baseline!r}")
-    notes = check_comparable(fits)
+    notes = [*check_comparable(fits), *on_metric(fits[baseline].settings)]
     budgets = _covered_budgets(fits) if flops is None else np.unique(positives("flops", flops))
     low, high = np.log10(budgets[0]) - _MARGIN, np.log10(budgets[-1]) + _MARGIN
     grid = np.union1d(budgets, np.logspace(low, high, int((high - low) * _PER_DECADE)))
@@ -106,7 +107,9 @@ def _covered_budgets(fits: Mapping[str, Fit]) -> Array:
     """A study's cheapest points are far from optimal, so its frontier is known only from above them."""
     low = max(np.quantile(fit.sample.flops, 0.25) for fit in fits.values())
     high = min(fit.sample.flops.max() for fit in fits.values())
-    budgets = np.r_[np.geomspace(min(low, high), high, 4), 10 * high, 100 * high]
+    budgets = np.r_[
+        np.geomspace(high, low, int(np.clip(1 + np.log2(high / low), 1, 4))), 10 * high, 100 * high
+    ]
     return np.unique([float(f"{budget:.2g}") for budget in budgets])
 
 

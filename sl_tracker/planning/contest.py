@@ -23,7 +23,9 @@ class Contest:
     def of(cls, pair: Mapping[str, Fit], frontiers: Mapping[str, Frontier], budgets: Array) -> "Contest":
         """`pair` holds the study, then the baseline."""
         share = unshared_error(*pair.values())
-        narrowed = {name: frontiers[name].narrowed(share) for name in pair}
+        narrowed = {
+            name: frontiers[name].narrowed(share).with_local_misses(fit) for name, fit in pair.items()
+        }
         table = _by_budget(pair, narrowed, budgets)
         return cls(table, _crossings(narrowed, table))
 

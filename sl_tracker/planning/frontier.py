@@ -39,6 +39,20 @@ class Frontier:
         params, loss = (values[0] * (values / values[0]) ** share for values in (self.params, self.loss))
         return Frontier(self.flops, params, loss)
 
+    def with_local_misses(self, fit: Fit) -> "Frontier":
+        """Every other draw is moved by the law's mean miss on runs of about that compute.
+
+        Where two laws miss alike this cancels. Where one bends away from its runs and the other does not,
+        as among the smallest, the interval must hold the gap that the runs themselves show.
+        """
+        rows = fit.residuals
+        nearness = np.exp(-(np.subtract.outer(np.log(self.flops), np.log(rows["flops"].to_numpy())) ** 2) / 2)
+        # The added weight fades the miss to nothing beyond the data.
+        miss = nearness @ np.log1p(rows["error"].to_numpy()) / (nearness.sum(axis=1) + 1)
+        loss = self.loss.copy()
+        loss[1::2] = np.minimum.accumulate(loss[1::2] * np.exp(-miss), axis=1)
+        return Frontier(self.flops, self.params, loss)
+
     def flops_for(self, loss: Array) -> Array:
         """The compute at which each row reaches its row of `loss`: 0 or infinite off the table."""
         logs = [

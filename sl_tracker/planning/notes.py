@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.settings import Settings
 from sl_tracker.fitting.summary import describe_reach
 from sl_tracker.planning.amounts import size
 from sl_tracker.planning.corpus import Repetition
@@ -27,11 +28,14 @@ def notes_on(plan: Plan, fit: Fit, request: Request) -> tuple[str, ...]:
     )
 
 
-def _on_law(plan: Plan, fit: Fit) -> Iterator[str]:
-    settings = fit.settings
+def on_metric(settings: Settings) -> Iterator[str]:
     if settings.metric != "loss" or settings.ceiling is not None:
         ceiling = "" if settings.ceiling is None else f"{settings.ceiling:g} − "
         yield f"Loss here is {ceiling}{settings.metric}."
+
+
+def _on_law(plan: Plan, fit: Fit) -> Iterator[str]:
+    yield from on_metric(fit.settings)
     if not len(fit.sample):
         yield "This law was given, not fitted: it has no interval, and holds only for its own data."
     elif plan.bet:

@@ -79,6 +79,14 @@ def test_a_law_in_compute_alone_compares_without_sizes(make_study):
     assert result.table["params_ratio"].isna().all()
 
 
+def test_two_experiments_are_two_studies(cli, store, make_study):
+    for name, efficiency in (("adamw", 1), ("muon", 3)):
+        make_study(efficiency=efficiency)[::2].drop(columns="study").to_csv("runs.csv", index=False)
+        assert cli("import", "runs.csv", "--experiment", name, "--tracking-uri", store.uri).code == 0
+    experiments = ["--experiment", "adamw", "--experiment", "muon", "--tracking-uri", store.uri]
+    assert cli("compare", *experiments, "--draws", 100, "--json").json["verdicts"] == {"muon": "better"}
+
+
 def test_gadres_corpora(cli, published_data):
     result = cli("compare", "--csv", published_data / "gadre.csv", "--draws", 200, "--json").json
     # All are scored on C4, so training on C4 wins.
