@@ -113,7 +113,7 @@ def _next_runs(
     runs = choose_runs(fit, options, (np.array([params]), np.array([tokens])), flops, most, decay)
     if runs.empty:
         least = (fit.cost(options["params"]) * options["tokens"]).min()
-        raise InputError(f"{compute(flops)} FLOPs buy no run; the cheapest takes about {compute(least)}")
+        raise InputError(f"{compute(flops)} FLOPs buy no run; set flops to {compute(least)} or more")
     if (runs["action"] == EXTEND).any():
         notes.append("To extend a run, resume its trunk from a checkpoint and add the budgets.")
     return Suggestion(runs, *totals(runs, fit.cost), decay, fit.settings.count, params, tokens, tuple(notes))

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import sl_tracker
+from benchmarks.suggest import Replay
 from sl_tracker import Fit, InputError, suggest
 
 LAW = Fit.published("besiroglu")
@@ -83,6 +84,12 @@ def test_doing_the_runs_narrows_the_real_interval(fitted):
     )
     before, after = fitted.optimum(1e23), after.optimum(1e23)
     assert after.high - after.low < 0.8 * (before.high - before.low)
+
+
+def test_replaying_the_ladder_needs_less_compute_than_cheapest_first(ladder_csv):
+    study = Replay(pd.read_csv(ladder_csv))
+    suggested, cheapest = study.rounds(study.suggested), study.in_order(np.arange(len(study.pool)))
+    assert study.needed(suggested, 0.03) < study.needed(cheapest, 0.03)
 
 
 def test_no_run_is_suggested_that_would_repeat_the_corpus(make_study):
