@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from benchmarks.timing import print_table
 from sl_tracker.analysis.watch import MIN_SIZES, follow
 
 EXCESS = 1.03
@@ -52,16 +53,14 @@ def measure(curves, gap):
 
 
 def main(folder):
-    print(
-        "| Curves | Gap in size | Healthy trunks ever flagged | Their evaluations flagged | Median headroom "
-        "| 3% from midway: caught, evaluations taken | 3% from the start |"
-    )
-    print("|---" * 7 + "|")
+    rows = []
     for name in ("gemstones_curves", "ladder_curves"):
         curves = pd.read_csv(folder / f"{name}.csv")
         trunks = curves[curves["phase"] == "trunk"] if "phase" in curves else curves
-        for gap in GAPS:
-            print("| " + " | ".join([name, f"{gap}×", *measure(trunks, gap)]) + " |", flush=True)
+        rows += [[name, f"{gap}×", *measure(trunks, gap)] for gap in GAPS]
+    header = ["Curves", "Gap in size", "Healthy trunks ever flagged", "Their evaluations flagged"]
+    header += ["Median headroom", "3% from midway: caught, evaluations taken", "3% from the start"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -24,25 +24,29 @@ def as_text(text: str) -> str:
 
 
 def describe(analysis: Analysis, run: Run, previous: Run | None) -> str:
-    verdict, experiment_id, run_id = analysis.verdict, run.info.experiment_id, run.info.run_id
-    links = [
-        f"[Open the report]({run_url('', experiment_id, run_id, REPORT_FILE)})",
-        f"[The law as a model](#/models/{run.data.tags[labels.MODEL]})",
+    """The UI folds all but the first two lines, so those hold the link, the plan and the count of warnings."""
+    verdict = analysis.verdict
+    opening = [
+        f"[Open the report]({run_url('', run.info.experiment_id, run.info.run_id, REPORT_FILE)})",
+        f"**{as_text(verdict.headline)}**",
     ]
-    if previous:
-        links.append(f"[Previous analysis]({run_url('', previous.info.experiment_id, previous.info.run_id)})")
-    items = [as_text(line) for line in verdict.lines]
+    if serious := sum(found.serious for found in verdict.warnings):
+        opening.append(f"**{counted(serious, 'warning')}**")
+    shown = verdict.pressing[:_WARNINGS_SHOWN]
+    forecast, *rest = map(as_text, verdict.lines)
+    items = [
+        forecast,
+        *(f"**{'Warning' if d.serious else 'Note'}:** {as_text(str(d))}" for d in shown),
+        *rest,
+    ]
     if len(analysis.ledger):
         items.append(as_text(track_record(analysis.ledger)))
-    shown = verdict.pressing[:_WARNINGS_SHOWN]
-    items += [f"**{'Warning' if found.serious else 'Note'}:** {as_text(str(found))}" for found in shown]
     if more := len(verdict.warnings) - len(shown):
         items.append(f"The report has {counted(more, 'more remark')} on this fit.")
-    paragraphs = [
-        f"**{as_text(verdict.headline)}**",
-        " · ".join(links),
-        "\n".join(f"- {item}" for item in items),
-    ]
+    links = [f"[The law as a model](#/models/{run.data.tags[labels.MODEL]})"]
+    if previous:
+        links.append(f"[Previous analysis]({run_url('', previous.info.experiment_id, previous.info.run_id)})")
+    paragraphs = [" · ".join(opening), "\n".join(f"- {item}" for item in items), " · ".join(links)]
     return "\n\n".join(paragraphs)[: keys.LONGEST_VALUE]
 
 
