@@ -52,7 +52,7 @@ def main(folder: Path) -> None:
     grid = [Beliefs(**dict(zip(GRID, values, strict=True))) for values in itertools.product(*GRID.values())]
     results = pd.DataFrame([try_beliefs(beliefs, tried) for beliefs in grid])
     print(results.sort_values("error").round(4).to_string(index=False))
-    spreads = [try_beliefs(replace(BELIEFS, pace_spread=spread), tried) for spread in (0.15, 0.2, 0.25, 0.3)]
+    spreads = [try_beliefs(replace(BELIEFS, pace_spread=spread), tried) for spread in (0.1, 0.15, 0.2, 0.25)]
     print(pd.DataFrame(spreads).round(4).to_string(index=False))
 
 

@@ -11,8 +11,9 @@ MAX_FIT_FILE_BYTES = 512 * 2**20
 
 # A table of points. Compressed formats count by their unpacked size.
 MAX_ROWS = 200_000
+MAX_COLUMNS = 5000
 MAX_CELLS = 5_000_000
-MAX_TABLE_BYTES = 100 * 10**6
+MAX_TABLE_BYTES = 50 * 10**6
 
 # Token budgets of one trunk; each costs a decay branch.
 MAX_BUDGETS = 100

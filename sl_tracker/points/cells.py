@@ -96,7 +96,7 @@ def typed(sheet: Sheet, header: str) -> np.ndarray:
     found = names(sheet, header)
     lowered = [text.lower() for text in found]
     if set(lowered) <= {"true", "false"}:
-        return np.array(lowered) == "true"
+        return np.array([text == "true" for text in lowered])
     first = next((text for text in found if not is_blank(text)), "0")
     if re.fullmatch(r"[-+]?([\d.,\s]+(e[-+]?\d+)?%?|inf)", first.lower()):
         numbers = measures(column)

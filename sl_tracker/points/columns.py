@@ -1,11 +1,12 @@
 """Deciding which of a sheet's columns are ours."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from sl_tracker.errors import InputError
-from sl_tracker.points.cells import is_blank, texts
+from sl_tracker.points.cells import texts
 from sl_tracker.points.headers import COLUMNS, SIZES, meaning_of
 from sl_tracker.points.sheet import Sheet
 
@@ -28,7 +29,7 @@ def find_columns(sheet: Sheet, chosen: Mapping[str, str]) -> dict[str, str]:
     if is_points_table(sheet):
         return {name: name for name in COLUMNS if name in sheet.cells} | picked
     candidates: dict[str, dict[str, int]] = {}
-    for header in sheet.cells:
+    for header in sheet.headers:
         meaning = meaning_of(header)
         if meaning and meaning.column not in picked and not _is_taken(header, meaning.column, picked):
             candidates.setdefault(meaning.column, {})[header] = meaning.rank
@@ -56,7 +57,7 @@ def _header_called(sheet: Sheet, ours: str, theirs: str) -> str:
     if theirs in sheet.cells:
         return theirs
     wanted = str(theirs).strip().casefold()
-    alike = [header for header in sheet.cells if wanted in (header.casefold(), header.partition(".")[2])]
+    alike = [header for header in sheet.headers if wanted in (header.casefold(), header.partition(".")[2])]
     if len(alike) != 1:
         raise InputError(f"{sheet.origin} has no column {theirs!r} to use as {ours}. {_listed(sheet)}")
     return str(alike[0])
@@ -66,7 +67,9 @@ def _surest(sheet: Sheet, ours: str, ranks: Mapping[str, int]) -> str:
     if len(ranks) == 1:
         return next(iter(ranks))
     cells = {header: texts(sheet.cells[header]) for header in ranks}
-    filled = [header for header in ranks if not all(map(is_blank, cells[header]))] or list(ranks)
+    # A column that is empty, or has "small" and "large" where numbers belong, is no rival.
+    sign = r"\d" if ours in ("loss", *SIZES) else r"\w"
+    filled = [header for header in ranks if re.search(sign, "".join(cells[header]))] or list(ranks)
     first, *rivals = [header for header in filled if ranks[header] == min(map(ranks.__getitem__, filled))]
     # Among the other columns, a wrong choice cannot change the law.
     for rival in rivals if ours in ("loss", "study", *SIZES) else ():
@@ -81,7 +84,7 @@ def _surest(sheet: Sheet, ours: str, ranks: Mapping[str, int]) -> str:
 
 
 def _listed(sheet: Sheet) -> str:
-    headers = [header[:60] for header in sheet.cells]
+    headers = [header[:60] for header in sheet.headers]
     more = f" and {len(headers) - _LISTED_HEADERS} more" if len(headers) > _LISTED_HEADERS else ""
     return f"Its columns are {', '.join(map(repr, headers[:_LISTED_HEADERS]))}{more}"
 

@@ -3,20 +3,22 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from sl_tracker.errors import InputError
-from sl_tracker.limits import MAX_CELLS, MAX_ROWS, MAX_TABLE_BYTES
-from sl_tracker.points.headers import SIZES, meaning_of
+from sl_tracker.limits import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, MAX_TABLE_BYTES
+from sl_tracker.points.header_row import Rows, below_header, find_header
 from sl_tracker.points.sheet import Sheet, as_text, distinct_headers
+from sl_tracker.progress import progress
 
-Rows = list[tuple[int, Sequence[object]]]
-_ROWS_ABOVE_HEADER = 50
-_SNIFFED_CHARACTERS = 20_000
+_HEADER_WITHIN_CHARACTERS = 50_000
+_SEPARATORS = ",;\t|"
 
 
 def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
@@ -39,7 +41,7 @@ def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
             return _numbered(_read_parquet(content, path), path)
         if kind in (".jsonl", ".ndjson", ".json"):
             return _read_json(content, path)
-        return _below_header(_read_delimited(content, path), str(path), chosen)
+        return below_header(_read_delimited(content, path, chosen), str(path), chosen, is_text=True)
     except InputError:
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
@@ -47,9 +49,10 @@ def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
 
 
 def check_shape(origin: object, rows: int, columns: int) -> None:
-    if rows > MAX_ROWS or rows * columns > MAX_CELLS:
+    if rows > MAX_ROWS or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise InputError(
-            f"{origin} is past the limit of {MAX_ROWS:,} rows and {MAX_CELLS:,} cells; "
+            f"{origin} is past the limit of {MAX_ROWS:,} rows, {MAX_COLUMNS:,} columns or "
+            f"{MAX_CELLS:,} cells; "
             "keep one row for each final loss, and only the columns you need"
         )
 
@@ -71,12 +74,17 @@ def _decode(content: bytes, path: Path) -> str:
     return content.decode(encoding)
 
 
-def _read_delimited(content: bytes, path: Path) -> Rows:
+def _read_delimited(content: bytes, path: Path, chosen: Collection[str]) -> Rows:
     import clevercsv
 
     text = _decode(content, path)
-    dialect = clevercsv.Sniffer().sniff(text[:_SNIFFED_CHARACTERS], delimiters=",;\t|")
+    # Only the header is shown to the sniffer: titles, decimal commas and digit groups mislead it.
+    lines = text.lstrip()[:_HEADER_WITHIN_CHARACTERS].splitlines() or [""]
+    header = lines[find_header((re.split(f'["{_SEPARATORS}]', line) for line in lines), chosen)[0]]
+    dialect = clevercsv.Sniffer().sniff(header, delimiters=_SEPARATORS)
     separator = (dialect and dialect.delimiter) or ","
+    # Counted first, because one endless line would be split in full before any limit is seen.
+    check_shape(path, text.count(separator) // MAX_COLUMNS, MAX_COLUMNS)
     rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True)
     try:
         return _filled(rows, path)
@@ -85,7 +93,7 @@ def _read_delimited(content: bytes, path: Path) -> Rows:
 
 
 def _read_excel(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
-    import openpyxl
+    import openpyxl  # type: ignore[import-untyped]
 
     _check_size(path, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
     tabs = {}
@@ -93,15 +101,15 @@ def _read_excel(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
         # The extent that a workbook states is often wrong.
         tab.reset_dimensions()
         tabs[tab.title] = _filled(tab.values, path)
-    scores = {title: _find_header(rows, chosen)[1] for title, rows in tabs.items()}
+    scores = {title: find_header(rows.values(), chosen)[1] for title, rows in tabs.items()}
     titles = [title for title, score in scores.items() if min(score, 3) == min(max(scores.values()), 3)]
     if len(titles) > 1 and scores[titles[0]] >= 3:
         raise InputError(f"{path} has results on several sheets, {titles}; save the one to fit on its own")
-    return _below_header(tabs[titles[0]], f"{path}, sheet {titles[0]!r}", chosen)
+    return below_header(tabs[titles[0]], f"{path}, sheet {titles[0]!r}", chosen)
 
 
 def _read_parquet(content: bytes, path: Path) -> pd.DataFrame:
-    import pyarrow.parquet
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
     check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
@@ -114,7 +122,8 @@ def _read_json(content: bytes, path: Path) -> Sheet:
     is_list = text.lstrip().startswith("[")
     check_shape(path, text.count("{" if is_list else "\n") - 1, 1)
     records = {}
-    for number, line in enumerate(json.loads(text) if is_list else io.StringIO(text, newline=None), start=1):
+    lines: Iterable[Any] = json.loads(text) if is_list else io.StringIO(text, newline=None)
+    for number, line in enumerate(lines, start=1):
         try:
             if is_list or line.strip():
                 records[number] = dict((line if is_list else json.loads(line)).items())
@@ -131,47 +140,13 @@ def _numbered(cells: pd.DataFrame, path: Path) -> Sheet:
 
 
 def _filled(rows: Iterable[Sequence[object]], path: Path) -> Rows:
-    """The rows that hold anything, with their numbers. Reading stops as soon as a limit is passed."""
-    filled: Rows = []
+    """Reading stops as soon as a limit is passed."""
+    filled: Rows = {}
     width = 0
-    for number, row in enumerate(rows, start=1):
+    for number, row in enumerate(progress(rows, f"Reading {path.name}"), start=1):
         if any(map(as_text, row)):
-            filled.append((number, row))
+            filled[number] = row
             width = max(width, len(row))
         # A spreadsheet may end in a million blank rows.
         check_shape(path, max(len(filled) - 1, number // 10), width)
     return filled
-
-
-def _find_header(rows: Rows, chosen: Collection[str]) -> tuple[int, int]:
-    """The position of the row that names most of the columns a law needs, and how many it names."""
-    scores = [0]
-    for _, row in rows[:_ROWS_ABOVE_HEADER]:
-        headers = set(map(as_text, row))
-        named = {meaning.column for meaning in map(meaning_of, headers) if meaning}
-        scores.append(len(named & {"loss", *SIZES}) + len(headers.intersection(chosen)))
-    return max(scores.index(max(scores)) - 1, 0), max(scores)
-
-
-def _below_header(rows: Rows, file: str, chosen: Collection[str]) -> Sheet:
-    if not rows:
-        raise InputError(f"{file} is empty")
-    position, _ = _find_header(rows, chosen)
-    headers, body = list(rows[position][1]), rows[position + 1 :]
-    width = max(len(row) for _, row in rows[position:])
-    # In text, a row wider than its header has had its values pushed into the wrong columns.
-    for number, row in body if isinstance(rows[position][1], list) else ():
-        if any(map(as_text, row[len(headers) :])):
-            raise InputError(
-                f"{file}, row {number}: {len(row)} values under the {len(headers)} headers of row "
-                f'{rows[position][0]}; put quotes around a value that holds the separator, as in "1,300,000"'
-            )
-    headers += [None] * (width - len(headers))
-    padded = [[*row, *[None] * (width - len(row))] for _, row in body]
-    cells = pd.DataFrame(padded, [number for number, _ in body], distinct_headers(headers), dtype=object)
-    unused = [
-        name
-        for name, header in zip(cells, headers, strict=True)
-        if not as_text(header) and not any(map(as_text, cells[name]))
-    ]
-    return Sheet(cells.drop(columns=unused), file)

@@ -49,7 +49,8 @@ _PATTERNS = {
     "mfu": ["mfu"],
     "validation_set": ["validationset"],
     "tokenizer": ["tokeni[sz]er"],
-    "dataset": ["dataset", "corpus"],
+    "dataset": ["sldata", "dataset", "corpus"],
+    "sl.problem": ["slproblem"],
 }
 COLUMNS = tuple(_PATTERNS)
 SIZES = (
@@ -62,7 +63,10 @@ SIZES = (
     "unique_tokens",
 )
 
-_EXPORT_PREFIX = re.compile(r"^(params|metrics|tags|config|summary)[.:](?=\S)")
+# What trackers put before a key, then what we put before ours. "sl.params" is a trunk's, not a point's.
+_EXPORT_PREFIX = re.compile(
+    r"^((params|metrics|tags|config|summary)[.:](?=\S))?(sl/point/|sl\.(?!(params|problem|data|trunk)$))?"
+)
 _UNITS = {"count": 1.0, "k": 1e3, "thousand": 1e3, "m": 1e6, "mio": 1e6, "million": 1e6}
 _UNITS |= {"b": 1e9, "bn": 1e9, "g": 1e9, "billion": 1e9, "t": 1e12, "trillion": 1e12}
 _UNITS |= {"gflop": 1e9, "tflop": 1e12, "pflop": 1e15, "eflop": 1e18, "zflop": 1e21, "pfday": 8.64e19}
@@ -79,6 +83,8 @@ class Meaning:
 
 @lru_cache(maxsize=4096)
 def meaning_of(header: str) -> Meaning | None:
+    if header[:1].isdigit():
+        return None
     name = _EXPORT_PREFIX.sub("", _folded(header))
     if found := _match(_split_unit(name)[0], COLUMNS):
         return found
@@ -94,13 +100,15 @@ def unit_of(header: str) -> float | None:
 
 def _folded(header: str) -> str:
     # "loss #7" is the second of two columns headed "loss".
-    return re.sub(r" #\d+$", "", unicodedata.normalize("NFKC", header[:200]).casefold().strip())
+    name = re.sub(r" #\d+$", "", header[:200])
+    name = re.sub(r"10\^?([⁰¹²³⁴-⁹]+|(?<=\^)\d+)", r"1e\1", name)
+    return unicodedata.normalize("NFKC", name).casefold().strip()
 
 
 def _split_unit(name: str) -> tuple[str, float | None]:
-    words = [word for word in re.findall(r"pf.?days?|1e\d\d?|[^\W_]+", name) if word not in _FILLER]
+    words = [word for word in re.findall(r"pf.?days?|1e\d\d?|x(?=1e)|[^\W_]+", name) if word not in _FILLER]
     last = re.sub(r"\W|(?<=\w\w)s$", "", words[-1]) if words else ""
-    unit = float(last) if re.fullmatch(r"1e\d+", last) else _UNITS.get(last)
+    unit = float(last) if re.fullmatch(r"1e\d\d?", last) else _UNITS.get(last)
     if unit is None or len(words) == 1:
         return "".join(words), None
     return "".join(words[:-1]), unit

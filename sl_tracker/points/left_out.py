@@ -23,6 +23,7 @@ _LARGEST_LOSS = 1e300
 _ONE_EPOCH = 1.01
 _DIVERGED_RATIO = 1.5
 _YARDSTICKS = 64
+_ROUNDING = 0.01
 
 
 def leave_out(reasons: np.ndarray, rows: np.ndarray, reason: str) -> None:
@@ -34,6 +35,8 @@ def own_reasons(table: Table) -> Iterator[tuple[np.ndarray, str]]:
     """Rows that are left out for what they hold themselves."""
     if "lifecycle_stage" in table:
         yield table["lifecycle_stage"] == "deleted", "deleted"
+    for problem in set(table.get("sl.problem", ())) - {""}:
+        yield table["sl.problem"] == problem, problem
     for status in set(table.get("status", ())):
         if status.lower() in _UNFINISHED:
             yield table["status"] == status, f"unfinished: its status is {status.lower()}"
@@ -93,29 +96,41 @@ def _beaten(table: Table, rows: np.ndarray) -> np.ndarray:
     """In a sweep, all but the setting with the lowest mean loss over seeds at each (N, D)."""
     beaten = np.zeros(len(rows), dtype=bool)
     knobs = {name: table[name][rows] for name in ("lr", "batch_tokens", "batch_size") if name in table}
-    if not knobs:
+    if not knobs or not len(rows):
         return beaten
-    runs = pd.DataFrame({name: table[name][rows] for name in ("run", "params", "tokens", "loss")})
     # Batch size decides how a budget is rounded to whole steps.
-    runs["budget"] = levels(table["tokens"][rows], 0.01)
-    if not runs.duplicated(["params", "budget"]).any():
-        return beaten
+    budget = levels(table["tokens"][rows], _ROUNDING)
     if "batch_size" in knobs:
         # It may be text, such as "auto"; all that matters is which rows share one.
         knobs["batch_size"] = pd.factorize(knobs["batch_size"])[0] + 1.0
     if "lr" in knobs:
-        knobs["lr"] = np.where(_follows_schedule(runs.assign(lr=knobs["lr"])), np.nan, knobs["lr"])
+        trunk = _groups(table["run"][rows], table["params"][rows])
+        knobs["lr"] = np.where(_follows_schedule(trunk, budget, knobs["lr"]), np.nan, knobs["lr"])
+    known = np.any([values > 0 for values in knobs.values()], axis=0)
+    cell = _groups(table["params"][rows], budget)[known]
     # One rate may be rounded in two ways, as 0.00195 and 0.001953 are.
-    settings = {name: levels(np.where(values > 0, values, 1e300), 0.01) for name, values in knobs.items()}
-    is_known = np.any([values > 0 for values in knobs.values()], axis=0)
-    runs = runs.assign(**settings)[is_known]
-    runs["loss"] = runs.groupby(["params", "budget", *settings])["loss"].transform("mean")
-    beaten[runs.index] = runs["loss"] > runs.groupby(["params", "budget"])["loss"].transform("min")
+    choices = [levels(np.where(values > 0, values, 1e300)[known], _ROUNDING) for values in knobs.values()]
+    setting = _groups(cell, *choices)
+    mean = (np.bincount(setting, table["loss"][rows][known]) / np.bincount(setting))[setting]
+    best = np.full(len(rows), np.inf)
+    np.minimum.at(best, cell, mean)
+    beaten[known] = mean > best[cell]
     return beaten
 
 
-def _follows_schedule(runs: pd.DataFrame) -> np.ndarray:
-    """Rows whose `lr` is the rate at the time of logging, which says nothing of the run's setting."""
-    distinct = runs.groupby(["run", "params"])[["lr", "budget"]].transform("nunique")
-    evaluations = runs.groupby(["run", "params"])["loss"].transform("size")
-    return np.asarray((distinct["lr"] > 1) & (distinct["budget"] == evaluations))
+def _follows_schedule(trunk: np.ndarray, budget: np.ndarray, lr: np.ndarray) -> np.ndarray:
+    """Rows whose `lr` is the rate at the time of logging: it changes along a trunk that has no repeats."""
+
+    def distinct(values: np.ndarray) -> np.ndarray:
+        firsts = np.unique(_groups(trunk, values), return_index=True)[1]
+        return np.bincount(trunk[firsts])
+
+    return np.asarray(((distinct(lr) > 1) & (distinct(budget) == np.bincount(trunk)))[trunk])
+
+
+def _groups(*columns: np.ndarray) -> np.ndarray:
+    """Numbers the distinct combinations from zero."""
+    group = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns:
+        group = pd.factorize(group * (len(group) + 1) + pd.factorize(column)[0] + 1)[0]
+    return group

@@ -21,6 +21,10 @@ class Sheet:
     def origin(self) -> str:
         return self.file or "the table"
 
+    @property
+    def headers(self) -> list[str]:
+        return self.cells.columns.tolist()
+
     def row(self, position: int) -> str:
         return f"row {self.cells.index[position]}"
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from decimal import Decimal
 from typing import SupportsFloat
 
@@ -14,6 +13,8 @@ _SIZE = re.compile(r"\+?(\d[\d.,_'’ ]*|\.\d+)(e[+-]?\d{1,3})? ?([a-z]*)")
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,_'’ ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 _UNGROUPED = re.compile(r"(\d*)(?:[.,](\d*))?")
 _LONGEST = 64
+# Full-width forms and the minus sign. NFKC would do more harm: it reads 10⁹ as 109.
+_AS_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("−"): ord("-")}
 
 
 def parse_size(size: str | SupportsFloat) -> float:
@@ -32,7 +33,7 @@ def parse_number(text: str, decimal: str = "") -> float:
 
     `decimal` is the decimal mark where the surroundings show it. Without it "1,300" is refused.
     """
-    cleaned = " ".join(unicodedata.normalize("NFKC", text).lower().replace("−", "-").split())
+    cleaned = " ".join(text.translate(_AS_ASCII).lower().split())
     sign, cleaned = ("-", cleaned[1:]) if cleaned.startswith("-") else ("", cleaned)
     match = _SIZE.fullmatch(cleaned) if len(cleaned) <= _LONGEST else None
     digits = _plain_digits(match[1].strip(), match[3].upper(), decimal, text) if match else None

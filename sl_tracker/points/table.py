@@ -69,7 +69,7 @@ def _other_columns(
     """Scores and whatever else the table holds. One that bears a name of ours gives way, but is kept."""
     used = {header for name, header in found.items() if name not in chosen or name == header}
     others: dict[str, Any] = {}
-    for header in sheet.cells:
+    for header in sheet.headers:
         if header not in used and not (header in ours and header in found.values()):
             values = typed(sheet, header) if sheet.file else sheet.cells[header].array
             others[f"original_{header}" if header in ours else header] = values

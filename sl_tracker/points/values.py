@@ -14,7 +14,7 @@ from sl_tracker.points.sheet import Sheet, as_text
 _COUNTS = (*SIZES, "batch_tokens")
 _MEASURES = ("loss", "lr", "mfu")
 _LABELS = ("seed", "batch_size")
-_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|min|max)\W*", re.IGNORECASE)
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|min)\W*", re.IGNORECASE)
 
 
 def read_values(
@@ -67,8 +67,8 @@ def _given_reasons(given: np.ndarray | None, length: int) -> np.ndarray:
 def _leave_out_notes(sheet: Sheet, table: dict[str, np.ndarray]) -> None:
     """Units, footnotes and totals stand among the results in a spreadsheet."""
     core = [table[name] for name in ("params", "tokens", "flops", "loss") if name in table]
-    notes = np.isnan(core).all(axis=0)
-    totals = np.zeros(len(notes), dtype=bool)
+    notes = np.asarray(np.isnan(core).all(axis=0))
+    totals = np.zeros_like(notes)
     if sheet.file:
         for position, row in enumerate(sheet.cells.iloc[:, :3].to_numpy(object).tolist()):
             totals[position] = bool(_SUMMARY.fullmatch(next(filter(None, map(as_text, row)), "")))
@@ -100,9 +100,8 @@ def _complete(table: dict[str, np.ndarray], prefer_active: bool) -> None:
         table["params"] = _filled(table["active_params"], table["params"])
     blank = np.full(len(table["params"]), np.nan)
     with np.errstate(all="ignore"):
-        table["tokens"] = _filled(
-            table.get("tokens", blank), table.get("flops", blank) / (6 * table["params"])
-        )
+        per_token = 6 * _filled(table.get("active_params", blank), table["params"])
+        table["tokens"] = _filled(table.get("tokens", blank), table.get("flops", blank) / per_token)
         table["flops"] = _filled(table.get("flops", blank), 6 * table["params"] * table["tokens"])
 
 

@@ -7,7 +7,6 @@ import pandas as pd
 
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.result import Fit
-from sl_tracker.laws.forms import Array
 from sl_tracker.points import cells
 from sl_tracker.points.headers import COLUMNS
 from sl_tracker.points.table import usable
@@ -37,7 +36,7 @@ def read_score(fit: Fit, name: str) -> pd.DataFrame:
         raise InputError(f"this law has no points, so it cannot forecast {name!r}; fit one to your own runs")
     rows = usable(fit.points)
     if name not in rows:
-        known = score_names(fit) + [other for other in rows if PASS_AT_K.fullmatch(other)]
+        known = score_names(fit) + [other for other in rows.columns if PASS_AT_K.fullmatch(other)]
         others = f"their scores are {', '.join(map(repr, known))}" if known else "they have no scores at all"
         raise InputError(f"the points have no column or metric {name!r}; {others}")
     numbers = cells.measures(rows[name])
@@ -75,6 +74,6 @@ def check_range(points: pd.DataFrame, name: str, low: float, high: float, rule: 
         raise InputError(f"{name} is out of range: {_example(points, outside)}, but {rule}")
 
 
-def _example(points: pd.DataFrame, rows: Array) -> str:
+def _example(points: pd.DataFrame, rows: np.ndarray) -> str:
     first = points[rows].iloc[0]
     return f"run {first['run']!r} has {first['score']:g}"

@@ -60,8 +60,9 @@ def _check_models_share_a_scale(points: pd.DataFrame) -> None:
     small, large = best[best["coverage"] <= 0.01].iloc[-1], best[best["coverage"] > 0.01].iloc[0]
     if large["coverage"] > JUMP * small["coverage"] > 0:
         raise InputError(
-            f"pass@k mixes percentages with fractions: run {large['run']!r} reaches {large['coverage'] * 100:g} "
-            f"but run {small['run']!r} only {small['coverage'] * 100:g}. Put all rows on one scale"
+            f"pass@k mixes percentages with fractions: run {large['run']!r} reaches "
+            f"{large['coverage'] * 100:g} but run {small['run']!r} only {small['coverage'] * 100:g}. "
+            "Put all rows on one scale"
         )
 
 

@@ -21,11 +21,12 @@ from sl_tracker.scores.link import Evidence, Link, fit_link
 from sl_tracker.scores.signal import lack_of_signal
 
 _BATCH = 1000
+_WORSE_THAN_CHANCE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class ScoreCurve:
-    """A score against loss. With `steps` above 1 the link gives the rate p of one step, and the score is p^k."""
+    """A score against loss. With k `steps` the link gives the rate p of one step, and the score is p^k."""
 
     fit: Fit
     name: str
@@ -75,10 +76,10 @@ class ScoreCurve:
         link = self.link
 
         def expected(loss: Array) -> Array:
-            return self._score(link(loss))[0]
+            return np.ravel(self._score(link(loss))[0])
 
         ends = link.frontier * np.array([[1e-6], [1e6]])
-        loss = float(solve(lambda loss: expected(loss) - target, *ends, steps=40)[0])
+        loss = float(solve(lambda loss: expected(loss) - target, ends[0], ends[1], steps=40)[0])
         if math.isnan(loss):
             best, worst = expected(ends[:, 0])
             raise InputError(
@@ -142,19 +143,20 @@ def _ends(
     for word, value in given.items():
         _check_number(word, value)
     scale = full_scale(points, name, max(given.values(), default=0))
-    ranks = points[["loss", "score"]].rank()
-    rises = len(points) < 2 or ranks["loss"].cov(ranks["score"]) <= 0
-    if ceiling is not None:
-        middle = points["score"].median() if chance is None else chance
-        if ceiling == chance:
-            raise InputError(f"chance and ceiling must differ, and both are {ceiling:g}")
-        rises = ceiling > middle if chance is not None or ceiling in (0, scale) else rises
-        rises |= ceiling == scale
-        check_range(
-            points, name, *((0, ceiling) if rises else (ceiling, scale)), f"its ceiling is {ceiling:g}"
-        )
-    if scale > 1 and 0 < (chance or 0) < 1 and points["score"].min() > 10 * (chance or 0):
-        raise InputError(f"{name} holds percentages, so its chance is one too; not {chance:g}")
+    score = points["score"]
+    if ceiling is None:
+        rises = len(points) < 2 or points["loss"].rank().cov(score.rank()) <= 0
+    elif ceiling == chance:
+        raise InputError(f"chance and ceiling must differ, and both are {ceiling:g}")
+    else:
+        rises = ceiling == scale or ceiling > (score.median() if chance is None else chance)
+        low, high = (0, ceiling) if rises else (ceiling, scale)
+        check_range(points, name, low, high, f"its ceiling is {ceiling:g}")
+    if chance is not None:
+        if scale > 1 and 0 < chance < 1 and score.min() > 10 * chance:
+            raise InputError(f"{name} holds percentages, so its chance is one too; not {chance:g}")
+        if (chance - score if rises else score - chance).quantile(0.75) > _WORSE_THAN_CHANCE * scale:
+            raise InputError(f"a quarter of the {name} values are far worse than its chance of {chance:g}")
     return (0.0, scale) if rises else (scale, 0.0)
 
 

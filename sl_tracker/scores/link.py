@@ -25,8 +25,10 @@ class Beliefs:
     top: float = 0.7
     top_spread: float = 0.1
     power_spread: float = 0.1
-    # Spread of the log of the curve's pace beyond the data, which resampling cannot show.
-    pace_spread: float = 0.25
+    # Doubt about the form beyond the data, which resampling cannot show: in the log of the curve's pace,
+    # and in an unstated ceiling, as a share of the room it has.
+    pace_spread: float = 0.15
+    stretch_spread: float = 0.25
 
 
 BELIEFS = Beliefs()
@@ -53,8 +55,9 @@ class Link:
     logit: Array
     slope: Array
     power: Array
-    # A factor on the slope below `frontier`, the lowest loss seen.
+    # Factors on the slope and on the rise that is left below `frontier`, the lowest loss seen.
     pace: Array
+    stretch: Array
     # How far one run's score lies from the curve.
     scatter: Array
     frontier: float
@@ -64,6 +67,7 @@ class Link:
         """The scores for losses that broadcast against (draws, m)."""
         progress = _progress(np.log(np.clip(loss / self.frontier, 1e-30, 1e30)), self.power)
         share = _logistic(self.logit + self.slope * progress * np.where(progress > 0, self.pace, 1))
+        share += (self.stretch - 1) * np.maximum(share - _logistic(self.logit), 0)
         return np.clip(self.floor + (self.top - self.floor) * share + self.scatter, 0, self.highest)
 
 
@@ -81,11 +85,13 @@ def fit_link(evidence: Evidence, draws: int, seed: int, beliefs: Beliefs = BELIE
     residuals = _residuals(distance, score, believed)
     low, high = _bounds(evidence, score)
     starts = [(share * score.min(), slope / distance[-1]) for share in (0.5, 1) for slope in (2, 8)]
-    theta, noise = np.array([[floor, believed[0], 0, slope, 0] for floor, slope in starts]), 0.01
-    for _ in range(5):
+    theta = np.array([[floor, believed[0], 0, slope, 0] for floor, slope in starts])
+    # Raised from almost none, or a belief's own misfit would pass for noise and keep it in force.
+    noise = 1e-5
+    for _ in range(4):
         weights = np.append(weight, (noise / spread) ** 2)
         theta, value = solve(
-            Problem(residuals, low, high), theta, np.tile(weights, (len(theta), 1)), steps=60
+            Problem(residuals, low, high), theta, np.tile(weights, (len(theta), 1)), steps=100
         )
         theta = theta[[value.argmin()]]
         noise = max(np.sqrt(weight @ residuals(theta)[0][0, :-2] ** 2 / freedom), 1e-6)
@@ -99,9 +105,13 @@ def fit_link(evidence: Evidence, draws: int, seed: int, beliefs: Beliefs = BELIE
     others = solve(problem, theta.repeat(_RESAMPLES, axis=0), resampled, steps=30, tolerance=1e-4)[0]
 
     floor, top, logit, slope, power = np.vstack([theta, np.resize(others, (draws, 5))]).T[:, :, None]
-    pace, luck = np.pad(random.standard_t(freedom, (2, draws)), ((0, 0), (1, 0)))[:, :, None]
+    pace, shift, luck = np.pad(random.standard_t(freedom, (3, draws)), ((0, 0), (1, 0)))[:, :, None]
     pace = np.exp(np.clip(beliefs.pace_spread * pace, -5, 5))
-    return Link(floor, top, logit, slope, power, pace, noise * luck, loss[0], high[_TOP])
+    # Each draw's ceiling moves part of the way up to a perfect score, or down to the score at the frontier.
+    shift = np.clip(beliefs.stretch_spread * shift, -1, 1) * (evidence.top is None)
+    rise_left = np.maximum((top - floor) * (1 - _logistic(logit)), 1e-9)
+    stretch = 1 + shift * np.where(shift > 0, (1 - top) / rise_left, 1)
+    return Link(floor, top, logit, slope, power, pace, stretch, noise * luck, loss[0], high[_TOP])
 
 
 def _bounds(evidence: Evidence, score: Array) -> tuple[Array, Array]:
@@ -135,4 +145,4 @@ def _progress(distance: Array, power: Array) -> Array:
 
 
 def _logistic(logit: Array) -> Array:
-    return (1 + np.tanh(logit / 2)) / 2
+    return np.asarray((1 + np.tanh(logit / 2)) / 2)

@@ -35,7 +35,7 @@ class Duel:
 
 @dataclass(frozen=True, eq=False)
 class Sampling:
-    """coverage = exp(a·k^b) for each model. Coverage is a fraction here, even if the table has percentages."""
+    """coverage = exp(a·k^b) for each model. Coverage is a fraction, even if the table has percentages."""
 
     fit: Fit
     task: str
@@ -49,7 +49,7 @@ class Sampling:
         return rows[[*MODEL, "k"]].assign(**coverage_at(rows, rows["k"].to_numpy()))
 
     def against(self, params: Sizes, tokens: Sizes) -> Duel:
-        """One sample of this model, measured or not, against the samples of smaller ones that cost the same."""
+        """One sample of this model, measured or not, against as many of each smaller one as cost the same."""
         size, data = (float(values[0]) for values in read_sizes(params=params, tokens=tokens))
         rivals = self.models.drop_duplicates("params", keep="last")
         samples = np.floor(self.fit.cost(size) / self.fit.cost(rivals["params"].to_numpy()) + 1e-6)
@@ -83,7 +83,8 @@ class Sampling:
 
     def _single_sample(self, params: float, tokens: float) -> tuple[list[float], str]:
         def matching(rows: pd.DataFrame) -> pd.DataFrame:
-            return rows[np.isclose(rows[MODEL], [params, tokens], rtol=_SAME_RUN).all(axis=1)]
+            close = np.isclose(rows[MODEL], [params, tokens], rtol=_SAME_RUN)
+            return rows.iloc[np.flatnonzero(close.all(axis=1))]
 
         if len(measured := matching(self.points).query("k == 1")):
             return [float(measured["coverage"].mean())] * 3, ""
@@ -129,4 +130,4 @@ def _verdict(best: pd.Series, params: float, task: str) -> str:
     }[best["winner"]]
     bet = " That is more samples than were measured, so it is a bet." if best["bet"] else ""
     where = f" on {task}" if task else ""
-    return f"{opening}{where} at equal FLOPs: {small}; {large}.{bet} Sampling helps only if answers can be checked."
+    return f"{opening}{where} at equal FLOPs: {small}; {large}.{bet} Answers must be checkable."
