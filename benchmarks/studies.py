@@ -53,13 +53,13 @@ def score(split: Split, forecast: pd.DataFrame) -> dict[str, object]:
 
 
 def score_arrays(
-    observed: np.ndarray, loss: np.ndarray, low: np.ndarray, high: np.ndarray
+    observed: np.ndarray, loss: np.ndarray, low: np.ndarray, high: np.ndarray, penalty: float = 40
 ) -> dict[str, float]:
     outside = np.maximum(low - observed, 0) + np.maximum(observed - high, 0)
     return {
         "error": np.mean(np.abs(loss / observed - 1)),
         "coverage": np.mean(outside == 0),
-        "interval score": np.mean((high - low + 40 * outside) / observed),
+        "interval score": np.mean((high - low + penalty * outside) / observed),
     }
 
 

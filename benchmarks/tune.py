@@ -30,29 +30,32 @@ BELIEF_RANGES = {
     "token_tilt": (0, 0.8),
     "size_tilt": (0, 0.8),
     "full_tilt_at": (0.1, 1),
-    "pattern_worth": (0.1, 2),
+    "pattern_worth": (0.1, 3),
+    "pattern_power": (0.5, 1),
     "presumption": (0.3, 6),
     "coupling": (0.3, 1),
     "coupling_spread": (0.1, 1),
-    "exponent": (0.08, 0.22),
+    "exponent": (0.06, 0.22),
     "exponent_spread": (0.1, 1),
     "floor": (0.3, 0.9),
     "floor_spread": (0.05, 0.4),
-    "ratio": (0.7, 1.3),
-    "ratio_spread": (0.03, 0.6),
+    "ratio": (0.6, 1.3),
+    "ratio_spread": (0.05, 0.8),
 }
 DOUBT_RANGES = {
-    "always": (0, 0.2),
+    "always": (0, 0.25),
     "pattern": (0, 0.25),
     "backtests": (0, 0.6),
     "plain_gap": (0, 0.6),
     "default_gap": (0, 1.5),
-    "scatter": (0.5, 1.5),
 }
 # A forecast must not be bought by missing the known points, or by misplacing the optimum: a best size
 # that is off by a factor of e counts as a miss of 2%.
 MISFIT_WEIGHT = 0.2
 OPTIMUM_WEIGHT = 0.02
+# Three times the benchmark's price for a miss: an interval that is too narrow does more harm than one too
+# wide, and the studies to come will differ from these more than these do from each other.
+MISS_PENALTY = 120
 
 
 def case_weights(cases: list[Case]) -> np.ndarray:
@@ -114,7 +117,7 @@ def choose_beliefs(cases: list[Case], weights: np.ndarray) -> list[Beliefs]:
         beliefs = Beliefs(**dict(zip(BELIEF_RANGES, tried.T[:, :, None], strict=True)))
         return np.array([loss(beliefs) for loss in judges])
 
-    return [Beliefs(**fold) for fold in search(BELIEF_RANGES, losses, weights, rounds=12, each=40)]
+    return [Beliefs(**fold) for fold in search(BELIEF_RANGES, losses, weights, rounds=12, each=35)]
 
 
 def forecast(estimate: Estimate, doubts: Doubts, targets: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -129,7 +132,7 @@ def choose_doubts(
     """Widths are set on forecasts that were made without their own file."""
 
     def losses_of(law: str, names: list[str], fixed: Doubts) -> Callable:
-        settings = Settings(law=law, draws=300)
+        settings = Settings(law=law, draws=200)
         studies = [
             (
                 Estimate(Sample.of(split.known), settings, beliefs(split)),
@@ -145,12 +148,12 @@ def choose_doubts(
         return losses
 
     def interval_score(estimate: Estimate, targets: pd.DataFrame, doubts: Doubts) -> float:
-        return score_arrays(targets["loss"].to_numpy(), **forecast(estimate, doubts, targets))[
-            "interval score"
-        ]
+        return score_arrays(
+            targets["loss"].to_numpy(), **forecast(estimate, doubts, targets), penalty=MISS_PENALTY
+        )["interval score"]
 
     own = {name: span for name, span in DOUBT_RANGES.items() if name != "default_gap"}
-    folds = search(own, losses_of("default", list(own), Doubts()), weights, rounds=5, each=20)
+    folds = search(own, losses_of("default", list(own), Doubts()), weights, rounds=4, each=15)
     rest = {"default_gap": DOUBT_RANGES["default_gap"]}
     gaps = search(
         rest, losses_of("chinchilla", list(rest), Doubts(**mean_of(folds))), weights, rounds=2, each=10

@@ -8,36 +8,36 @@ class Beliefs:
     """What shapes the best fit. The tuner gives each field a column of candidates in place of a number."""
 
     # A point's weight is loss^-loss_tilt * tokens^token_tilt * params^size_tilt.
-    loss_tilt: float = 9.4
-    token_tilt: float = 0.25
-    size_tilt: float = 0.45
+    loss_tilt: float = 9.1
+    token_tilt: float = 0.5
+    size_tilt: float = 0.31
     # The share of the residuals that must be pattern for the tilt to apply in full.
-    full_tilt_at: float = 0.45
+    full_tilt_at: float = 0.44
     # Residuals that are all pattern carry the evidence of this many independent points.
-    pattern_worth: float = 0.8
+    pattern_worth: float = 1.8
+    # A faint pattern still grows with reach, so its size counts only to this power.
+    pattern_power: float = 0.7
     # Residuals count as pattern until this many spare points show otherwise.
-    presumption: float = 1.5
+    presumption: float = 2.2
     # Centres and spreads of the priors: on k, on the exponent in compute, on E over the lowest loss, and
     # on alpha over beta. Spreads are in logs, but for the floor's.
-    coupling: float = 0.67
-    coupling_spread: float = 0.4
-    exponent: float = 0.14
-    exponent_spread: float = 0.42
-    floor: float = 0.58
-    floor_spread: float = 0.17
-    ratio: float = 0.95
-    ratio_spread: float = 0.3
+    coupling: float = 0.6
+    coupling_spread: float = 0.54
+    exponent: float = 0.1
+    exponent_spread: float = 0.54
+    floor: float = 0.64
+    floor_spread: float = 0.18
+    ratio: float = 0.84
+    ratio_spread: float = 0.46
 
 
 @dataclass(frozen=True)
 class Doubts:
-    """What widens the interval beyond resampling. All but the last are shares of the progress promised."""
+    """What widens the interval beyond resampling. Each is a share of the progress that the law promises."""
 
-    always: float = 0.05
-    pattern: float = 0.08
-    backtests: float = 0.3
+    always: float = 0.09
+    pattern: float = 0.09
+    backtests: float = 0.19
     # Disagreement with the plain coupled law, for the default; with the default, for any other law.
-    plain_gap: float = 0.3
-    default_gap: float = 0.6
-    # A new run's own deviation, as a multiple of the scatter of the best runs.
-    scatter: float = 1.0
+    plain_gap: float = 0.04
+    default_gap: float = 0.53

@@ -17,6 +17,10 @@ _PROBE_REACH = 30
 _LEAST_PROGRESS = 0.05
 # Misses have heavier tails than a normal distribution.
 _FREEDOM = 5
+# Forms that fit a real study alike still differ by about this log in the best size. Points that scatter by
+# less than _EXACT leave less room for another form.
+_SKEW = 0.12
+_EXACT = 0.001
 
 
 @dataclass(frozen=True)
@@ -57,16 +61,13 @@ class Evidence:
             doubts.always, doubts.pattern * self.pattern**0.5, doubts.backtests * self.backtests, gap
         )
 
-    def bends(self, doubts: Doubts, count: int, random: np.random.Generator) -> dict[str, Array]:
-        """The `shift`, `gain` and `lag` of a surface with `count` draws."""
+    def bends(self, doubts: Doubts, count: int, random: np.random.Generator) -> Array:
+        """For a surface with `count` draws."""
+        skew = _SKEW * min(self.scatter / _EXACT, 1)
+        spreads = np.array([[self.scatter], [self.spread(doubts)], [self.growth], [skew]])
         # Each draw has its mirror image, so that chance does not tilt the interval.
-        half = random.standard_t(_FREEDOM, size=(3, (count + 1) // 2))
-        shift, gain, lag = np.hstack([np.zeros((3, 1)), half, -half])[:, : count + 1]
-        return {
-            "shift": doubts.scatter * self.scatter * shift,
-            "gain": np.exp(np.clip(self.spread(doubts) * gain, -2, 2)),
-            "lag": np.exp(np.clip(self.growth * lag, -2, 2)),
-        }
+        half = spreads * random.standard_t(_FREEDOM, size=(len(spreads), (count + 1) // 2))
+        return np.clip(np.hstack([0 * spreads, half, -half])[:, : count + 1], -2, 2)
 
 
 def _scatter(fit: Regression, above: Array) -> tuple[float, float]:

@@ -51,7 +51,5 @@ class Estimate:
         self._resampled = Surface(law, coefficients, Cost.of(sample), frontier=self.evidence.frontier)
 
     def surface(self, doubts: Doubts = DOUBTS) -> Surface:
-        shift, gain, lag = self.evidence.bends(
-            doubts, self.settings.draws, np.random.default_rng([self.settings.seed, 1])
-        ).values()
-        return replace(self._resampled, shift=shift, gain=gain, lag=lag)
+        random = np.random.default_rng([self.settings.seed, 1])
+        return replace(self._resampled, bends=self.evidence.bends(doubts, self.settings.draws, random))

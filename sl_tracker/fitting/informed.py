@@ -8,7 +8,7 @@ from sl_tracker.fitting.constants import Beliefs
 from sl_tracker.fitting.family import Family
 from sl_tracker.fitting.pattern import find_pattern, trust_in
 from sl_tracker.fitting.priors import Priors
-from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.regression import USUAL_NOISE, Regression
 from sl_tracker.fitting.solver import Problem, solve
 from sl_tracker.laws.forms import Array
 
@@ -37,7 +37,9 @@ class Informed(Regression):
         _, half_variance = solve(squares, start, shares, steps=15, tolerance=1e-3)
         misfit = self.credible(np.sqrt(2 * half_variance[:, None] * self.inflation))
         # Noise averages out over the points; a pattern does not, however many points trace it.
-        variance = misfit**2 * ((shares**2).sum(axis=1, keepdims=True) + pattern / beliefs.pattern_worth)
+        wrong_form = USUAL_NOISE * (misfit / USUAL_NOISE) ** beliefs.pattern_power
+        variance = misfit**2 * (shares**2).sum(axis=1, keepdims=True)
+        variance = variance + wrong_form**2 * pattern / beliefs.pattern_worth
 
         self.priors = Priors.of(self.form, float(np.exp(fitted.min())), beliefs)
         self.problem = replace(squares, penalty=self.priors)

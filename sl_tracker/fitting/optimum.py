@@ -45,4 +45,4 @@ def best_params(surface: Surface, flops: Array) -> Array:
     require_optimum(surface.law)
     # From one parameter to the size that can afford a single token.
     largest = np.maximum(flops / 6 / np.exp(surface.cost.lasting), 2)
-    return minimize(lambda size: surface.law_loss(size, flops / surface.cost(size)), 1 + 0 * flops, largest)
+    return minimize(lambda size: surface(size, flops / surface.cost(size)), 1 + 0 * flops, largest)

@@ -19,7 +19,7 @@ _KEPT_STARTS = 4
 # Residuals in one batch of draws, which bounds memory however many points there are.
 _BATCH = 1_000_000
 # Seed noise of a typical run, in log loss. It stands in where the points are too few to show their own.
-_USUAL_NOISE = 0.01
+USUAL_NOISE = 0.01
 
 
 class Regression:
@@ -118,7 +118,7 @@ class Regression:
         """A measured noise, drawn towards the usual one as the points leave less freedom to measure it."""
         freedom = self.freedom
         return np.asarray(
-            (measured + 1e-12) ** (freedom / (freedom + 1)) * _USUAL_NOISE ** (1 / (freedom + 1))
+            (measured + 1e-12) ** (freedom / (freedom + 1)) * USUAL_NOISE ** (1 / (freedom + 1))
         )
 
     @property

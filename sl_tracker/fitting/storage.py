@@ -14,7 +14,7 @@ from sl_tracker.fitting.cost import Cost
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.settings import Settings
-from sl_tracker.fitting.surface import Surface
+from sl_tracker.fitting.surface import BENDS, Surface
 from sl_tracker.laws.forms import law_named
 from sl_tracker.limits import MAX_FIT_FILE_BYTES
 from sl_tracker.plain import to_plain
@@ -37,9 +37,7 @@ def write_fit(fit: Fit, path: str | os.PathLike[str]) -> None:
         "frontier": surface.frontier,
         "draws": {
             "coefficients": {name: values[1:] for name, values in surface.coefficients.items()},
-            "shift": surface.shift[1:],
-            "gain": surface.gain[1:],
-            "lag": surface.lag[1:],
+            "bends": dict(zip(BENDS, surface.bends[:, 1:], strict=True)),
         },
         "diagnostics": fit.diagnostics,
         "backtests": fit.backtests.to_dict("list"),
@@ -79,7 +77,7 @@ def _from_record(record: dict[str, Any]) -> Fit:
     settings, draws = Settings(**record["settings"]), record["draws"]
     law = law_named(settings.law)
     rows = [[record["coefficients"][name], *draws["coefficients"][name]] for name in law.coefficients]
-    numbers = np.array([*rows, [0, *draws["shift"]], [1, *draws["gain"]], [1, *draws["lag"]]], dtype=float)
+    numbers = np.array([*rows, *([0, *draws["bends"][name]] for name in BENDS)], dtype=float)
     cost = Cost(**{name: float(value) for name, value in record["cost"].items()})
     frontier = float(record["frontier"])
     if not (np.isfinite(numbers).all() and frontier > 0 and cost.smallest > 0):
@@ -90,7 +88,7 @@ def _from_record(record: dict[str, Any]) -> Fit:
     )
     fit = Fit(
         settings,
-        Surface(law, coefficients, cost, numbers[-3], numbers[-2], numbers[-1], frontier),
+        Surface(law, coefficients, cost, numbers[len(rows) :], frontier),
         pd.DataFrame(record["backtests"])[list(COLUMNS)].astype(dict.fromkeys(COLUMNS[3:], float)),
         float(np.array(record["objective"], dtype=float)),
         points.astype(dict.fromkeys(("study", "run", "left_out"), str)),

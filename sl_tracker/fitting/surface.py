@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sl_tracker.fitting.cost import Cost
 from sl_tracker.laws.forms import Array, Law
 
+BENDS = ("shift", "gain", "lag", "skew")
 _TAIL = 0.025
 
 
@@ -21,36 +22,41 @@ def lagging(above: Array) -> Array:
 class Surface:
     """Row 0 is the best fit. Every row is a whole surface, so any question can be solved row by row.
 
-    Resampling cannot show the error of a wrong form, so each draw also bends its log loss: by a `shift`, and
-    by a factor on its distance from `frontier`, the lowest loss that the law was fitted to. That factor is
-    `gain` below the frontier and `lag` above it. None of these can make the loss rise with N or D.
+    Resampling cannot show the error of a wrong form, so each draw is also bent in four ways, none of which
+    can make the loss rise with N or D. `frontier` is the lowest loss that the law was fitted to.
+
+    shift   moves the log loss, as a new run's own noise does
+    gain    scales the progress promised below the frontier
+    lag     scales the distance above the frontier, where the fit is looser
+    skew    trades N against D at equal compute, which moves the optimum
     """
 
     law: Law
     coefficients: Mapping[str, Array]
     cost: Cost = field(default_factory=Cost)
-    shift: Array = field(default_factory=lambda: np.zeros(1))
-    gain: Array = field(default_factory=lambda: np.ones(1))
-    lag: Array = field(default_factory=lambda: np.ones(1))
+    # Logs, a row for each of BENDS and a column for each row of the surface.
+    bends: Array = field(default_factory=lambda: np.zeros((len(BENDS), 1)))
     frontier: float = 1.0
 
     @property
     def size(self) -> int:
-        return len(self.shift)
+        return int(self.bends.shape[1])
 
     def __call__(self, params: ArrayLike, tokens: ArrayLike) -> Array:
         """The loss, shaped (size, m). The arguments broadcast against that shape."""
-        loss = self.law_loss(params, tokens)
         if self.size == 1:
-            return loss
+            return self.law_loss(params, tokens)
+        shift, gain, lag, skew = np.exp(self.bends[:, :, None])
+        loss = self.law_loss(np.asarray(params) * skew, np.asarray(tokens) / skew)
         with np.errstate(over="ignore", divide="ignore"):
             distance = np.log(loss / self.frontier)
             below, above = np.minimum(distance, 0), np.clip(distance, 0, 700)
-            bent = self.gain[:, None] * below + above + (self.lag[:, None] - 1) * lagging(above)
-            return np.asarray(self.frontier * np.exp(self.shift[:, None] + bent))
+            return np.asarray(
+                self.frontier * shift * np.exp(gain * below + above + (lag - 1) * lagging(above))
+            )
 
     def law_loss(self, params: ArrayLike, tokens: ArrayLike) -> Array:
-        """The loss before shift and gain. It is cheaper, and ranks runs in the same order."""
+        """The loss before any bend: its draws show resampling alone."""
         size, data = np.broadcast_arrays(np.asarray(params, dtype=float), np.asarray(tokens, dtype=float))
         variables = {"N": size, "D": data}
         if "C" in self.law.variables:
@@ -60,8 +66,7 @@ class Surface:
 
     def first(self, count: int) -> "Surface":
         coefficients = {name: values[:count] for name, values in self.coefficients.items()}
-        shift, gain, lag = self.shift[:count], self.gain[:count], self.lag[:count]
-        return replace(self, coefficients=coefficients, shift=shift, gain=gain, lag=lag)
+        return replace(self, coefficients=coefficients, bends=self.bends[:, :count])
 
     @staticmethod
     def interval(values: Array) -> tuple[Array, Array, Array]:
