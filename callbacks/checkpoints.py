@@ -10,7 +10,8 @@ from torch import nn
 from sl_tracker.callbacks.randomness import read_states, write_states
 from sl_tracker.callbacks.ranks import Ranks
 from sl_tracker.callbacks.settings import Folder
-from sl_tracker.callbacks.training import Training, reshard
+from sl_tracker.callbacks.snapshot import local
+from sl_tracker.callbacks.training import Training, reshard, unwrap
 from sl_tracker.errors import InputError
 
 # Written last, so a fork that has it is whole.
@@ -36,12 +37,14 @@ def save_fork(training: Training, trunk: dict[str, Any], folder: Path, ranks: Ra
         with training.weights_kept(), warnings.catch_warnings(action="ignore"):
             own = {
                 "random": read_states(training.find().generators),
+                # Batch norm's statistics differ by rank, and the shared files hold one rank's.
+                "buffers": {name: local(each) for name, each in unwrap(training.model).named_buffers()},
                 "state": {key: each.state_dict() for key, each in _registered(training, False).items()},
             }
             dcp.save(_shared(training), checkpoint_id=folder)  # type: ignore[attr-defined]
             save_whole(own, folder / f"rank-{ranks.rank}.pt")
     except (Exception, dcp.CheckpointException) as error:  # type: ignore[attr-defined]
-        problem = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+        problem = f"{type(error).__name__}: {error}".strip().splitlines()[-1]  # it may hold a traceback
     if not ranks.first_problem(problem) and ranks.rank == 0:
         try:
             save_whole(trunk | {"ranks": ranks.size}, folder / _TRUNK_FILE)
@@ -85,7 +88,9 @@ def load_fork(training: Training, folder: Folder, saved_ranks: int, ranks: Ranks
         model_state_dict=shared["model"],
         optim_state_dict=shared["optimizer"],
     )
-    if ranks.rank < saved_ranks:
+    if ranks.size == saved_ranks:
+        for name, buffer in unwrap(training.model).named_buffers():
+            local(buffer).copy_(own["buffers"][name])
         write_states(training.find().generators, own["random"])
 
 

@@ -7,11 +7,11 @@ _LOG = logging.getLogger("sl_tracker")
 
 
 def warn(message: str) -> None:
-    _LOG.warning("sl_tracker: %s", message)
+    _LOG.warning("sl-tracker: %s", message)
 
 
 def tell(message: str) -> None:
-    print(f"sl_tracker: {message}", file=sys.stderr)
+    print(f"sl-tracker: {message}", file=sys.stderr)
 
 
 def describe_error(error: BaseException) -> str:

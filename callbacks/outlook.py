@@ -1,6 +1,7 @@
 """What can be said before it happens: the cost of the branches, and budgets that will give no point."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,4 +85,5 @@ def _free_bytes(folder: Path) -> int:
 
 
 def _bytes(count: float) -> str:
-    return f"{count / 1e9:.3g} GB" if count >= 999.5e6 else f"{count / 1e6:.3g} MB"
+    number, prefix = re.fullmatch(r"(.*?)([kMBT]?)", format_size(count)).groups()  # type: ignore[union-attr]
+    return f"{number} {prefix.replace('B', 'G')}B"

@@ -107,8 +107,8 @@ class Replayer:
             self.hand_back()
             if changed := trunk.changed_data():
                 raise InputError(
-                    f"the step writes to {readable(changed[0])}, a tensor so large that it was taken for data and not "
-                    "restored; make it a buffer of the model or of a module in state="
+                    f"the step writes to {readable(changed[0])}, which is so large that it was taken for "
+                    "data and not restored; make it a buffer of the model or of a module in state="
                 )
 
     def _play(

@@ -170,7 +170,7 @@ def a_separate_job_decays_a_sharded_fork():
 
 
 def in_framework(front, options):
-    budget = 1400
+    budget = 1500
     start, end = fronts.window_of(budget, 0.3, ranks=2)
     assert start < 16 < end
     scaling = {"budgets": [budget], "decay": 0.3, **place(front)}

@@ -32,7 +32,7 @@ def as_lm(weights, front):
 def test_trunk_and_branches_are_exact(front, lm, offline, caplog):
     scaling = {"budgets": BUDGETS, "decay": DECAY, "weights_dir": "weights", "evaluate_every": 5}
     job = Job(lm, STEPS, scaling).train(front)
-    assert "sl_tracker:" not in caplog.text
+    assert "sl-tracker:" not in caplog.text
 
     without = Job(lm, STEPS).train(front)
     assert_same([job.weights, job.random, job.logged], [without.weights, without.random, without.logged])

@@ -140,7 +140,7 @@ def test_a_known_warm_up_is_checked_on_the_first_step(offline, caplog):
     run = job.run(budgets=[400, 490])
     job.train(1, run)
     assert caplog.messages == [
-        "sl_tracker: budget 400 would decay inside the warm-up and give no point; budgets must be above 490"
+        "sl-tracker: budget 400 would decay inside the warm-up and give no point; budgets must be above 490"
     ]
     job.train(61, run)
     assert [bool(point.problem) for point in run.points] == [True, False]
