@@ -78,23 +78,31 @@ def fit_coverage(points: pd.DataFrame) -> pd.DataFrame:
         raise TooFewPoints(
             f"pass@k cannot be forecast yet: no model has {_LEAST_VALUES} values of it between 0 and 1"
         )
-    return pd.DataFrame(models)
+    return _with_margins(pd.DataFrame(models))
 
 
 def _line(k: Array, coverage: Array) -> dict[str, float]:
-    from scipy.special import stdtrit
-
     x, y = np.log(k), np.log(-np.log(coverage))
-    # The precision of y, when coverage is a share of problems solved.
+    # The precision of y for each problem in the test set, when coverage is the share of them solved.
     weight = coverage * np.log(coverage) ** 2 / (1 - coverage)
-    weight /= weight.mean()
     centre, level = np.average(x, weights=weight), np.average(y, weights=weight)
     leverage = weight @ (x - centre) ** 2
     b = min(weight @ ((x - centre) * (y - level)) / leverage, 0)
-    scatter = np.sqrt(weight @ (y - level - b * (x - centre)) ** 2 / (len(k) - 2))
-    margin = scatter * stdtrit(len(k) - 2, 0.975)
     line = {"a": -np.exp(level - b * centre), "b": b, "centre": centre, "most_samples": k.max()}
-    return line | {"margin": margin * np.sqrt(1 + 1 / len(k)), "slope_margin": margin / np.sqrt(leverage)}
+    misfit = weight @ (y - level - b * (x - centre)) ** 2
+    return line | {"count": len(k), "weight": weight.sum(), "leverage": leverage, "misfit": misfit}
+
+
+def _with_margins(models: pd.DataFrame) -> pd.DataFrame:
+    """All models took one test, so scatter is pooled: a lucky straight line earns no narrow interval."""
+    from scipy.special import stdtrit
+
+    freedom = (models["count"] - 2).sum()
+    margin = np.sqrt(models["misfit"].sum() / freedom) * stdtrit(freedom, 0.975)
+    return models.assign(
+        margin=margin * np.sqrt((1 + models["count"]) / models["weight"]),
+        slope_margin=margin / np.sqrt(models["leverage"]),
+    ).drop(columns=["count", "weight", "leverage", "misfit"])
 
 
 def coverage_at(models: pd.DataFrame, k: Array) -> dict[str, Array]:

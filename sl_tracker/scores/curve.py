@@ -84,7 +84,7 @@ class ScoreCurve:
             best, worst = expected(ends[:, 0])
             raise InputError(
                 f"no loss gives {self.name} {target:g}: a target must lie between chance, {worst:.3g}, and "
-                f"{best:.3g}, where the fitted curve ends"
+                f"{best:.3g}, where the fitted curve ends. Larger runs may show that it goes further"
             )
         return loss
 

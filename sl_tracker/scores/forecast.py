@@ -26,7 +26,7 @@ def forecast_score(
     lines = [
         f"{name} {run['score']:.3g} (95%: {run['score_low']:.3g} to {run['score_high']:.3g})",
         f"Through the loss, from {len(seen):,} points that score {seen.min():.3g} to {seen.max():.3g}; "
-        f"the curve runs from chance at {curve.chance:.3g} to a ceiling of {curve.ceiling:.3g}.",
+        f"the fitted curve runs from {round(curve.chance, 4):.3g} to {curve.ceiling:.3g}.",
     ]
     record |= {"chance": curve.chance, "ceiling": curve.ceiling}
     if curve.steps > 1:

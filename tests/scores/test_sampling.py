@@ -3,12 +3,10 @@ import pytest
 
 from sl_tracker import InputError, fit_sampling
 
-K = (1, 4, 16, 64)
 
-
-def passes(runs, b, steepness=4, scale=1):
-    a = -0.7 * (runs["loss"] / 2.4) ** steepness
-    return {f"pass@{k}": scale * np.exp(a * k**b) for k in K}
+def passes(runs, b, samples=(1, 4, 16, 64), scale=1):
+    a = -0.7 * (runs["loss"] / 2.4) ** 4
+    return {f"pass@{k}": scale * np.exp(a * k**b) for k in samples}
 
 
 @pytest.mark.parametrize("scale", [1, 100])
@@ -19,6 +17,15 @@ def test_the_curve_is_recovered_and_extended(fit_with, runs, scale):
     far = sampling.curve(1000).iloc[-1]
     assert far["coverage"] == pytest.approx(np.exp(a * 1000**-0.4))
     assert far["low"] < far["coverage"] < far["high"] < 1
+
+
+def test_intervals_hold_what_more_samples_would_measure(fit_with, runs):
+    random = np.random.default_rng(0)
+    columns = {name: random.binomial(500, values) / 500 for name, values in passes(runs, -0.4).items()}
+    truth = runs.assign(measured=random.binomial(500, passes(runs, -0.4, [128])["pass@128"]) / 500)
+    found = fit_sampling(fit_with(**columns)).curve(128).merge(truth)
+    assert found["measured"].between(found["low"], found["high"]).mean() >= 0.9
+    assert (found["high"] - found["low"]).max() < 0.2
 
 
 @pytest.mark.parametrize(("b", "winner"), [(-0.6, "small"), (-0.05, "large")])
