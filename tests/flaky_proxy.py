@@ -9,7 +9,7 @@ class FlakyProxy:
     """`fault(handler, number)` gives None to pass a request on, or (status, served): the status to answer
     with, and whether the server gets the request all the same, as it does when a gateway times out."""
 
-    def __init__(self, server, fault=lambda handler, number: None):
+    def __init__(self, uri, fault=lambda handler, number: None):
         self.fault, self.paths = fault, []
         proxy = self
 
@@ -20,8 +20,8 @@ class FlakyProxy:
                 status, served = proxy.fault(self, len(proxy.paths)) or (None, True)
                 answer = b"refused by the proxy"
                 if served:
-                    upstream = http.client.HTTPConnection("127.0.0.1", server.port)
-                    upstream.request(self.command, self.path, body, {"Content-Type": "application/json"})
+                    upstream = http.client.HTTPConnection(uri.removeprefix("http://"))
+                    upstream.request(self.command, self.path, body, dict(self.headers))
                     response = upstream.getresponse()
                     if status is None:
                         status, answer = response.status, response.read()

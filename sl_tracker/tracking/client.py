@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Experiment, Run, ViewType
+from mlflow.entities import Experiment, Run, RunStatus, ViewType
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -114,6 +114,11 @@ def find_experiment(
             f"`mlflow experiments restore --experiment-id {experiment.experiment_id}`"
         )
     return experiment
+
+
+def end_run(client: MlflowClient, run_id: str, status: str, time: int) -> None:
+    """Like `set_terminated`, which also prints links that hold the password and stops async logging."""
+    client._tracking_client.store.update_run_info(run_id, RunStatus.from_string(status), time, None)  # type: ignore[no-untyped-call]
 
 
 def all_runs(client: MlflowClient, experiment_ids: Sequence[str], where: str = "") -> list[Run]:

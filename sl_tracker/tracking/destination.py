@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 
 from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.client import find_experiment
+from sl_tracker.tracking.client import end_run, find_experiment
 from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, write_point
 from sl_tracker.tracking.spool import Header, Record
 
@@ -46,7 +46,7 @@ class Destination:
             self._send_point(first)
         elif self._header.ends_run and self._is_latest(self._refreshed(), first["time"]):
             status = "FAILED" if first["failed"] else "FINISHED"
-            self._client.set_terminated(self._run.info.run_id, status, first["time"])
+            end_run(self._client, self._run.info.run_id, status, first["time"])
 
     @cached_property
     def _experiment_id(self) -> str:

@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.client import all_runs
+from sl_tracker.tracking.client import all_runs, end_run
 
 
 @dataclass(frozen=True)
@@ -67,5 +67,5 @@ def write_point(client: MlflowClient, experiment_id: str, point: PointRun, run: 
         return False
     client.log_batch(run.info.run_id, fresh, params, news, synchronous=True)
     # Last, because FINISHED is what lets a reader use the point.
-    client.set_terminated(run.info.run_id, status, point.time)
+    end_run(client, run.info.run_id, status, point.time)
     return True

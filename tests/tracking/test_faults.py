@@ -1,6 +1,5 @@
 """Outages, against a real server. In each, every record must arrive exactly once."""
 
-import base64
 import inspect
 import json
 import os
@@ -19,9 +18,10 @@ from sl_tracker.tracking import sender_link, spool
 from sl_tracker.tracking.recorder import Point, Recorder
 from sl_tracker.tracking.sync import sync
 from tests.flaky_proxy import FlakyProxy
+from tests.real_stores import PASSWORD, USER
 from tests.stores import free_port
 
-PASSWORD = "tr0ub4dor-and-3"
+WRONG = "tr0ub4dor-and-3"
 
 
 def train(recorder, first=1, last=40):
@@ -108,7 +108,7 @@ def test_a_hung_server_holds_neither_training_nor_exit(server, served_store, cli
 @pytest.mark.parametrize("fault", [(429, False), (500, False), (503, True), (504, True)])
 def test_every_third_request_fails_before_or_after_it_is_served(server, served_store, cli, capsys, fault):
     states = random.getstate(), np.random.get_state()[1].tolist()
-    with FlakyProxy(server, lambda handler, number: fault if number % 3 == 0 else None) as proxy:
+    with FlakyProxy(server.uri, lambda handler, number: fault if number % 3 == 0 else None) as proxy:
         recorder = Recorder(experiment=served_store.experiment, tracking_uri=proxy.uri)
         train(recorder)
         recorder.close()
@@ -120,7 +120,9 @@ def test_every_third_request_fails_before_or_after_it_is_served(server, served_s
 
 
 def test_a_run_that_was_created_without_an_answer_is_not_created_again(server, served_store, cli):
-    with FlakyProxy(server, lambda h, _: (504, True) if h.path.endswith("runs/create") else None) as proxy:
+    with FlakyProxy(
+        server.uri, lambda h, _: (504, True) if h.path.endswith("runs/create") else None
+    ) as proxy:
         recorder = Recorder(experiment=served_store.experiment, tracking_uri=proxy.uri)
         train(recorder)
         recorder.close()
@@ -132,20 +134,15 @@ def test_a_run_that_was_created_without_an_answer_is_not_created_again(server, s
 
 @pytest.mark.parametrize("where", ["address", "variables"])
 def test_wrong_credentials_are_reported_once_and_never_written(
-    server, served_store, cli, caplog, monkeypatch, where
+    guarded_server, guarded_store, cli, caplog, monkeypatch, where
 ):
-    right = "Basic " + base64.b64encode(b"ada:the-right-one").decode()
-    with FlakyProxy(
-        server, lambda h, _: None if h.headers["Authorization"] == right else (401, False)
-    ) as proxy:
-        uri = proxy.uri.replace("//", f"//ada:{PASSWORD}@") if where == "address" else proxy.uri
+    with FlakyProxy(guarded_server) as proxy:
+        uri = proxy.uri.replace("//", f"//{USER}:{WRONG}@") if where == "address" else proxy.uri
         if where == "variables":
-            monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "ada")
-            monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
-        recorder = Recorder(experiment=served_store.experiment, tracking_uri=uri)
-        recorder.describe(
-            {"data": f"s3://key:{PASSWORD}@bucket/c4", "command": f"train --password {PASSWORD}"}
-        )
+            monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", USER)
+            monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", WRONG)
+        recorder = Recorder(experiment=guarded_store.experiment, tracking_uri=uri)
+        recorder.describe({"data": f"s3://key:{WRONG}@bucket/c4", "command": f"train --password {WRONG}"})
         train(recorder)
         eventually(lambda: len(proxy.paths) >= 2)
         recorder.close()
@@ -155,12 +152,12 @@ def test_wrong_credentials_are_reported_once_and_never_written(
         assert (refused.code, refused.err.count("refused the credentials")) == (1, 1)
         written = [path.read_text() for path in spool.default_folder().iterdir()]
         assert "s3://bucket/c4" in "".join(written)
-        assert PASSWORD not in str([written, caplog.text, refused, recorder.state_dict()])
+        assert WRONG not in str([written, caplog.text, refused, recorder.state_dict()])
 
-        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "ada")
-        monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "the-right-one")
+        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", USER)
+        monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
         synced(cli)
-    assert_arrived_once(served_store)
+    assert_arrived_once(guarded_store)
 
 
 def test_a_killed_trainer_with_a_torn_spool_is_completed_by_its_successor(served_store, cli):

@@ -105,6 +105,15 @@ def test_runs_whose_facts_differ_are_not_pooled_until_a_tag_says_they_agree(stor
     assert set(store.points()["study"]) == {"s"}
 
 
+def test_runs_that_count_params_differently_are_not_pooled(store):
+    log_trunk(store, "a", count="active")
+    log_trunk(store, "b")
+    assert set(store.points()["study"]) == {""}
+
+    log_trunk(store, "c", count="non_embedding")
+    assert set(store.points()["study"]) == {"count=active", "count=non_embedding"}
+
+
 def test_trunks_of_one_name_in_several_experiments_stay_apart(store):
     log_trunk(store, "same", trunk="a")
     log_trunk(store, "same", trunk="b", experiment="more")
@@ -152,7 +161,7 @@ def test_runs_come_by_pages_with_no_request_for_each(server, served_store, monke
     log_trunk(served_store, "a", budgets=range(1000, 8000, 1000))
     monkeypatch.setattr("sl_tracker.tracking.client.PAGE_SIZE", 3)
 
-    with FlakyProxy(server) as proxy:
+    with FlakyProxy(server.uri) as proxy:
         points = read_experiments(served_store.experiment, tracking_uri=proxy.uri)
 
     assert sorted(points["tokens"]) == list(range(1000, 8000, 1000))
