@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,8 +85,8 @@ def measures(column: pd.Series) -> Numbers:
     text = _written(column)
     if _COMMA_GROUPS.search(text) or _POINT_GROUPS.search(text):
         return _numbers(column, decimal_mark(column))
-    is_unclear = "." in text or (re.search(r"(?m)^\d{3}$", text) and not _DECIMAL_COMMA.search(text))
-    return _numbers(column, "" if is_unclear else ",")
+    has_hundreds = re.search(r"(?m)^\d{3}$", text) and not _DECIMAL_COMMA.search(text)
+    return _numbers(column, "," if "," in text and "." not in text and not has_hundreds else "")
 
 
 def typed(sheet: Sheet, header: str) -> np.ndarray:
@@ -94,9 +95,8 @@ def typed(sheet: Sheet, header: str) -> np.ndarray:
     if column.dtype.kind in "fiubM":
         return column.to_numpy()
     found = names(sheet, header)
-    lowered = [text.lower() for text in found]
-    if set(lowered) <= {"true", "false"}:
-        return np.array([text == "true" for text in lowered])
+    if all(text.lower() in ("true", "false") for text in found):
+        return np.array([text.lower() == "true" for text in found], dtype=bool)
     first = next((text for text in found if not is_blank(text)), "0")
     if re.fullmatch(r"[-+]?([\d.,\s]+(e[-+]?\d+)?%?|inf)", first.lower()):
         numbers = measures(column)
@@ -116,6 +116,10 @@ def _numbers(column: pd.Series, mark: str) -> Numbers:
     bare = np.ones(len(column), dtype=bool)
     if column.dtype.kind in "fiu":
         return Numbers(column.to_numpy(float, copy=True, na_value=math.nan), bare, {})
+    if mark != "," and column.dtype.kind == "O":
+        # Most columns hold plain numbers, which NumPy reads ten times faster than the loop below.
+        with suppress(ValueError, TypeError, OverflowError):
+            return Numbers(column.to_numpy(object).astype(float), bare, {})
     values, problems = np.full(len(column), math.nan), {}
     for position, cell in enumerate(column.tolist()):
         text = as_text(cell)

@@ -14,10 +14,12 @@ import pandas as pd
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_CELLS, MAX_COLUMNS, MAX_ROWS, MAX_TABLE_BYTES
 from sl_tracker.points.header_row import Rows, below_header, find_header
-from sl_tracker.points.sheet import Sheet, as_text, distinct_headers
+from sl_tracker.points.sheet import Sheet, as_text
 from sl_tracker.progress import progress
 
 _HEADER_WITHIN_CHARACTERS = 50_000
+_SNIFFED_CHARACTERS = 500
+_ADVICE = "keep one row for each final loss, and only the columns you need"
 _SEPARATORS = ",;\t|"
 
 
@@ -38,7 +40,7 @@ def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
         if kind in (".xlsx", ".xlsm"):
             return _read_excel(content, path, chosen)
         if kind in (".parquet", ".pq"):
-            return _numbered(_read_parquet(content, path), path)
+            return _read_parquet(content, path)
         if kind in (".jsonl", ".ndjson", ".json"):
             return _read_json(content, path)
         return below_header(_read_delimited(content, path, chosen), str(path), chosen, is_text=True)
@@ -52,17 +54,13 @@ def check_shape(origin: object, rows: int, columns: int) -> None:
     if rows > MAX_ROWS or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise InputError(
             f"{origin} is past the limit of {MAX_ROWS:,} rows, {MAX_COLUMNS:,} columns or "
-            f"{MAX_CELLS:,} cells; "
-            "keep one row for each final loss, and only the columns you need"
+            f"{MAX_CELLS:,} cells; {_ADVICE}"
         )
 
 
 def _check_size(path: Path, size: int) -> None:
     if size > MAX_TABLE_BYTES:
-        raise InputError(
-            f"{path} holds more than the limit of {MAX_TABLE_BYTES // 10**6} MB; "
-            "keep one row for each final loss, and only the columns you need"
-        )
+        raise InputError(f"{path} holds more than the limit of {MAX_TABLE_BYTES // 10**6} MB; {_ADVICE}")
 
 
 def _decode(content: bytes, path: Path) -> str:
@@ -81,7 +79,7 @@ def _read_delimited(content: bytes, path: Path, chosen: Collection[str]) -> Rows
     # Only the header is shown to the sniffer: titles, decimal commas and digit groups mislead it.
     lines = text.lstrip()[:_HEADER_WITHIN_CHARACTERS].splitlines() or [""]
     header = lines[find_header((re.split(f'["{_SEPARATORS}]', line) for line in lines), chosen)[0]]
-    dialect = clevercsv.Sniffer().sniff(header, delimiters=_SEPARATORS)
+    dialect = clevercsv.Sniffer().sniff(header[:_SNIFFED_CHARACTERS], delimiters=_SEPARATORS)
     separator = (dialect and dialect.delimiter) or ","
     # Counted first, because one endless line would be split in full before any limit is seen.
     check_shape(path, text.count(separator) // MAX_COLUMNS, MAX_COLUMNS)
@@ -108,13 +106,14 @@ def _read_excel(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
     return below_header(tabs[titles[0]], f"{path}, sheet {titles[0]!r}", chosen)
 
 
-def _read_parquet(content: bytes, path: Path) -> pd.DataFrame:
+def _read_parquet(content: bytes, path: Path) -> Sheet:
     import pyarrow.parquet  # type: ignore[import-untyped]
 
     file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
     check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
     _check_size(path, sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)))
-    return pd.DataFrame(file.read().to_pandas(ignore_metadata=True))
+    cells = file.read().to_pandas(ignore_metadata=True)
+    return Sheet.of(cells.set_axis(range(1, len(cells) + 1)), str(path))
 
 
 def _read_json(content: bytes, path: Path) -> Sheet:
@@ -130,13 +129,7 @@ def _read_json(content: bytes, path: Path) -> Sheet:
         except (ValueError, AttributeError) as error:
             raise InputError(f"{path}, row {number}: each row must be one JSON object") from error
     check_shape(path, len(records), len(set().union(*records.values())))
-    cells = pd.json_normalize(list(records.values()))
-    return Sheet(cells.set_axis(list(records)).set_axis(distinct_headers(list(cells)), axis=1), str(path))
-
-
-def _numbered(cells: pd.DataFrame, path: Path) -> Sheet:
-    cells = cells.set_axis(range(1, len(cells) + 1))
-    return Sheet(cells.set_axis(distinct_headers(list(cells)), axis=1), str(path))
+    return Sheet.of(pd.json_normalize(list(records.values())).set_axis(list(records)), str(path))
 
 
 def _filled(rows: Iterable[Sequence[object]], path: Path) -> Rows:

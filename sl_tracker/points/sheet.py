@@ -17,6 +17,10 @@ class Sheet:
     cells: pd.DataFrame
     file: str = ""
 
+    @classmethod
+    def of(cls, cells: pd.DataFrame, file: str = "") -> "Sheet":
+        return cls(cells.set_axis(distinct_headers(list(cells)), axis=1), file)
+
     @property
     def origin(self) -> str:
         return self.file or "the table"

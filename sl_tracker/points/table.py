@@ -15,7 +15,7 @@ from sl_tracker.points.files import check_shape, read_sheet
 from sl_tracker.points.headers import COLUMNS
 from sl_tracker.points.identity import run_names, study_names
 from sl_tracker.points.left_out import compare_rows
-from sl_tracker.points.sheet import Sheet, distinct_headers
+from sl_tracker.points.sheet import Sheet
 from sl_tracker.points.units import unit_doubt
 from sl_tracker.points.values import read_values
 
@@ -60,7 +60,7 @@ def _sheet_of(source: Source, chosen: Mapping[str, str]) -> Sheet:
     check_shape("the table", *source.shape)
     if named := [name for name in source.index.names if name is not None and name not in source]:
         source = source.reset_index(named)
-    return Sheet(source.set_axis(distinct_headers(list(source)), axis=1))
+    return Sheet.of(source)
 
 
 def _other_columns(

@@ -13,7 +13,7 @@ from sl_tracker.points.sheet import Sheet
 _USUAL_UNIT = {"params": ("millions", "M"), "tokens": ("billions", "B"), "flops": ("units of 1e18", "1e18")}
 # Real studies stay far inside these: the ratios are those of whole tables, not of single runs.
 _LEAST_LARGEST = {"params": 2000, "tokens": 500}
-_MOST_TOKENS_PER_PARAM = 5e5
+_TOKENS_PER_PARAM = (1e-4, 5e5)
 _FLOPS_OVER_6ND = (1e-3, 5e5)
 _GAP = 1e4
 
@@ -24,7 +24,9 @@ def unit_doubt(sheet: Sheet, found: Mapping[str, str], table: Mapping[str, np.nd
     if not rows.size:
         return ""
     sizes = {name: table[name][rows] for name in _USUAL_UNIT}
-    for name, position, why in _doubts(sizes, counts_tokens="token" in found.get("tokens", "").lower()):
+    # Images may be far fewer than parameters, and FLOPs, where given, are the better check.
+    is_text = "token" in found.get("tokens", "").lower() and "flops" not in found
+    for name, position, why in _doubts(sizes, is_text):
         # Tokens that were worked out from FLOPs are only as right as those.
         column = name if name in found else "flops"
         if column in found and unit_of(found[column]) is None:
@@ -39,7 +41,7 @@ def unit_doubt(sheet: Sheet, found: Mapping[str, str], table: Mapping[str, np.nd
     return ""
 
 
-def _doubts(sizes: Mapping[str, np.ndarray], counts_tokens: bool) -> Iterator[tuple[str, int, str]]:
+def _doubts(sizes: Mapping[str, np.ndarray], is_text: bool) -> Iterator[tuple[str, int, str]]:
     params, tokens = sizes["params"], sizes["tokens"]
     for name, least in _LEAST_LARGEST.items():
         values = sizes[name]
@@ -51,9 +53,9 @@ def _doubts(sizes: Mapping[str, np.ndarray], counts_tokens: bool) -> Iterator[tu
         if values.max() < least:
             yield name, smallest, f"no row has even {least:,} {name}"
     ratio = float(np.median(tokens / params))
-    if ratio > _MOST_TOKENS_PER_PARAM and params.max() < 1e6:
+    if ratio > _TOKENS_PER_PARAM[1] and params.max() < 1e6:
         yield "params", 0, f"it makes {ratio:.2g} tokens per parameter"
-    if ratio < 1e-3 and tokens.max() < 1e6 and counts_tokens:
+    if ratio < _TOKENS_PER_PARAM[0] and tokens.max() < 1e6 and is_text:
         yield "tokens", 0, f"it makes {ratio:.2g} tokens per parameter"
     excess = float(np.median(sizes["flops"] / params / tokens)) / 6
     if excess < _FLOPS_OVER_6ND[0]:

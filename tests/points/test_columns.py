@@ -82,6 +82,7 @@ def test_sizes_in_unstated_units_are_refused(read_text, text, column):
     [
         "N,D,loss\n500,20000,3.1\n53724,320000,2.1",
         "N,images,flops,loss\n25M,1000,2.4e13,0.41\n60M,50000,3.4e15,0.08",
+        "params,tokens,loss\n11M,1000,0.41\n60M,50000,0.08",
         "N,D,loss\n1000,1M,3\n100k,1M,2.8\n10M,1B,2\n1B,1B,1.9",
         "N (count),D (count),loss\n12,100,0.5\n48,400,0.4",
     ],
