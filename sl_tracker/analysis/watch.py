@@ -125,4 +125,4 @@ def _extrapolate(sizes: Array, values: Array, size: float) -> tuple[float, float
 
 
 def _twice(outside: np.ndarray) -> np.ndarray:
-    return outside & np.concatenate([[False], outside[:-1]])
+    return np.append(False, outside[1:] & outside[:-1])

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from sl_tracker.cli.job import Job, add_job_arguments, job_of
 from sl_tracker.cli.output import emit
-from sl_tracker.errors import InputError, SlTrackerError
+from sl_tracker.errors import InputError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -43,7 +43,7 @@ def _repeat(args: argparse.Namespace, job: Job, seconds: float) -> NoReturn:
     while True:
         try:
             _once(args, job)
-        except (SlTrackerError, OSError) as error:
+        except Exception as error:
             print(f"sl-tracker: {error}; trying again in {job.every}", file=sys.stderr)
         sys.stdout.flush()
         sleep(seconds)

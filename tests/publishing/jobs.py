@@ -10,19 +10,14 @@ from mlflow import MlflowClient
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from sl_tracker.cli.main import main
-from sl_tracker.tracking.publishing import publisher
+from sl_tracker.tracking.publishing import publisher, settle
 from tests.publishing.ladders import without_drawing
 
-WRITES = (
-    *("create_run", "log_batch", "create_registered_model", "create_model_version"),
-    *(
-        "set_terminated",
-        "set_experiment_tag",
-        "set_registered_model_alias",
-        "delete_run",
-        "delete_model_version",
-    ),
-)
+WRITES = [(settle, "end_run"), (LocalArtifactRepository, "log_artifacts")] + [
+    (MlflowClient, name)
+    for name in dir(MlflowClient)
+    if name.startswith(("create_", "log_", "set_", "delete_"))
+]
 # Imports are paid for once, and no job inherits a connection.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -63,7 +58,6 @@ def _job(uri, experiment, folder, die_after, barrier):
 
         return call
 
-    for name in WRITES:
-        setattr(MlflowClient, name, watched(name, getattr(MlflowClient, name)))
-    LocalArtifactRepository.log_artifacts = watched("log_artifacts", LocalArtifactRepository.log_artifacts)
+    for owner, name in WRITES:
+        setattr(owner, name, watched(name, getattr(owner, name)))
     sys.exit(main(["refit", "--experiment", experiment, "--tracking-uri", uri, "--draws", "100"]))

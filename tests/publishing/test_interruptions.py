@@ -59,7 +59,7 @@ def test_a_failed_upload_leaves_nothing_half_written(store, refit, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(LocalArtifactRepository, "log_artifacts", refuse)
         result = refit(store)
-    assert (result.code, "No space left" in result.json["error"]) == (1, True)
+    assert (result.code, "No space left" in result.err) == (1, True)
     assert analysis_ids(store) == store.client.search_registered_models() == []
     assert refit(store).json["status"] == "analyzed"
 

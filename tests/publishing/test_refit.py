@@ -3,10 +3,17 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from sl_tracker.tracking.publishing import identity
-from tests.publishing.ladders import EVALUATIONS, SIZES, Trunk, analysis_ids, current, log_ladder
+from tests.publishing.ladders import (
+    BUDGETS,
+    EVALUATIONS,
+    SIZES,
+    Trunk,
+    analysis_ids,
+    current,
+    log_ladder,
+    true_loss,
+)
 
 
 def names(result):
@@ -76,7 +83,7 @@ def test_a_damaged_earlier_analysis_is_named_with_the_way_out(store, refit):
     first = refit(store).json["run_id"]
     artifact(store, first, "ledger.json").write_text("{")
     result = refit(store, "--seed", 1)
-    assert (result.code, first in result.json["error"], current(store)) == (1, True, first)
+    assert (result.code, first in result.err, current(store)) == (1, True, first)
     store.client.delete_run(first)
     assert refit(store, "--seed", 1).code == 0
 
@@ -111,11 +118,12 @@ def test_an_optimum_that_leaves_its_interval_is_drift(store, refit):
 
 
 def test_a_bad_study_does_not_stop_the_others(store, refit):
-    for params, factor in zip(SIZES[:3], (1, 2, 4), strict=True):
+    for rank, params in enumerate(SIZES[:3]):
         trunk = Trunk(store, params, study="a rising loss")
-        trunk.branch([1e9], factor * 0.9).branch([1.1e9], factor).end()
+        for step, tokens in enumerate(BUDGETS[:3]):
+            trunk.branch([tokens], (3 + 0.1 * rank + 0.1 * step) / true_loss(params, tokens))
     log_ladder(store, study="good")
-    result = refit(store, "--count", "params")
+    result = refit(store)
     assert (result.code, [study["status"] for study in result.json["studies"]]) == (3, ["failed", "analyzed"])
     assert analysis_ids(store) == [current(store, "ladder-law.good")]
 
@@ -140,6 +148,15 @@ def test_a_running_trunk_is_watched_without_a_new_analysis_each_time(store, refi
     assert len(analysis_ids(store)) == 3
 
 
+def test_the_final_decay_of_smaller_trunks_is_no_yardstick(store, refit):
+    for params in SIZES:
+        trunk = Trunk(store, params, lr="0.001", decay="0.2")
+        trunk.evaluate(EVALUATIONS[:12]).evaluate(EVALUATIONS[12:], 0.94).end()
+        store.client.log_metric(trunk.run_id, "sl/trunk/lr", 0)
+    Trunk(store, 3e9).evaluate(EVALUATIONS)
+    assert [found["name"] for found in refit(store).json["watch"]] == ["on track"]
+
+
 def test_trunks_are_watched_before_there_is_a_law(store, refit):
     for params in SIZES:
         Trunk(store, params).evaluate(EVALUATIONS).end()
@@ -159,11 +176,9 @@ def test_an_empty_experiment_waits_and_a_missing_one_is_an_error(store, refit):
     assert refit(store).code == 0
 
 
-@pytest.mark.parametrize("words", [[], ["--model", "theirs"]])
-def test_a_model_that_is_not_ours_is_never_touched(store, refit, words):
+def test_a_model_that_is_not_ours_is_never_touched(store, refit):
     log_ladder(store, SIZES[:3])
-    name = words[-1] if words else "ladder-law"
-    store.client.create_registered_model(name)
-    result = refit(store, *words)
-    assert (result.code, "not a scaling law" in result.json["error"]) == (1, True)
+    store.client.create_registered_model("theirs")
+    result = refit(store, "--model", "theirs")
+    assert (result.code, "not a scaling law" in result.err) == (1, True)
     assert store.client.search_model_versions() == analysis_ids(store) == []

@@ -77,12 +77,12 @@ def test_jobs_that_race_publish_one_analysis(any_store, tmp_path):
     assert analysis_ids(any_store) == [version.run_id for version in versions] == [current(any_store)]
 
 
-def test_imported_points_are_analyzed_with_a_whole_report(any_store, cli, ladder_csv):
-    where = ("--experiment", any_store.experiment, "--tracking-uri", any_store.uri)
+def test_imported_points_are_analyzed_with_a_whole_report(guarded_store, cli, ladder_csv):
+    where = ("--experiment", guarded_store.experiment, "--tracking-uri", guarded_store.uri)
     pd.read_csv(ladder_csv).query("params > 5e5 and tokens > 2e7").to_csv("some.csv", index=False)
     assert cli("import", "some.csv", *where).code == 0
     result = cli("fit", *where, "--draws", 100, "--json")
-    folder = download(any_store, result.json["run_id"])
+    folder = download(guarded_store, result.json["run_id"])
     assert sl_tracker.Fit.load(folder / "fit.json").coefficients == result.json["coefficients"]
     files = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
     assert files >= {f"tables/{name}.csv" for name in ("points", "optimum_by_budget", "extrapolations")}

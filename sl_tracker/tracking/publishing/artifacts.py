@@ -16,5 +16,5 @@ def artifacts_of(client: MlflowClient, run: Run) -> ArtifactRepository:
     uri = run.info.artifact_uri
     # MLflow 2 would send proxied artifacts to the process's default store, whatever the client's is.
     if uri.startswith("mlflow-artifacts:"):
-        uri = MlflowArtifactsRepository.resolve_uri(uri, client.tracking_uri)
+        uri = MlflowArtifactsRepository.resolve_uri(uri, client.tracking_uri)  # type: ignore[no-untyped-call]
     return get_artifact_repository(uri)

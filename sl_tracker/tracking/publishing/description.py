@@ -24,7 +24,7 @@ def as_text(text: str) -> str:
 
 
 def describe(analysis: Analysis, run: Run, previous: Run | None) -> str:
-    """The UI folds all but the first two lines, so those hold the link, the plan and the count of warnings."""
+    """The UI folds all but the first two lines, so those hold the link and the plan."""
     verdict = analysis.verdict
     opening = [
         f"[Open the report]({run_url('', run.info.experiment_id, run.info.run_id, REPORT_FILE)})",

@@ -37,7 +37,8 @@ def recall(
 def _open(client: MlflowClient, run: Run, name: str, read: Callable[[Path], T]) -> T:
     with TemporaryDirectory() as folder:
         try:
-            return read(Path(artifacts_of(client, run).download_artifacts(name, folder)))
+            artifacts_of(client, run).download_artifacts(name, folder)  # type: ignore[no-untyped-call]
+            return read(Path(folder, name))
         except (InputError, MlflowException, OSError) as error:
             # Going on without it would drop the track record in silence.
             raise SlTrackerError(

@@ -51,7 +51,7 @@ def publish(
         run = client.create_run(experiment_id, tags=tags, run_name=f"{series.model} #{series.next_number}")
         try:
             _fill(client, run, analysis, {**params, labels.NUMBER: str(series.next_number)}, history)
-            artifacts_of(client, run).log_artifacts(str(folder))
+            artifacts_of(client, run).log_artifacts(str(folder))  # type: ignore[no-untyped-call]
             _register(client, run)
         except BaseException as error:
             with suppress(MlflowException):

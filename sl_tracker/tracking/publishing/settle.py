@@ -1,22 +1,20 @@
 """The steps that follow publication. Every pass repeats them, so one job finishes what another began."""
 
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from io import StringIO
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment
 
+from sl_tracker.tracking.client import end_run
 from sl_tracker.tracking.publishing.description import point_to
 from sl_tracker.tracking.publishing.series import ALIAS, Series
+from sl_tracker.tracking.writer import now
 
 
 def settle(client: MlflowClient, series: Series, experiments: Sequence[Experiment]) -> None:
     """Writes nothing when all is in place."""
     if (latest := series.latest) and latest.info.status != "FINISHED":
-        # MLflow 2 prints links here, with the password in them.
-        with redirect_stdout(StringIO()):
-            client.set_terminated(latest.info.run_id)
+        end_run(client, latest.info.run_id, "FINISHED", now())
     series.clear_losers(client)
     if latest:
         for experiment in experiments:

@@ -6,7 +6,6 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import Run, RunTag
 from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.uri import is_http_uri, is_local_uri
 
 from sl_tracker.analysis.analysis import Analysis, build_analysis
 from sl_tracker.analysis.drift import drift_of_optimum, drift_of_points
@@ -103,15 +102,15 @@ def _analysis(client: MlflowClient, law: Fit, history: list[Run], trunks: Trunks
 
 
 def _ui_url(reading: Reading) -> str:
-    return reading.options.ui_url or (public_uri(reading.uri) if is_http_uri(reading.uri) else "")
+    return reading.options.ui_url or (public_uri(reading.uri) if reading.uri.startswith("http") else "")
 
 
 def _located(outcome: Outcome, reading: Reading, series: Series, run: Run) -> Outcome:
     info, version = run.info, series.version_of(run)
     if ui_url := _ui_url(reading):
         report = run_url(ui_url, info.experiment_id, info.run_id, REPORT_FILE)
-    elif is_local_uri(info.artifact_uri, is_tracking_or_registry_uri=False):
-        report = str(Path(local_file_uri_to_path(info.artifact_uri), REPORT_FILE))
+    elif info.artifact_uri.startswith(("/", "file:")):
+        report = str(Path(local_file_uri_to_path(info.artifact_uri), REPORT_FILE))  # type: ignore[no-untyped-call]
     else:
         report = f"{public_uri(info.artifact_uri)}/{REPORT_FILE}"
     model_uri = f"models:/{series.model}/{version}"

@@ -1,10 +1,12 @@
 """A study's trunks as MLflow has them now, with the running ones watched."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 from mlflow import MlflowClient
+from mlflow.entities import Run
 
 from sl_tracker.analysis.names import digest
 from sl_tracker.analysis.watch import follow, standing
@@ -14,8 +16,10 @@ from sl_tracker.tracking import keys
 from sl_tracker.tracking.curves import read_curves
 from sl_tracker.tracking.publishing import labels
 from sl_tracker.tracking.publishing.reading import Reading
+from sl_tracker.tracking.rows import number
 
 _WATCH_COLUMNS = ["run", "name", "run_id", "experiment_id", "params", "tokens", "loss"]
+_DECAYED = 0.9
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class Trunks:
         # A trunk whose every branch was left out, such as a sweep's loser, is no yardstick.
         branched = points.loc[~points["run_id"].isin(curves["run_id"]), "run"]
         others = curves[~curves["run"].isin(set(branched) - set(usable(points)["run"]))]
+        ids = set(others["run_id"])
+        ends = {run.info.run_id: _steady_until(run) for run in self.reading.runs if run.info.run_id in ids}
+        others = others[others["tokens"] <= others["run_id"].map(ends).astype(float)]
         running = curves.loc[curves["running"], _WATCH_COLUMNS].groupby("run_id")
         return {str(run_id): follow(rows, others) for run_id, rows in running}
 
@@ -76,3 +83,14 @@ class Trunks:
         words = " ".join(f"{found.name.capitalize()}: {found.finding}" for found in self.standings.values())
         tags = {labels.WATCH: words[: keys.LONGEST_VALUE], labels.OFF_TRACK: self.off_track}
         return tags | {labels.WATCHED: self.latest}
+
+
+def _steady_until(trunk: Run) -> float:
+    """The tokens seen at the full rate. Decay lowers the loss, and would make any steady trunk look bad."""
+    metrics, params = trunk.data.metrics, trunk.data.params
+    peak = number(params.get(keys.FACT + "lr"))
+    if not metrics.get(keys.TRUNK_METRIC + "lr", math.nan) < _DECAYED * peak:
+        return math.inf
+    # With a schedule of the user's own there is no telling where the decay began.
+    decay = number(params.get(keys.FACT + "decay", "1"))
+    return float((1 - decay) * metrics[keys.TRUNK_METRIC + keys.EVALUATED_TOKENS])
