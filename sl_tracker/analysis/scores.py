@@ -32,7 +32,8 @@ class Scores:
 def forecast_scores(fit: Fit, loss: Array) -> Scores:
     """`loss` is the recommended run's, in each draw. A bad column costs only its own forecast."""
     names, tasks = score_names(fit), list(pass_columns(fit))
-    rows, curves, sampling, remarks = [], [], [], []
+    rows: list[dict[str, object]] = []
+    curves, sampling, remarks = [], [], []
     for name in names[:_MOST_SCORES]:
         try:
             curve = fit_score(fit, name)

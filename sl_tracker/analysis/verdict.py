@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sl_tracker.analysis.wording import counted, in_metric, number, share, size_unit, times
+from sl_tracker.analysis.wording import counted, data_unit, in_metric, number, share, size_unit, times
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.optimum import has_optimum
 from sl_tracker.fitting.reach import REACHES
@@ -60,16 +60,16 @@ def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], change
         )
         headline = (
             f"With {compute(run['flops'] + run['serving_flops'])} FLOPs, "
-            f"train {size(run['params'])} {unit} on {size(run['tokens'])} tokens{serving}."
+            f"train {size(run['params'])} {unit} on {size(run['tokens'])} {data_unit(fit)}{serving}."
         )
         sizes, tokens = (f"{size(run[f'{x}_low'])} to {size(run[f'{x}_high'])}" for x in ("params", "tokens"))
-        facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} tokens"))
+        facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} {data_unit(fit)}"))
         reach = Fact("Reach", times(run["reach_flops"]), f"the largest runs: {describe_reach(run)}")
     else:
         (variable,) = fit.surface.law.variables
         column, amount = {
             "N": ("params", f"{size(run['params'])} {unit}"),
-            "D": ("tokens", f"{size(run['tokens'])} tokens"),
+            "D": ("tokens", f"{size(run['tokens'])} {data_unit(fit)}"),
             "C": ("flops", f"{compute(run['flops'])} FLOPs"),
         }[variable]
         headline = f"With {amount}, expect {fit.settings.metric} {number(value)}."

@@ -2,6 +2,7 @@
 
 import math
 
+from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.settings import Settings
 
 _UNITS = {
@@ -14,6 +15,12 @@ _UNITS = {
 
 def size_unit(settings: Settings) -> str:
     return _UNITS[settings.count]
+
+
+def data_unit(fit: Fit) -> str:
+    """What D counts: tokens, unless the runs say images or samples."""
+    units = fit.residuals["unit"].dropna().unique() if "unit" in fit.points else ()
+    return clipped(units[0], 20) if len(units) == 1 and isinstance(units[0], str) and units[0] else "tokens"
 
 
 def loss_name(settings: Settings) -> str:

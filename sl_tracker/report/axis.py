@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
-from sl_tracker.analysis.wording import clipped, loss_name, size_unit
-from sl_tracker.fitting.settings import Settings
+from sl_tracker.analysis.wording import clipped, data_unit, loss_name, size_unit
+from sl_tracker.fitting.result import Fit
 from sl_tracker.points.sizes import format_size
 
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -57,14 +57,15 @@ class Axis:
         least = 0.2 if log and text is not plain else 0.002
         room = max(margin * (high - low), (least - (high - low)) / 2)
         ends = np.array([low - room, high + room])
-        return cls(label, *(np.exp(ends) if log else ends).tolist(), log=log, text=text)
+        low, high = (np.exp(ends) if log else ends).tolist()
+        return cls(label, low, high, log, text)
 
     def position(self, values: ArrayLike) -> NDArray[np.float64]:
         """0 at the low end, 1 at the high end."""
         numbers = np.asarray(values, dtype=float)
         if self.log:
-            return np.log(numbers / self.low) / math.log(self.high / self.low)
-        return (numbers - self.low) / (self.high - self.low)
+            return np.asarray(np.log(numbers / self.low) / math.log(self.high / self.low))
+        return np.asarray((numbers - self.low) / (self.high - self.low))
 
     def grid(self, count: int) -> NDArray[np.float64]:
         return (np.geomspace if self.log else np.linspace)(self.low, self.high, count)
@@ -89,18 +90,18 @@ class Axis:
         return values[:: math.ceil(len(values) / _MOST_TICKS)]
 
 
-def axis_of(settings: Settings, column: str, *values: ArrayLike, margin: float = 0.05) -> Axis:
+def axis_of(fit: Fit, column: str, *values: ArrayLike, margin: float = 0.05) -> Axis:
     """The axis for a column of the points table, under the name that the fit gives it."""
     label, text = {
-        "params": (f"N, {size_unit(settings)}", format_size),
-        "tokens": ("D, tokens", format_size),
+        "params": (f"N, {size_unit(fit.settings)}", format_size),
+        "tokens": (f"D, {data_unit(fit)}", format_size),
         "flops": ("C, training FLOPs", power_of_ten),
-        "loss": (f"L, {clipped(loss_name(settings), 40)}", plain),
+        "loss": (f"L, {clipped(loss_name(fit.settings), 40)}", plain),
     }[column]
     return Axis.around(label, *values, text=text, margin=margin)
 
 
-def scale_of(settings: Settings, rows: pd.DataFrame, column: str) -> Axis | None:
+def scale_of(fit: Fit, rows: pd.DataFrame, column: str) -> Axis | None:
     """The colour scale for a column, unless it is the same in every row."""
     values = rows[column]
-    return axis_of(settings, column, values, margin=0) if values.max() > 1.01 * values.min() else None
+    return axis_of(fit, column, values, margin=0) if values.max() > 1.01 * values.min() else None

@@ -12,8 +12,8 @@ from sl_tracker.analysis.links import run_url
 from sl_tracker.analysis.wording import change, clipped, number
 from sl_tracker.points.sizes import format_size
 
-# Browsers draw each dot as an element of its own, and slow down past a few thousand.
-MOST_DRAWN = 2000
+# Browsers draw each dot as an element of its own, and slow down past a few thousand on a page.
+MOST_DRAWN = 1000
 _LONGEST_NAME = 120
 # Where `mlflow ui` serves a local store. Inside the artifact viewer the page links to that UI instead.
 _LOCAL_UI = "http://127.0.0.1:5000"

@@ -107,9 +107,10 @@ def shade_of(value: float, scale: Axis) -> str:
     return to_hex(COLORMAP(float(scale.position(value))))
 
 
-def joined(pieces: Iterable[ArrayLike]) -> NDArray[np.float64]:
+def joined(pieces: Iterable[ArrayLike]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Many (x, y) lines as one with breaks in it, which draws far faster."""
-    return np.hstack([np.column_stack([np.asarray(piece, float), [np.nan] * 2]) for piece in pieces])
+    x, y = np.hstack([np.column_stack([np.asarray(piece, float), [np.nan] * 2]) for piece in pieces])
+    return x, y
 
 
 def spread(rows: Rows, most: int) -> Rows:

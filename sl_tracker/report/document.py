@@ -36,6 +36,7 @@ _TEMPLATES.filters |= {
     "size": size,
     "compute": compute,
     "counted": wording.counted,
+    "data_unit": wording.data_unit,
     "loss_name": wording.loss_name,
     "plan_rows": rows_of,
     "track_record": track_record,

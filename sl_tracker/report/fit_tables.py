@@ -101,7 +101,7 @@ def _ledger(analysis: Analysis) -> Table:
 
 def _watch(analysis: Analysis) -> Table:
     def status(row: Row) -> Cell:
-        known = "cannot tell yet" if pd.isna(row["high"]) else "on track"
+        known: str = "cannot tell yet" if pd.isna(row["high"]) else "on track"
         return Cell("off track" if row["off_track"] else known, words=True, flagged=row["off_track"])
 
     latest = analysis.watch

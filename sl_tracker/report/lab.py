@@ -43,12 +43,12 @@ def _marks() -> list[Dots]:
 def _sizes(analysis: Analysis, lab: Lab, margin: float) -> Axis:
     """Around the sizes that are best without serving. The page widens it for a mark that falls outside."""
     best = lab.best.loc[lab.best["served_tokens"] == 0, "params"]
-    return axis_of(analysis.fit.settings, "params", best / margin, best * margin, margin=0)
+    return axis_of(analysis.fit, "params", best / margin, best * margin, margin=0)
 
 
 def _valley(analysis: Analysis, lab: Lab) -> Chart:
     layers: list[Layer] = [Area([], []), Line([], [], color=BLUE, width=2.2), *_marks()]
-    loss = replace(axis_of(analysis.fit.settings, "loss", 1), log=False)
+    loss = replace(axis_of(analysis.fit, "loss", 1), log=False)
     return Chart("The valley", _sizes(analysis, lab, 5), loss, layers)
 
 

@@ -37,11 +37,11 @@ def forecast(analysis: Analysis) -> Chart:
     column = "flops" if analysis.optimum else COLUMNS[fit.surface.law.variables[0]]
     shade = "tokens" if column == "params" else "params"
     path, top = analysis.by_budget, rows[column].max()
-    x = axis_of(fit.settings, column, rows[column], 3 * run[column], run[column], margin=0.03)
+    x = axis_of(fit, column, rows[column], 3 * run[column], run[column], margin=0.03)
     shown = path[path[column].between(x.low, x.high)]
-    y = axis_of(fit.settings, "loss", rows["loss"], shown["low"], run["low"], run["high"])
+    y = axis_of(fit, "loss", rows["loss"], shown["low"], run["low"], run["high"])
     law = "Best loss for the budget" if analysis.optimum else "Law"
-    layers = [
+    layers: list[Layer] = [
         Area([top, x.high, x.high, top], [y.low, y.low, y.high, y.high], "Beyond the data", GREY, 0.1),
         band(path[column], path["low"], path["high"], "95% interval"),
         Line(path[column], path["loss"], law, BLUE),
@@ -53,26 +53,26 @@ def forecast(analysis: Analysis) -> Chart:
             f"{'Recommended' if analysis.optimum else 'Forecast'}: {number(run['loss'])}",
         ),
     ]
-    return Chart("Forecast", x, y, layers, scale_of(fit.settings, rows, shade))
+    return Chart("Forecast", x, y, layers, scale_of(fit, rows, shade))
 
 
 def surface(analysis: Analysis) -> Chart:
     fit, run, rows, ridge = analysis.fit, analysis.run, analysis.fit.residuals, analysis.by_budget
     x, y = (
-        axis_of(fit.settings, name, rows[name], run[name], 1.6 * run[name], margin=0.07)
+        axis_of(fit, name, rows[name], run[name], 1.6 * run[name], margin=0.07)
         for name in ("params", "tokens")
     )
-    scale = axis_of(fit.settings, "loss", rows["loss"], run["loss"], margin=0)
+    scale = axis_of(fit, "loss", rows["loss"], run["loss"], margin=0)
     outline = (
         np.append(ridge["params_low"], ridge["params_high"][::-1]),
         np.append(ridge["tokens_high"], ridge["tokens_low"][::-1]),
     )
     contours, labels = _contours(fit, x, y, scale)
-    layers = [
+    layers: list[Layer] = [
         Area(*outline, "95% interval"),
         *contours,
-        Line(ridge["params"], ridge["tokens"], "Compute-optimal ridge", BLUE, 2.2),
         measured(rows, "params", rows["tokens"], "loss"),
+        Line(ridge["params"], ridge["tokens"], "Compute-optimal ridge", BLUE, 2.2),
         *labels,
         star(run["params"], run["tokens"]),
     ]
@@ -83,16 +83,16 @@ def isoflop(analysis: Analysis) -> Chart:
     fit, run, rows, ridge = analysis.fit, analysis.run, analysis.fit.residuals, analysis.by_budget
     budgets = _busiest_budgets(fit.sample.flops)
     near = rows[np.abs(np.log(rows["flops"].to_numpy()[:, None] / budgets)).min(axis=1) <= _NEAR]
-    x = axis_of(fit.settings, "params", rows["params"], run["params"] / 4, run["params"] * 6, margin=0.03)
+    x = axis_of(fit, "params", rows["params"], run["params"] / 4, run["params"] * 6, margin=0.03)
     best = analysis.optimum.loss if analysis.optimum else run["loss"]
-    y = axis_of(fit.settings, "loss", near["loss"], best, run["loss"], margin=0.07)
-    scale = axis_of(fit.settings, "flops", budgets, margin=0.02)
+    y = axis_of(fit, "loss", near["loss"], best, run["loss"], margin=0.07)
+    scale = axis_of(fit, "flops", budgets, margin=0.02)
     sizes = x.grid(90)
 
     def valley(flops: float) -> Array:
         return best_fit(fit, sizes, flops / fit.cost(sizes))
 
-    layers = [
+    layers: list[Layer] = [
         *(Line(sizes, valley(flops), color=shade_of(flops, scale), width=1.4) for flops in budgets),
         Line(
             sizes,
@@ -120,7 +120,7 @@ def _contours(fit: Fit, x: Axis, y: Axis, scale: Axis) -> tuple[list[Layer], lis
     lines: list[Layer] = []
     labels: list[Layer] = []
     for level in sorted({float(f"{loss:.3g}") for loss in losses.diagonal()[7:-2:7]}):
-        if not (pieces := [np.exp(piece) for piece in generator.lines(level)]):
+        if not (pieces := [np.exp(np.asarray(piece)) for piece in generator.lines(level)]):
             continue
         sizes, data = joined([piece.T for piece in pieces])
         color = shade_of(level, scale)

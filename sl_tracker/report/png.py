@@ -48,7 +48,7 @@ def write_png(chart: Chart, path: Path) -> None:
 def draw(chart: Chart) -> Figure:
     """Margins are fixed, so that figures line up in a paper and each is laid out only once."""
     figure = Figure(figsize=(6.6, 4.6), dpi=_DPI)
-    axes = figure.add_axes((0.115, 0.205, 0.715 if chart.scale else 0.85, 0.72))
+    axes = figure.add_axes((0.125, 0.205, 0.705 if chart.scale else 0.84, 0.72))
     axes.set(xscale="log" if chart.x.log else "linear", xlim=(chart.x.low, chart.x.high))
     axes.set(yscale="log" if chart.y.log else "linear", ylim=(chart.y.low, chart.y.high))
     axes.minorticks_off()
@@ -58,7 +58,7 @@ def draw(chart: Chart) -> Figure:
         side.set_label_text(axis.label)
     axes.grid(color=GRID, linewidth=0.6)
     axes.set_axisbelow(True)
-    figure.text(0.115, 0.95, chart.title, fontsize=11, fontweight="bold")
+    figure.text(0.125, 0.95, chart.title, fontsize=11, fontweight="bold")
     for order, layer in enumerate(chart.layers, start=3):
         _draw_layer(axes, layer, chart.scale, order)
     if chart.scale:

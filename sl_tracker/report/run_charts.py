@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.wording import clipped, counted
+from sl_tracker.analysis.wording import clipped, counted, data_unit
 from sl_tracker.fitting.result import Fit
 from sl_tracker.points.levels import levels
 from sl_tracker.report.axis import Axis, axis_of, percent, scale_of
@@ -33,8 +33,8 @@ _BINS = 10
 
 def residuals(fit: Fit, column: str) -> Chart:
     rows = fit.residuals
-    shade, words = ("tokens", "model size") if column == "params" else ("params", "tokens")
-    x = axis_of(fit.settings, column, rows[column])
+    shade, words = ("tokens", "model size") if column == "params" else ("params", data_unit(fit))
+    x = axis_of(fit, column, rows[column])
     room = max(rows["error"].abs().max() / 4, 0.001)
     y = Axis.around("Law / measured − 1", rows["error"], [-room, room], log=False, text=percent)
     layers: list[Layer] = [
@@ -46,7 +46,7 @@ def residuals(fit: Fit, column: str) -> Chart:
     if 3 <= groups.max() + 1 <= len(rows) / 2:
         middle = rows.groupby(groups)[[column, "error"]].median()
         layers.append(Line(middle[column], middle["error"], "Median", ORANGE, 1.6))
-    return Chart(f"Residuals against {words}", x, y, layers, scale_of(fit.settings, rows, shade))
+    return Chart(f"Residuals against {words}", x, y, layers, scale_of(fit, rows, shade))
 
 
 def trunks(analysis: Analysis) -> Chart:
@@ -54,12 +54,12 @@ def trunks(analysis: Analysis) -> Chart:
     curves, caption = _curves(analysis)
     if caption:
         rows = rows[rows["run"].isin(curves["run"])]
-    x = axis_of(fit.settings, "tokens", rows["tokens"], curves["tokens"])
-    y = axis_of(fit.settings, "loss", rows["loss"], curves["loss"])
-    scale = axis_of(fit.settings, "params", rows["params"], curves["params"], margin=0)
+    x = axis_of(fit, "tokens", rows["tokens"], curves["tokens"])
+    y = axis_of(fit, "loss", rows["loss"], curves["loss"])
+    scale = axis_of(fit, "params", rows["params"], curves["params"], margin=0)
     layers = _trunk_lines(curves, rows, scale) if len(curves) else _law_lines(fit, x, scale)
     layers.append(measured(rows, "tokens", rows["loss"], "params", "Annealed point"))
-    title = "Trunks and their branches" if len(curves) else "Loss against tokens, by model size"
+    title = "Trunks and their branches" if len(curves) else f"Loss against {data_unit(fit)}, by model size"
     return Chart(title, x, y, layers, scale, caption)
 
 
@@ -75,8 +75,8 @@ def on_track(fit: Fit, rows: pd.DataFrame) -> Chart:
     ]
     if len(off):
         layers.append(Dots(off["tokens"], off["loss"], "Off track", ORANGE, rows=off))
-    x = axis_of(fit.settings, "tokens", shown["tokens"])
-    y = axis_of(fit.settings, "loss", shown["loss"], known["low"], known["high"])
+    x = axis_of(fit, "tokens", shown["tokens"])
+    y = axis_of(fit, "loss", shown["loss"], known["low"], known["high"])
     return Chart(f"Is {clipped(str(rows['name'].iloc[-1]), 40)} on track?", x, y, layers)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.wording import clipped
@@ -36,7 +37,7 @@ def score(analysis: Analysis, curve: ScoreCurve) -> Chart:
     rows = fit.residuals.loc[values.index]
     forecast = analysis.scores.forecasts.set_index("name").loc[[curve.name]].iloc[0]
     ends = [forecast["score_low"], forecast["score_high"]]
-    x = replace(axis_of(fit.settings, "loss", rows["loss"], run["loss"]), log=False)
+    x = replace(axis_of(fit, "loss", rows["loss"], run["loss"]), log=False)
     path = curve.at_loss(x.grid(60))
     law = "Fitted curve" if curve.steps == 1 else f"p^{curve.steps}"
     layers: list[Layer] = [
@@ -46,12 +47,12 @@ def score(analysis: Analysis, curve: ScoreCurve) -> Chart:
         Line([run["loss"]] * 2, ends, color=ORANGE),
         star(run["loss"], forecast["score"], f"Forecast: {forecast['score']:.3g}"),
     ]
-    shown = [values, path["score"], ends]
+    shown: list[ArrayLike] = [values, path["score"], ends]
     if curve.steps > 1:
         shown.append(rate := curve.worst + (curve.best - curve.worst) * path["step_rate"])
         layers.insert(2, Line(path["loss"], rate, "p, the rate of one step", INK, 1.4, "dash"))
     y = Axis.around(name, *shown, log=False)
-    return Chart(f"{name} against loss", x, y, layers, scale_of(fit.settings, rows, "params"))
+    return Chart(f"{name} against loss", x, y, layers, scale_of(fit, rows, "params"))
 
 
 def pass_at_k(fit: Fit, sampling: Sampling) -> Chart:
@@ -64,7 +65,7 @@ def pass_at_k(fit: Fit, sampling: Sampling) -> Chart:
     )
     points = sampling.points.drop(columns="run").merge(models).merge(runs, on=["params", "tokens"])
     x = Axis.around("k, samples", points["k"], 4 * points["k"].max(), text=format_size, margin=0.03)
-    scale = axis_of(fit.settings, "params", models["params"], margin=0)
+    scale = axis_of(fit, "params", models["params"], margin=0)
     curves = sampling.curve(np.geomspace(1, x.high, 40)).merge(models)
     layers: list[Layer] = []
     for size in models["params"]:

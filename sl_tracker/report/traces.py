@@ -80,7 +80,6 @@ def _axis(axis: Axis) -> Json:
         "ticks": "outside",
         "ticklen": 3,
         "zeroline": False,
-        "automargin": True,
     }
 
 

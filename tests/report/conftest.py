@@ -7,10 +7,7 @@ import sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
 from sl_tracker.points.table import read_points
 from sl_tracker.report.bundle import write_analysis
-from tests.report.studies import DRAWS, TARGET
-
-# Chromium otherwise calls home as it starts.
-_QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+from tests.report.studies import CHROMIUM_FLAGS, DRAWS, TARGET
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +38,6 @@ def browser():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", *_QUIET])
+        launched = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         yield launched
         launched.close()

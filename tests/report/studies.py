@@ -6,6 +6,10 @@ import pandas as pd
 from sl_tracker.report.charts import charts_of
 from sl_tracker.report.document import render
 
+# Chromium otherwise calls home as it starts.
+CHROMIUM_FLAGS = [
+    f"--disable-{name}" for name in ("gpu", "quic", "background-networking", "component-update", "sync")
+]
 DRAWS = 100
 TARGET = 2e17
 AWKWARD_NAMES = (

@@ -90,9 +90,10 @@ def test_where_higher_is_better_the_verdict_gives_the_metric_itself():
     assert analysis.verdict.lines[0] == f"Forecast accuracy: {expected}."
 
 
-def test_the_count_in_use_is_named(ladder):
-    analysis = build_analysis(fitted(ladder, count="non_embedding_params"))
+def test_the_count_and_the_unit_in_use_are_named(ladder):
+    analysis = build_analysis(fitted(ladder.assign(unit="images"), count="non_embedding_params"))
     assert "non-embedding parameters" in analysis.verdict.headline
+    assert analysis.verdict.headline.endswith(" images.")
 
 
 def test_the_lab_agrees_with_the_planner(ladder_fit, ladder_analysis):

@@ -147,4 +147,4 @@ def test_ten_thousand_long_named_points_make_a_page_under_8_mb():
     points = points.assign(run_id=ids, experiment_id="1", name=[text * 10 for text in ids])
     page = html_of(build_analysis(sl_tracker.fit(points, draws=20)))
     assert len(page.encode()) < 8e6
-    assert "Charts here draw 2,000 points" in page
+    assert "Charts here draw 1,000 points" in page

@@ -1,9 +1,11 @@
 const PLOTLY_CONFIG = { responsive: true, displayModeBar: false, showTips: false, typesetMath: false };
 
 function draw(element, { data, layout }) {
+  const scale = layout.coloraxis?.colorbar;
   const shared = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#1f2933" },
-    margin: { l: 10, r: 10, t: 8, b: 10 },
+    // Margins that Plotly works out itself would have every dot drawn several times.
+    margin: { l: 62, r: scale && !scale.orientation ? 88 : 14, t: scale?.orientation ? 56 : 8, b: 46, autoexpand: false },
     // The page has its own legend, which wraps like text.
     showlegend: false,
     hovermode: "closest",

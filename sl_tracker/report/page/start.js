@@ -7,10 +7,10 @@ startLinks();
 const [library, json] = await Promise.all([unpack("plotly"), unpack("data")]);
 document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
 const { figures, cards, lab } = JSON.parse(json);
+if (lab) startLab(lab);
 for (const element of document.querySelectorAll("[data-figure]")) {
   await startChart(element, figures[element.dataset.figure], cards);
   // Lets the reader scroll while the rest are drawn.
   await new Promise((resume) => setTimeout(resume));
 }
-if (lab) startLab(lab);
 document.body.dataset.ready = "true";
