@@ -66,3 +66,9 @@ def test_a_bad_source_gets_one_line(cli, words, message):
     result = cli("predict", *RUN, *words)
     assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
     assert message in result.err
+
+
+def test_a_narrow_output_encoding_is_no_error(ladder_csv, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "sl_tracker", "predict", *RUN, "--csv", ladder_csv, "--draws", "20"]
+    assert b"This is a bet" in subprocess.check_output(command)

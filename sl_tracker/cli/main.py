@@ -1,6 +1,7 @@
 """Entry point: picks the command, runs it, and turns our errors into messages."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -38,6 +39,9 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe with a narrow encoding must not turn a finished answer into a traceback.
+        sys.stdout.reconfigure(errors="replace")
     args = build_parser(argv[0] if argv else None).parse_args(argv)
     try:
         return int(args.run(args) or 0)

@@ -1,6 +1,7 @@
 """The public `fit`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from sl_tracker.errors import InputError
 from sl_tracker.fitting.estimate import Estimate
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.selection import select_points
+from sl_tracker.fitting.selection import count_in_use, select_points
 from sl_tracker.fitting.settings import Settings
 from sl_tracker.laws.forms import Law, law_named
 from sl_tracker.points.table import Source, usable
@@ -27,7 +28,8 @@ def fit(
     law = law_named(chosen.law)
     _check_pins(law, chosen.pin)
     table = select_points(points, study, columns, chosen)
-    sample = Sample.of(usable(table))
+    used = usable(table)
+    sample, chosen = Sample.of(used), replace(chosen, count=count_in_use(used, chosen))
     reasons = table["left_out"][table["left_out"] != ""].value_counts().head(3)
     left_out = "".join(f"; {count} left out: {reason}" for reason, count in reasons.items())
     sample.require(law, len(chosen.pin), left_out)

@@ -30,6 +30,23 @@ def select_points(
     return points
 
 
+def count_in_use(points: pd.DataFrame, settings: Settings) -> str:
+    """The count that outputs should name: the table's own `params` may be one of the others."""
+
+    def is_params(column: str) -> bool:
+        return column in points and bool((points[column] == points["params"]).all())
+
+    if settings.count != "params" or is_params("active_params"):
+        return settings.count
+    if is_params("total_params"):
+        return (
+            "total_params"
+            if "active_params" in points and points["active_params"].notna().all()
+            else "params"
+        )
+    return "non_embedding_params" if is_params("non_embedding_params") else "params"
+
+
 def _use_count(points: pd.DataFrame, count: str) -> None:
     if count == "flops_per_token":
         points["params"] = points["flops"] / points["tokens"]

@@ -197,3 +197,18 @@ def test_too_few_points_say_what_is_lacking(points, message):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(InputError, match=message):
         sl_tracker.fit(grid(), **options)
+
+
+@pytest.mark.parametrize(
+    ("factors", "count"),
+    [
+        ({"non_embedding_params": 0.8}, "params"),
+        ({"non_embedding_params": 1, "total_params": 1}, "params"),
+        ({"non_embedding_params": 1, "total_params": 1.2}, "non_embedding_params"),
+        ({"active_params": 0.5, "total_params": 1}, "params"),
+    ],
+)
+def test_outputs_name_the_count_that_params_really_holds(factors, count):
+    points = grid()
+    points = points.assign(**{name: points["params"] * factor for name, factor in factors.items()})
+    assert fit(points).settings.count == count
