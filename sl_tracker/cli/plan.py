@@ -1,6 +1,7 @@
 """`sl-tracker plan`."""
 
 import argparse
+from collections.abc import Callable
 
 from sl_tracker.cli.output import emit
 from sl_tracker.cli.sources import add_source_arguments, load_fit
@@ -16,6 +17,11 @@ FLAGS: dict[str, list[tuple[str, str | tuple[str, str], str]]] = {
         ("loss", "L", "the loss to reach with the fewest FLOPs"),
         ("score", "NAME=VALUE", "a benchmark score to reach"),
         ("match", ("N", "D"), "a model to equal, such as 70B 1.4T"),
+    ],
+    "what is known of the score": [
+        ("chance", "S", "the score of guessing (default: fitted)"),
+        ("score_ceiling", "S", "the best possible score (default: fitted)"),
+        ("steps", "K", "the score needs K right steps in a row"),
     ],
     "model": [
         ("params", "N", "the size, or sizes to choose among"),
@@ -41,10 +47,12 @@ _SEVERAL: dict[str, int | str] = {"match": 2, "params": "+"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    readers: dict[str, Callable[[str], object]] = {"chance": float, "score_ceiling": float, "steps": int}
+    readers["score"] = _named_target
     for title, flags in FLAGS.items():
         group = parser.add_argument_group(title)
         for name, metavar, text in flags:
-            read = _named_target if name == "score" else str
+            read = readers.get(name, str)
             flag = f"--{name.replace('_', '-')}"
             group.add_argument(flag, metavar=metavar, help=text, type=read, nargs=_SEVERAL.get(name))
     add_source_arguments(parser)

@@ -1,6 +1,6 @@
 """Two recipes' best loss by compute, draw by draw, and what lies between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,7 @@ class Frontier:
     def of(cls, fit: Fit, flops: Array, rows: int, random: np.random.Generator) -> "Frontier":
         """Without the widening for the law's form, an error that recipes largely share."""
         surface = fit.surface.first(ROWS)
+        surface = replace(surface, bends=0 * surface.bends)
         sized = has_optimum(surface.law)
         params = best_params(surface, flops) if sized else np.sqrt(flops) + np.zeros((surface.size, 1))
         loss = surface.law_loss(params, flops / fit.cost(params))

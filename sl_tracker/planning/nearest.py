@@ -1,5 +1,6 @@
 """Why a request cannot be met, and the nearest one that can."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -68,7 +69,7 @@ def under_floor(choice: Choice, request: Request) -> tuple[str, Choice]:
             reason += f", and these limits stop it at {floor:.4g}"
     else:
         reason = f"a loss of {goal:.4g} is out of reach: these limits stop it at {floor:.4g}"
-        reason += "".join(f"; it needs {need}" for need in _needs(limited, request, goal))
+        reason += f"; it needs {_needs(limited, request, goal)}"
     return reason, replace(choice, goal=np.array([[floor + request.within]]))
 
 
@@ -76,24 +77,24 @@ def _floor(tradeoff: Tradeoff) -> float:
     return float(np.nanmin(tradeoff.loss(*tradeoff.largest_run())))
 
 
-def _needs(limited: Tradeoff, request: Request, goal: float) -> list[str]:
+def _needs(limited: Tradeoff, request: Request, goal: float) -> str:
     """Each limit that would be enough to lift alone; if none is, both."""
 
     def with_params(params: float) -> float:
-        return _floor(replace(limited, sizes=None, max_params=float(params)))
+        return _floor(replace(limited, sizes=None, max_params=params))
 
     def with_corpus(unique: float) -> float:
         assert limited.corpus is not None
-        suited = Corpus.published(limited.surface, float(unique), request.quality).suited_params
-        corpus = replace(limited.corpus, unique_tokens=float(unique), suited_params=suited)
-        most = min(float(unique) * (request.max_epochs or VAST), VAST)
+        suited = Corpus.published(limited.surface, unique, request.quality).suited_params
+        corpus = replace(limited.corpus, unique_tokens=unique, suited_params=suited)
+        most = min(unique * (request.max_epochs or VAST), VAST)
         return _floor(replace(limited, corpus=corpus, max_tokens=most))
 
-    needs = []
-    if np.isfinite(params := float(solve(lambda n: np.array(with_params(float(n)) - goal), 1, VAST))):
-        needs.append(f"more than {size(params)} parameters")
+    def least(floor_with: Callable[[float], float], start: float) -> float:
+        return float(solve(lambda amount: np.array(floor_with(float(amount)) - goal), start, VAST, steps=20))
+
+    needs = {"parameters": least(with_params, 1)}
     if request.unique_tokens is not None:
-        unique = float(solve(lambda u: np.array(with_corpus(float(u)) - goal), request.unique_tokens, VAST))
-        if np.isfinite(unique):
-            needs.append(f"more than {size(unique)} unique tokens")
-    return [" or ".join(needs) or "both a larger model and more unique tokens"]
+        needs["unique tokens"] = least(with_corpus, request.unique_tokens)
+    enough = [f"more than {size(amount)} {name}" for name, amount in needs.items() if np.isfinite(amount)]
+    return " or ".join(enough) or "both a larger model and more unique tokens"

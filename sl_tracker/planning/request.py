@@ -36,6 +36,10 @@ class Request:
     loss: float | None = None
     score: Mapping[str, float] | None = None
     match: tuple[float, ...] | None = None
+    # What is known of the score; see `fit_score`.
+    chance: float | None = None
+    score_ceiling: float | None = None
+    steps: int | None = None
     # The model's shape. `params` holds the sizes to choose among.
     params: tuple[float, ...] | None = None
     max_params: float | None = None
@@ -78,12 +82,17 @@ class Request:
             )
         if len(goals) > 1:
             raise InputError(f"a plan has one goal, not {' and '.join(goals)}")
+        if self.score is None and (self.chance, self.score_ceiling, self.steps) != (None, None, None):
+            raise InputError("chance, score_ceiling and steps describe a target score; give score too")
         if self.hours is not None and self.gpus is None:
             raise InputError("hours is wall-clock time, so it needs gpus; for GPU-hours give gpus=1")
         if self.match is not None and len(self.match) != 2:
             raise InputError("match is the params and the tokens of one model, such as 70B and 1.4T")
         if self.score is not None and (not isinstance(self.score, Mapping) or len(self.score) != 1):
             raise InputError(f"score is one name and its target, such as {{'mmlu': 0.6}}, not {self.score!r}")
+        self._check_limits()
+
+    def _check_limits(self) -> None:
         if self.repetition not in (None, *REPETITIONS):
             raise InputError(f"repetition must be {' or '.join(REPETITIONS)}, not {self.repetition!r}")
         if self.unique_tokens is None and (self.max_epochs or self.repetition):

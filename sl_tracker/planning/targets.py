@@ -27,7 +27,12 @@ class Scale:
         name = fit.settings.metric if request.score is None else next(iter(request.score))
         if name == fit.settings.metric and fit.settings.ceiling is not None:
             return cls(fit, name)
-        return None if request.score is None else cls(fit, name, fit_score(fit, name))
+        if request.score is None:
+            return None
+        curve = fit_score(
+            fit, name, chance=request.chance, ceiling=request.score_ceiling, steps=request.steps
+        )
+        return cls(fit, name, curve)
 
     def loss_for(self, target: float) -> Array:
         """One loss for each draw of the curve, so that its doubt reaches the plan's cost."""

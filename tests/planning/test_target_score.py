@@ -34,6 +34,13 @@ def test_a_score_beyond_the_budget_says_what_the_budget_scores(scored):
     assert caught.value.nearest.score.score == pytest.approx(accuracy(caught.value.nearest.loss), abs=0.02)
 
 
+def test_a_stated_ceiling_bounds_the_target(cli, points):
+    points.to_csv("points.csv", index=False)
+    command = ["plan", "--csv", "points.csv", "--draws", 20, "--score", "acc=0.82", "--chance", 0.25]
+    assert cli(*command, "--score-ceiling", 0.95, "--json").json["score"]["score"] == pytest.approx(0.82)
+    assert "where the fitted curve ends" in cli(*command, "--score-ceiling", 0.81).err
+
+
 def test_a_task_at_chance_gets_no_plan(scored):
     with pytest.raises(InputError, match="cannot be forecast yet"):
         plan(scored, score={"guess": 0.5})
