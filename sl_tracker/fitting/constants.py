@@ -8,36 +8,36 @@ class Beliefs:
     """What shapes the best fit. The tuner gives each field a column of candidates in place of a number."""
 
     # A point's weight is loss^-loss_tilt * tokens^token_tilt * params^size_tilt.
-    loss_tilt: float = 9.1
-    token_tilt: float = 0.5
-    size_tilt: float = 0.31
+    loss_tilt: float = 7.3
+    token_tilt: float = 0.48
+    size_tilt: float = 0.27
     # The share of the residuals that must be pattern for the tilt to apply in full.
-    full_tilt_at: float = 0.44
+    full_tilt_at: float = 0.51
     # Residuals that are all pattern carry the evidence of this many independent points.
-    pattern_worth: float = 1.8
+    pattern_worth: float = 2.0
     # A faint pattern still grows with reach, so its size counts only to this power.
-    pattern_power: float = 0.7
+    pattern_power: float = 0.58
     # Residuals count as pattern until this many spare points show otherwise.
-    presumption: float = 2.2
+    presumption: float = 3.2
     # Centres and spreads of the priors: on k, on the exponent in compute, on E over the lowest loss, and
     # on alpha over beta. Spreads are in logs, but for the floor's.
-    coupling: float = 0.6
-    coupling_spread: float = 0.54
-    exponent: float = 0.1
-    exponent_spread: float = 0.54
-    floor: float = 0.64
-    floor_spread: float = 0.18
-    ratio: float = 0.84
-    ratio_spread: float = 0.46
+    coupling: float = 0.56
+    coupling_spread: float = 0.6
+    exponent: float = 0.11
+    exponent_spread: float = 0.74
+    floor: float = 0.63
+    floor_spread: float = 0.14
+    ratio: float = 0.91
+    ratio_spread: float = 0.54
 
 
 @dataclass(frozen=True)
 class Doubts:
     """What widens the interval beyond resampling. Each is a share of the progress that the law promises."""
 
-    always: float = 0.09
-    pattern: float = 0.09
+    always: float = 0.078
+    pattern: float = 0.076
     backtests: float = 0.19
     # Disagreement with the plain coupled law, for the default; with the default, for any other law.
-    plain_gap: float = 0.04
-    default_gap: float = 0.53
+    plain_gap: float = 0.11
+    default_gap: float = 0.65

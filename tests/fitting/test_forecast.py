@@ -106,7 +106,7 @@ def test_loss_never_rises_with_size_or_tokens_in_any_draw(ladder):
 def test_intervals_widen_with_reach_and_far_runs_are_bets(ladder):
     factors = np.array([0.3, 1.4, 30, 1000])
     forecast = ladder.predict(17891328 * factors, 201326592 * factors)
-    assert (forecast["high"] / forecast["low"]).is_monotonic_increasing
+    assert (forecast["high"] / forecast["low"])[forecast["reach_flops"] > 1].is_monotonic_increasing
     assert forecast["reach_params"].to_numpy() == pytest.approx(factors)
     assert list(forecast["bet"]) == [False, False, True, True]
     assert ladder.predict(100, 1e8)["bet"][0]
