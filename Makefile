@@ -2,14 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the project is developed with; the package itself accepts a range.
 TORCH := torch==2.13.0
+# The oldest MLflow that pyproject.toml accepts. It cannot open a database with a newer SQLAlchemy.
+OLDEST := "mlflow[auth]==2.22.0" "sqlalchemy<2.1"
 
-.PHONY: demo test lint system-packages
+.PHONY: demo test test-oldest lint system-packages
 
 demo: .venv/demo-ready
 	$(BIN)/sl-tracker demo
 
-test: lint system-packages
+test: lint system-packages test-oldest
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-oldest: .venv-oldest/ready system-packages
+	.venv-oldest/bin/pytest -W ignore::DeprecationWarning tests/publishing/test_stores.py
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -27,4 +32,9 @@ system-packages:
 
 .venv/dev-ready: .venv/demo-ready
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@
+
+.venv-oldest/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $(OLDEST) hypothesis psycopg2-binary pytest --editable .
 	touch $@
