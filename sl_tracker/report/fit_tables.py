@@ -59,7 +59,8 @@ def _backtests(fit: Fit) -> Table:
                 row["test"], f"{row['fitted']:,} fitted, {row['hidden']:,} hidden", words=True
             ),
             "Reach in C": lambda row: Cell(
-                times(row["reach_flops"]), f"N {times(row['reach_params'])}, D {times(row['reach_tokens'])}"
+                times(row["reach_flops"]),
+                f"N\xa0{times(row['reach_params'])}, D\xa0{times(row['reach_tokens'])}",
             ),
             "Error": error,
             "Baseline": value("baseline_error", share),

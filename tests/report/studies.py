@@ -71,7 +71,7 @@ def click_point(page, frame, chart, index):
     dot.evaluate("dot => dot.scrollIntoView({block: 'center'})")
     # Plotly takes the pointer on a layer above the dots.
     dot.hover(force=True)
-    frame.wait_for_selector(".hovertext")
+    frame.wait_for_selector(f"[data-figure={chart}] .hovertext")
     page.mouse.down()
     page.mouse.up()
     frame.wait_for_selector("#card")

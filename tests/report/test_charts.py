@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 import sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.watch import follow
 from sl_tracker.points.sizes import format_size
 from sl_tracker.report.axis import Axis, plain, power_of_ten
 from sl_tracker.report.cards import MOST_DRAWN, Cards
@@ -73,6 +76,19 @@ def test_every_branch_hangs_below_its_trunk(charts):
     above, below, _ = np.reshape(layer(charts["trunks"], "Gain").y, (-1, 3)).T
     assert len(below) == 45
     assert (below < above).all()
+
+
+def test_a_running_trunk_is_shown_against_its_band(ladder_fit, ladder_analysis):
+    curves = ladder_analysis.curves.query("phase == 'trunk'").assign(name=lambda rows: rows["run"])
+    largest = curves[curves["params"] == curves["params"].max()]
+    drifting = largest.assign(loss=largest["loss"] * np.where(largest["tokens"] > 4e7, 1.1, 1))
+    smallest = curves[curves["params"] == curves["params"].min()]
+    watch = pd.concat([follow(drifting, curves), follow(smallest, curves)], ignore_index=True)
+    analysis = build_analysis(ladder_fit, watch=watch)
+    charts = charts_of(analysis)
+    assert min(layer(charts["on_track_1"], "Off track").x) > 4e7
+    assert "on_track_2" not in charts
+    assert re.search("Running now.*d384.*off track.*d32.*cannot tell yet", html_of(analysis), re.DOTALL)
 
 
 def test_of_too_many_points_the_largest_and_the_worst_are_drawn():

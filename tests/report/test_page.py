@@ -81,14 +81,14 @@ def test_names_stay_text_on_the_page(show, tmp_path):
     assert html in page.inner_text(".warnings")
     assert html in page.inner_text("#left-out")
     assert page.text_content("[data-figure=forecast] .ytitle").startswith(f"L, {metric[:30]}")
-    for index in (0, 5):
-        click_point(page, page, "surface", index)
+    # In two charts, because two quick clicks in one are a double click.
+    for chart, index in (("surface", 0), ("trunks", 5)):
+        click_point(page, page, chart, index)
         name = points["run"][index]
         assert page.text_content("#card-name") == name
-        assert page.text_content(".hovertext").startswith(name[:35])
+        assert page.text_content(f"[data-figure={chart}] .hovertext").startswith(name[:35])
         assert page.get_attribute("#card a", "href").startswith(
             "https://mlflow.example/team/#/experiments/1/runs/%3C"
         )
         page.keyboard.press("Escape")
-        page.mouse.move(0, 0)
     assert page.locator("img").count() == 0

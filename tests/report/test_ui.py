@@ -22,13 +22,13 @@ def test_from_the_experiment_to_the_report_to_a_run(browser, served_store):
     experiment_id = store.client.get_experiment_by_name(store.experiment).experiment_id
 
     context = browser.new_context(viewport={"width": 1440, "height": 900})
-    context.set_default_timeout(90_000)
+    context.set_default_timeout(60_000)
     complaints = complaints_of(context)
     experiment = context.new_page()
     experiment.goto(f"{store.uri}/#/experiments/{experiment_id}/runs?workflowType=machine_learning")
-    run = follow(context, experiment.get_by_role("link", name="Latest scaling-law analysis"))
+    run = follow(context, experiment.get_by_role("link", name=analysis.verdict.headline))
     experiment.close()
-    run.get_by_text(analysis.verdict.headline).wait_for()
+    run.get_by_text(analysis.verdict.headline).first.wait_for()
     page = follow(context, run.get_by_role("link", name="Open the report"))
     run.close()
     report = page.wait_for_selector("iframe.mlflow-html-iframe").content_frame()

@@ -1,4 +1,4 @@
-const PLOTLY_CONFIG = { responsive: true, displayModeBar: false, showTips: false, typesetMath: false };
+const PLOTLY_CONFIG = { responsive: true, displayModeBar: false, showTips: false, typesetMath: false, doubleClick: "reset" };
 
 function draw(element, { data, layout }) {
   const scale = layout.coloraxis?.colorbar;
