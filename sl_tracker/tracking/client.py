@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -28,6 +29,8 @@ SHORT_WAITS = {
 }
 # For callers that keep their records and try again themselves.
 NO_RETRIES = SHORT_WAITS | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+# The words of the innermost error, in the nest that requests and urllib3 make of it.
+_CAUSE = re.compile(r"""(?:\[(?:Errno|SSL)[^\]]*\] |\((?:\d+, )?['"])([^'"()\[]+)(?=['"(])""")
 
 # Its news of creating tables is noise, and it logs database errors whole that we report redacted.
 logging.getLogger("mlflow.store.db.utils").addFilter(lambda record: record.levelno == logging.WARNING)
@@ -84,7 +87,7 @@ def explain(error: Exception, uri: str) -> StoreError:
     if "failed with timeout" in text or "timed out" in text:
         return Unreachable(f"MLflow at {where} did not answer in time")
     if "failed with exception" in text:
-        cause = text.rpartition(": ")[2].strip("\"'()")
+        cause = (_CAUSE.findall(text) or [text[-200:]])[-1].strip()
         return Unreachable(f"MLflow at {where} cannot be reached ({cause})")
     return StoreError(f"MLflow at {where} answered: {text[:400]}")
 
@@ -118,7 +121,7 @@ def find_experiment(
 
 def end_run(client: MlflowClient, run_id: str, status: str, time: int) -> None:
     """Like `set_terminated`, which also prints links that hold the password and stops async logging."""
-    client._tracking_client.store.update_run_info(run_id, RunStatus.from_string(status), time, None)  # type: ignore[no-untyped-call]
+    client._tracking_client.store.update_run_info(run_id, RunStatus.from_string(status), time, None)
 
 
 def all_runs(client: MlflowClient, experiment_ids: Sequence[str], where: str = "") -> list[Run]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
@@ -18,7 +19,7 @@ _PLUS = re.compile(r"(?<!\d[eE])\+")
 
 def lookup(run: Run, key: str) -> str | float | None:
     """Metrics come before params, and those before tags; "params.KEY" and the like choose one."""
-    places: dict[str, dict[str, str | float]] = {
+    places: dict[str, Mapping[str, str | float]] = {
         "metrics": run.data.metrics,
         "params": run.data.params,
         "tags": run.data.tags,

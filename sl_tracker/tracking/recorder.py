@@ -6,13 +6,14 @@ import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from time import time_ns
 from typing import Any
 
 from sl_tracker.errors import InputError
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import public_uri, redact, resolve_uri
 from sl_tracker.tracking.spool import Header, Record
-from sl_tracker.tracking.writer import Writer, close, now
+from sl_tracker.tracking.writer import Logged, Writer, close, now
 
 # A loop that logs faster than the writer wakes pays for the writing itself, and memory stays flat.
 MOST_QUEUED = 5000
@@ -74,7 +75,8 @@ class Recorder:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record the trunk's metrics at an optimizer step; "loss" is the validation loss."""
-        self._put({"kind": "metrics", "time": now(), "step": int(step), "metrics": dict(metrics)})
+        # A tuple is the least that can be done here; the writer thread makes a record of it.
+        self._put((step, time_ns(), {**metrics}))
 
     def point(self, point: Point) -> None:
         """Record a point, on disk before this returns. A budget has one run however often it is recorded."""
@@ -104,7 +106,7 @@ class Recorder:
         if not self._writer.closed:
             close([self._writer], failed)
 
-    def _put(self, record: Record) -> None:
+    def _put(self, record: Record | Logged) -> None:
         if self._writer.closed:
             self._writer = Writer(replace(self._header, time=now()), self._uri)
         self._writer.queue.append(record)

@@ -22,13 +22,16 @@ CLOSE_SECONDS = 9.0
 LOCAL_START_SECONDS = 60.0
 MOST_SENDER_STARTS = 3
 
+# A step, the time in nanoseconds, and the metrics.
+Logged = tuple[int, int, dict[str, float]]
+
 _log = logging.getLogger("sl_tracker")
 _unclosed: set["Writer"] = set()
 
 
 class Writer:
     def __init__(self, header: Header, tracking_uri: str) -> None:
-        self.queue: deque[Record] = deque()
+        self.queue: deque[Record | Logged] = deque()
         self.closed = False
         self.pid = os.getpid()
         self._file = Appender(spool.new_file(spool.default_folder(), header.trunk), header)
@@ -77,6 +80,7 @@ class Writer:
 
     def wait_until_sent(self, deadline: float) -> None:
         self._settled.wait(max(deadline - time.monotonic(), 0))
+        self._settled.set()
         if self._arrived:
             return
         if self._file.is_behind:
@@ -92,8 +96,16 @@ class Writer:
             self._warned.add(topic)
             _log.warning("sl-tracker: %s.", text)
 
-    def _checked(self, record: Record) -> Record:
+    def _checked(self, record: Record | Logged) -> Record:
         """Converted here and not where it is logged, which would cost the training thread."""
+        if isinstance(record, tuple):
+            step, nanoseconds, metrics = record
+            record = {
+                "kind": "metrics",
+                "time": nanoseconds // 1_000_000,
+                "step": int(step),
+                "metrics": metrics,
+            }
         if "metrics" in record:
             given, record["metrics"] = record["metrics"], {}
             for name, value in given.items():
@@ -141,7 +153,7 @@ class Writer:
             self._settled.set()
         elif event == "damaged":
             self.warn_once(text, text)
-        else:
+        elif not self._settled.is_set():
             self.warn_once(event, f"{text}. Training goes on, and the records wait in the spool")
 
 
