@@ -8,6 +8,7 @@ import pandas as pd
 from sl_tracker.fitting.optimum import has_optimum
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import Array
+from sl_tracker.limits import MAX_SIZE
 
 DEFAULT_REACH = 10
 # How far past the target the table of budgets goes.
@@ -35,7 +36,7 @@ def by_budget(fit: Fit, flops: Array) -> pd.DataFrame:
 def round_budgets(fit: Fit, target: float) -> Array:
     """1, 2, 5, 10… from the smallest run to well past the target, and the target itself."""
     low = min(fit.sample.flops.min(), target) / 2.5
-    high = max(fit.sample.flops.max(), target) * _HORIZON
+    high = min(max(fit.sample.flops.max(), target) * _HORIZON, MAX_SIZE)
     exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     budgets = np.array([float(f"{factor}e{exponent}") for exponent in exponents for factor in (1, 2, 5)])
     return np.union1d(budgets[(budgets >= low) & (budgets <= high)], [target])

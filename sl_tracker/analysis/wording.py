@@ -19,7 +19,7 @@ def size_unit(settings: Settings) -> str:
 
 def data_unit(fit: Fit) -> str:
     """What D counts: tokens, unless the runs say images or samples."""
-    units = fit.residuals["unit"].dropna().unique() if "unit" in fit.points else ()
+    units = list(fit.residuals["unit"].dropna().unique()) if "unit" in fit.points else []
     return clipped(units[0], 20) if len(units) == 1 and isinstance(units[0], str) and units[0] else "tokens"
 
 

@@ -111,7 +111,7 @@ def test_of_too_many_points_the_largest_and_the_worst_are_drawn():
             grid().assign(loss=lambda rows: 2 + 400 / rows["params"] ** 0.3), {}, None, id="flat in D"
         ),
         pytest.param(grid(), {"count": "flops_per_token"}, 1e12, id="target far below"),
-        pytest.param(grid(), {}, 1e29, id="target far beyond"),
+        pytest.param(grid(), {}, 1e40, id="target far beyond"),
     ],
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
