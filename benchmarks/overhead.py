@@ -7,6 +7,7 @@ thread's own CPU time replaces the wall clock, for a machine that is busy with o
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import statistics
@@ -27,7 +28,8 @@ from benchmarks.timing import print_table
 from sl_tracker.callbacks import ScalingRun
 from sl_tracker.callbacks import huggingface as for_transformers
 from sl_tracker.callbacks import lightning as for_lightning
-from sl_tracker.callbacks.trunk import Trunk
+from sl_tracker.callbacks.core.rates import Rates
+from sl_tracker.callbacks.core.trunk import Trunk
 
 STEP_SECONDS, EVALUATION_SECONDS = 0.010, 0.050
 ROWS, CONTEXT = 4, 16
@@ -127,10 +129,11 @@ def logging_step(front):
 
     A framework's step varies by more than this from run to run, so it cannot be had as a difference.
     """
-    calls = {name: [] for name in ("begin", "pause", "end")}
+    hooks = {Trunk: ("begin", "pause", "end"), Rates: ("_before", "_after")}
+    calls = {name: [] for names in hooks.values() for name in names}
 
-    def timed(name):
-        method = getattr(Trunk, name)
+    def timed(owner, name):
+        method = getattr(owner, name)
 
         def wrapper(*args):
             started = time.perf_counter()
@@ -139,7 +142,9 @@ def logging_step(front):
 
         return wrapper
 
-    with patch.multiple(Trunk, **{name: timed(name) for name in calls}):
+    with contextlib.ExitStack() as stack:
+        for owner, names in hooks.items():
+            stack.enter_context(patch.multiple(owner, **{name: timed(owner, name) for name in names}))
         stamps_of(front, 500, 1, 0, log_every=1)
     return sum(statistics.median(times) * len(times) / 500 for times in calls.values())
 
@@ -157,25 +162,34 @@ def mlflow_step():
     return statistics.median(times)
 
 
-def loop_and_branch(front):
-    """The share that logging adds to a loop, and that a branch adds to its own steps and evaluation."""
-    bare = span(stamps_of(front, SKIPPED + 100, 12, 0), 100) / 100
-    padding, steps = max(STEP_SECONDS - bare, 0), SKIPPED + 2 * DECAY_STEPS
+def padding_for(front, layers):
+    return max(STEP_SECONDS - span(stamps_of(front, SKIPPED + 50, layers, 0), 50) / 50, 0)
+
+
+def loop_overhead(front):
+    """The share that logging adds to half a second of steps, which is how often the writer wakes."""
+    padding, block, times = padding_for(front, 1), 50, {False: [], True: []}
+    for logs in [False, True] * REPEATS:
+        stamps = stamps_of(front, SKIPPED + 3 * block + 1, 1, padding, **{"log_every": 10} if logs else {})
+        times[logs] += [end - start for start, end in itertools.pairwise(stamps[SKIPPED::block])]
+    return min(times[True]) / min(times[False]) - 1
+
+
+def branch_overhead(front):
+    """What a branch adds, recording included, beyond the same steps in the trunk and its evaluation."""
+    padding, steps = padding_for(front, 12), SKIPPED + DECAY_STEPS
     branch = {
-        "budgets": [(SKIPPED + DECAY_STEPS) * ROWS * CONTEXT],
-        "decay": DECAY_STEPS / (SKIPPED + DECAY_STEPS),
+        "budgets": [steps * ROWS * CONTEXT],
+        "decay": DECAY_STEPS / steps,
         "evaluate": lambda: spin(EVALUATION_SECONDS) or 1.0,
     }
-    plain, logged, branched = [], [], []
+    plain, branched = [], []
     for _ in range(REPEATS):
-        plain.append(span(stamps_of(front, steps, 12, padding), 2 * DECAY_STEPS))
-        logged.append(span(stamps_of(front, steps, 12, padding, log_every=10), 2 * DECAY_STEPS))
-        # From the step before the fork to the step after the branch.
-        stamps = stamps_of(front, SKIPPED + DECAY_STEPS + 1, 12, padding, **branch)
-        branched.append(span(stamps, 2 * DECAY_STEPS + 1))
-    step = min(plain) / (2 * DECAY_STEPS)
-    own = DECAY_STEPS * step + EVALUATION_SECONDS
-    return step, min(logged) / min(plain) - 1, (min(branched) - (DECAY_STEPS + 1) * step) / own - 1
+        # Both from the step before the fork to the step after the branch.
+        plain.append(span(stamps_of(front, steps + 1, 12, padding), DECAY_STEPS + 1))
+        branched.append(span(stamps_of(front, steps + 1, 12, padding, **branch), 2 * DECAY_STEPS + 1))
+    own = min(plain) * DECAY_STEPS / (DECAY_STEPS + 1) + EVALUATION_SECONDS
+    return (min(branched) - min(plain)) / own - 1
 
 
 def memory_growth():
@@ -198,13 +212,10 @@ def main():
     theirs, rows = mlflow_step(), []
     for name, front in FRONTS.items():
         ours = logging_step(front)
-        step, loop, branch = loop_and_branch(front)
-        ratio = f"1/{theirs / ours:.0f}"
-        rows.append(
-            [name, f"{ours * 1e6:.0f} µs", ratio, f"{step * 1e3:.1f} ms", f"{loop:+.1%}", f"{branch:+.1%}"]
-        )
-    versus = f"of `log_metrics(synchronous=False)`, {theirs * 1e6:.0f} µs"
-    print_table(["Front end", "A logging step", versus, "Step", "Loop, logging every tenth", "Branch"], rows)
+        shares = [f"{measure(front):+.1%}" for measure in (loop_overhead, branch_overhead)]
+        rows.append([name, f"{ours * 1e6:.0f} µs", f"1/{theirs / ours:.0f}", *shares])
+    versus = f"Against `log_metrics(synchronous=False)`, {theirs * 1e6:.0f} µs"
+    print_table(["Front end", "A logging step", versus, "10 ms steps, logging every tenth", "A branch"], rows)
     print(f"Memory gained from step 100,000 to step 1,000,000: {memory_growth() / 1e6:.1f} MB")
 
 

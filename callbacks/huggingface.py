@@ -11,11 +11,11 @@ try:
 except ImportError as error:
     raise ImportError('this callback needs Transformers: pip install "sl-tracker[transformers]"') from error
 
-from sl_tracker.callbacks.adapter import Adapter
-from sl_tracker.callbacks.checkpoints import save_whole
-from sl_tracker.callbacks.huggingface_loop import Loop
+from sl_tracker.callbacks.core.checkpoints import save_whole
+from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.frameworks.adapter import Adapter
+from sl_tracker.callbacks.frameworks.huggingface_loop import Loop
 from sl_tracker.callbacks.notices import describe_error, warn
-from sl_tracker.callbacks.training import Training
 from sl_tracker.errors import InputError
 
 _CONSTANT_SCHEDULES = ("constant", "constant_with_warmup", "warmup_stable_decay")

@@ -15,14 +15,14 @@ try:
 except ImportError as error:
     raise ImportError('this callback needs Lightning: pip install "sl-tracker[lightning]"') from error
 
-from sl_tracker.callbacks.adapter import Adapter
-from sl_tracker.callbacks.checkpoints import save_whole
-from sl_tracker.callbacks.lightning_loop import STEP_HOOKS, Loop
-from sl_tracker.callbacks.lightning_validation import Validation, can_validate
+from sl_tracker.callbacks.core.checkpoints import save_whole
+from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.core.trunk import Trunk
+from sl_tracker.callbacks.frameworks.adapter import Adapter
+from sl_tracker.callbacks.frameworks.lightning_loop import STEP_HOOKS, Loop
+from sl_tracker.callbacks.frameworks.lightning_validation import Validation, can_validate
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.settings import Settings
-from sl_tracker.callbacks.training import Training
-from sl_tracker.callbacks.trunk import Trunk
 
 # A kill between our file and Lightning's checkpoint leaves the one before as the latest.
 _FILES_KEPT = 2

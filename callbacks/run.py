@@ -9,13 +9,13 @@ from typing import Any, Self
 from torch import nn
 from torch.optim import Optimizer
 
-from sl_tracker.callbacks.checkpoints import load_fork, read_fork
-from sl_tracker.callbacks.evaluation import judge, read_metrics
-from sl_tracker.callbacks.meter import Position
-from sl_tracker.callbacks.outlook import steps_taken
+from sl_tracker.callbacks.core.checkpoints import load_fork, read_fork
+from sl_tracker.callbacks.core.evaluation import judge, read_metrics
+from sl_tracker.callbacks.core.outlook import steps_taken
+from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.core.trunk import Trunk
+from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.settings import Folder, Settings, Size, read_size
-from sl_tracker.callbacks.training import Training
-from sl_tracker.callbacks.trunk import Trunk
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.recorder import Point
 
@@ -104,8 +104,8 @@ class ScalingRun:
 
     @property
     def params(self) -> int:
-        """The N of this run's points."""
-        return int(self._trunk.journal.params)
+        """The N of this run's points: all parameters, or the active ones of a mixture of experts."""
+        return self._trunk.journal.params
 
     @property
     def points(self) -> list[Point]:

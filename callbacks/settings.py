@@ -1,5 +1,6 @@
 """The keywords that ScalingRun and both ScalingCallbacks share."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -16,7 +17,6 @@ from sl_tracker.points.sizes import parse_size
 Size = float | str
 Folder = str | PathLike[str]
 
-COUNTS = ("total", "active", "non_embedding")
 _SIZES = ("flops_per_token", "active_params", "peak_flops", "unique_tokens")
 _TEXTS = ("experiment", "run_id", "name", "study", "data", "tokenizer", "validation_set")
 
@@ -39,14 +39,13 @@ class Settings:
 
     tokens_per_step: Size | Callable[[Any], Any] | None = None
     unit: str = "tokens"
-    count: str = "active"
     active_params: Size | None = None
     flops_per_token: Size | None = None
     peak_flops: Size | None = None
     data_group: Any = None
 
     evaluate: Callable[[], Any] | None = None
-    evaluate_every: int = 500
+    evaluate_every: int | None = None
     log_every: int = 10
 
     budgets: Sequence[Size] = ()
@@ -76,9 +75,11 @@ class Settings:
             self.size(name)
         for name in ("evaluate_every", "log_every"):
             value = getattr(self, name)
-            self._require(name, isinstance(value, int) and value > 0, "a whole number of steps, 1 or more")
+            unset = value is None and name == "evaluate_every"
+            self._require(
+                name, unset or (isinstance(value, int) and value > 0), "a whole number of steps, 1 or more"
+            )
         self._require("evaluate", self.evaluate is None or callable(self.evaluate), "a function")
-        self._require("count", self.count in COUNTS, f"one of {', '.join(COUNTS)}")
         self._require("decay_shape", self.decay_shape in DECAY_SHAPES, f"one of {', '.join(DECAY_SHAPES)}")
         self._require("decay", isinstance(self.decay, Real) and 0 < self.decay < 1, "between 0 and 1")
         self._require(
@@ -107,6 +108,12 @@ class Settings:
     def fork_tokens(self, budget: int) -> int:
         """Where the decay of a budget starts."""
         return round(budget * (1 - self.decay))
+
+    def next_evaluation(self, steps: int) -> int:
+        """By default twice in each doubling of the steps, so a long run spends almost nothing on it."""
+        if self.evaluate_every is not None:
+            return (steps // self.evaluate_every + 1) * self.evaluate_every
+        return next(step for power in itertools.count(16) if (step := round(2 ** (power / 2))) > steps)
 
     def decays_in_trunk(self, budget: int) -> bool:
         return self.decay_last and budget == self.token_budgets[-1]

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from sl_tracker.callbacks import ScalingRun
-from sl_tracker.callbacks.flops import attention_per_token
-from sl_tracker.callbacks.params import count_params
+from sl_tracker.callbacks.counting.flops import attention_per_token
+from sl_tracker.callbacks.counting.params import count_params
 from tests.callbacks.fronts import make_lm
 
 WIDTH, VOCABULARY = 16, 50
@@ -207,8 +207,10 @@ def test_only_the_chosen_experts_are_active(offline, caplog):
     assert count_params(block).active == 20
 
 
-@pytest.mark.parametrize("count", ["total", "active", "non_embedding"])
-def test_the_count_that_points_use_can_be_chosen(count, offline):
+def test_points_use_the_active_count_and_carry_the_others(offline):
     model = mixtral()
-    run = ScalingRun(model, torch.optim.SGD(model.parameters()), count=count)
-    assert run.params == getattr(count_params(model), count)
+    params = count_params(model)
+    ScalingRun(model, torch.optim.SGD(model.parameters())).log_point(2.0, tokens=100)
+    assert offline.points[0].params == params.active
+    assert offline.facts["total_params"] == model.num_parameters()
+    assert offline.facts["non_embedding_params"] == params.active - 2 * VOCABULARY * WIDTH

@@ -219,4 +219,4 @@ def test_a_separate_job_decays_a_fork_exactly(store):
     assert_same(weights_of(job.model), weights_of(alone(30, window=(24, 30)).model))
     points = store.points().sort_values("tokens")
     assert (list(points.tokens), list(points.left_out), points.run.nunique()) == (BUDGETS, ["", ""], 1)
-    assert [step for step, _ in store.history(store.runs("trunk")[0], "tokens")] == [10, 20, 30, 30]
+    assert [step for step, _ in store.history(store.runs("trunk")[0], "tokens")] == [10, 20, 30]

@@ -8,7 +8,7 @@ import transformers
 from torch.utils.data import DataLoader
 
 from sl_tracker import InputError
-from sl_tracker.callbacks import huggingface_loop, lightning_loop
+from sl_tracker.callbacks.frameworks import huggingface_loop, lightning_loop
 from tests.callbacks import fronts, toy
 from tests.callbacks.fronts import ForLightning, ForTransformers, Job, true_loss
 from tests.callbacks.toy import ROWS, assert_same, schedule, weights_of

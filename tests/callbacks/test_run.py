@@ -4,6 +4,7 @@ import gc
 import math
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import pytest
@@ -81,7 +82,7 @@ def test_a_decay_of_one_step_is_no_decay(offline):
 
 def test_after_the_last_decay_the_model_stays_annealed(offline, caplog):
     job = Job()
-    with job.run(budgets=[160], decay_last=True, log_every=1) as run:
+    with job.run(budgets=[160], decay_last=True, log_every=1, evaluate_every=6) as run:
         job.train(20, run)
         annealed = [param.clone() for param in job.model.parameters()]
         assert run.done
@@ -90,6 +91,10 @@ def test_after_the_last_decay_the_model_stays_annealed(offline, caplog):
     assert_same(list(job.model.parameters()), annealed)
     assert [log["lr"] for log in offline.logs if "lr" in log][16:21] == [
         pytest.approx(0.01 * (1 - math.sqrt(p))) for p in (0, 0.25, 0.5, 0.75, 1)
+    ]
+    assert [[log["step"] for log in offline.logs if key in log] for key in ("loss", "decay_loss")] == [
+        [6, 12],
+        [18],
     ]
     assert caplog.text.count("learning rate is zero") == 1
 
@@ -144,6 +149,26 @@ def test_a_known_warm_up_is_checked_on_the_first_step(offline, caplog):
     ]
     job.train(61, run)
     assert [bool(point.problem) for point in run.points] == [True, False]
+
+
+def test_an_optimizer_that_sets_its_own_rate_gives_no_point(offline):
+    from transformers import Adafactor
+
+    job = Job()
+    job.optimizer, job.scheduler = Adafactor(job.model.parameters()), SimpleNamespace(step=list)
+    run = job.run(budgets=[160])
+    job.train(21, run)
+    assert "none to decay" in run.points[0].problem
+
+
+def test_by_default_the_trunk_is_evaluated_ever_less_often(offline):
+    job = Job()
+    with ScalingRun(
+        job.model, job.optimizer, tokens_per_step=1, flops_per_token=1, evaluate=lambda: 1
+    ) as run:
+        for _ in range(1100):
+            run.step()
+    assert [log["step"] for log in offline.logs if "loss" in log] == [256, 362, 512, 724, 1024, 1100]
 
 
 def test_a_very_slow_decay_is_still_seen(offline):
@@ -225,7 +250,6 @@ def test_memory_is_released_after_a_branch_and_stays_flat(offline):
         ({"log_every": 0}, "log_every must be a whole number"),
         ({"evaluate": 2.5}, "evaluate must be a function"),
         ({"state": [3]}, "state must be a list of objects"),
-        ({"count": "all"}, "count must be one of"),
         ({"seed": "abc"}, "seed must be a whole number"),
         ({"study": 3}, "study must be text"),
         ({"weights_dir": 3}, "weights_dir must be a path"),

@@ -438,6 +438,16 @@ def reads_its_batch_from_the_loop(model, optimizer, share):
     return lambda _: update(model, optimizer, batch), loop, list
 
 
+def updates_the_weights_by_hand(model, optimizer, share):
+    def step(batch):
+        loss_of(model, batch).backward()
+        for param in model.parameters():
+            param.data -= RATE * param.grad
+        model.zero_grad()
+
+    return step, each_batch, list
+
+
 def writes_to_a_huge_loose_tensor(model, optimizer, share):
     memory = torch.zeros(2**22 + 1, dtype=torch.uint8)
     return lambda batch: (update(model, optimizer, batch), memory.add_(1)), each_batch, list
@@ -452,6 +462,7 @@ def writes_to_a_huge_loose_tensor(model, optimizer, share):
         (is_given_an_iterator, "pass a list"),
         (leaves_the_update_to_the_loop, "cannot be replayed"),
         (reads_its_batch_from_the_loop, "cannot be replayed"),
+        (updates_the_weights_by_hand, "no rate can decay"),
         (writes_to_a_huge_loose_tensor, "writes to train_step.memory,"),
     ],
 )

@@ -1,0 +1,1 @@
+"""One trunk and its budgets, under every front end."""

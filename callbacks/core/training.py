@@ -1,0 +1,95 @@
+"""What a front end hands to the core: the model, its optimizers, and a way to repeat a step."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from sl_tracker.callbacks.core.signals import HeldSignals
+from sl_tracker.callbacks.state.discovery import Found, discover
+from sl_tracker.callbacks.state.shelf import Shelf
+from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.errors import InputError
+
+_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    evaluate: Callable[[], Any] | None
+    repeat: Callable[[Any], Any] | None  # runs one recorded call again
+    forward: Callable[[Any], Any] | None = None  # runs only its forward pass, where that can be done
+    state: Sequence[Any] = ()
+    functions: Mapping[str, Any] = field(default_factory=dict)  # the user's code that `repeat` runs
+    avoid: Sequence[Any] = ()  # a framework's own machinery, which `aside` looks after
+    aside: Callable[[], AbstractContextManager[Any]] = nullcontext  # hides a branch from the framework
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module) or next(self.model.parameters(), None) is None:
+            raise InputError(f"model must be a torch.nn.Module with parameters, not {self.model!r:.80}")
+        if any(type(module).__name__ in _UNSUPPORTED for module in self.model.modules()):
+            raise InputError("FSDP1 and DeepSpeed hide parameters and are not supported; use FSDP2 or DDP")
+        if not self.optimizers or not all(isinstance(each, Optimizer) for each in self.optimizers):
+            raise InputError(f"optimizer must be an Optimizer or a list of them, not {self.optimizers!r:.80}")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def find(self) -> Found:
+        """Everything that a step can change, as it is now."""
+        reshard(self.model)
+        roots = {"model": self.model, **_numbered("optimizer", self.optimizers)}
+        found = discover(roots | _numbered("state", self.state), self.functions, self.avoid)
+        if self.evaluate is not None:
+            # The lists where `evaluate` keeps its notes are its own, but a generator may feed the loop too.
+            known = [*self.avoid, *found.modules, *found.optimizers, *found.generators.values()]
+            found.generators |= discover({}, {"evaluate": self.evaluate}, known).generators
+        return found
+
+    @contextmanager
+    def undone(self, trunk: Snapshot) -> Iterator[HeldSignals]:
+        """Whatever happens inside, the trunk is back afterwards, and no signal handler sees otherwise."""
+        with HeldSignals() as signals:
+            try:
+                with self.aside():
+                    yield signals
+            finally:
+                signals.hold_interrupts()
+                reshard(self.model)
+                trunk.restore()
+
+    @contextmanager
+    def weights_kept(self) -> Iterator[Snapshot]:
+        """As `undone`, at little cost, around work that leaves parameters and optimizers alone."""
+        trunk = Snapshot(self.find(), Shelf(), weights=False)
+        with self.undone(trunk):
+            yield trunk
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass FSDP2 leaves gathered parameters where the shards were."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is not None:
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module under `torch.compile` and DDP."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def _numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:
+    return {f"{name}[{index}]": item for index, item in enumerate(items)}

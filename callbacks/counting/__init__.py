@@ -1,0 +1,1 @@
+"""Parameters, tokens, FLOPs and peak speed."""

@@ -1,0 +1,1 @@
+"""What the Lightning and Transformers callbacks need beyond the core."""

@@ -1,0 +1,1 @@
+"""Recording a stretch of the trunk and running it again."""

@@ -1,0 +1,1 @@
+"""Finding, copying and restoring what a step can change."""

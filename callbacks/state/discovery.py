@@ -1,0 +1,230 @@
+"""Find everything that a training step can change, by following the names that its code uses.
+
+The walk covers the model, the optimizers, registered state, and the closures, globals and attributes that
+the user's own functions mention. It stays out of libraries' loggers, loaders and clients, which other
+threads may be using.
+"""
+
+import io
+import random
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache, partial
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sl_tracker.callbacks.state.batches import SCALARS
+from sl_tracker.callbacks.state.holders import Attributes, Entries, Holder, Items, Variables
+from sl_tracker.callbacks.state.randomness import GENERATORS, global_generators
+from sl_tracker.callbacks.state.source import is_ours, is_users, names_in, package_of
+
+# A longer container is a data set or a history: it is put back, but its items are not looked into.
+LONGEST_WALKED = 20_000
+_TRAINING = (Tensor, nn.Module, Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_IMPLICIT = frozenset({"forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__"})
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+
+
+@dataclass
+class Found:
+    """Each thing under a path, such as "model._parameters.weight", that is the same after a restart."""
+
+    holders: dict[str, Holder] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    generators: dict[str, Any] = field(default_factory=global_generators)
+    modules: list[nn.Module] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    iterators: list[str] = field(default_factory=list)  # those that the code seems to advance
+    paths: dict[int, str] = field(default_factory=dict)  # by id
+
+    def label(self, key: Any) -> Any:
+        """A dict's key as a checkpoint can hold it; an optimizer's keys are parameters."""
+        return key if type(key) in SCALARS else self.paths.get(id(key)) or repr(key)
+
+
+def readable(path: str) -> str:
+    return path.replace(".cell_contents", "")
+
+
+def discover(state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any] = ()) -> Found:
+    """All that `state` holds and all that `functions` mention, without passing through `avoid`."""
+    walk = _Walk(frozenset(map(package_of, functions.values())), avoid)
+    for path, root in state.items():
+        walk.registered.add(id(root))
+        walk.follow(path, root)
+    for path, function in functions.items():
+        walk.follow(path, function)
+    return walk.finish()
+
+
+class _Walk:
+    def __init__(self, packages: frozenset[str], avoid: Iterable[Any]) -> None:
+        self.found = Found()
+        self.registered: set[int] = set()
+        self._packages = packages
+        self._seen = {id(each): each for each in (*avoid, *self.found.generators.values())}
+        self._names = set(_IMPLICIT)
+        self._queue: deque[tuple[str, Any]] = deque()
+        self._by_name: list[tuple[str, Any, set[str]]] = []
+        self._iterators: list[str] = []
+
+    def follow(self, path: str, root: Any) -> None:
+        self._add(path, root)
+        self._drain()
+
+    def finish(self) -> Found:
+        # Each method found mentions more names, which may open more of an object seen earlier.
+        while pending := [entry for entry in self._by_name if len(entry[2]) < len(self._names)]:
+            for path, owner, tried in pending:
+                names = self._names - tried
+                tried |= names
+                self._open(path, owner, names)
+            self._drain()
+        if self._names & {"next", "__anext__"}:
+            self.found.iterators = [path for path in self._iterators if self._is_mentioned(path)]
+        return self.found
+
+    def _is_mentioned(self, path: str) -> bool:
+        return [part for part in readable(path).split(".") if not part.isdigit()][-1] in self._names
+
+    def _add(self, path: str, value: Any) -> None:
+        if type(value) not in SCALARS and id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self.found.paths[id(value)] = path
+            self._queue.append((path, value))
+
+    def _add_all(self, path: str, entries: Iterable[tuple[Any, Any]]) -> None:
+        for key, value in entries:
+            if type(value) not in SCALARS:
+                self._add(f"{path}.{self.found.label(key)}", value)
+
+    def _hold(self, path: str, holder: Variables) -> None:
+        self.found.holders[path] = holder
+        self._add_all(path, holder.read().items())
+
+    def _drain(self) -> None:
+        while self._queue:
+            path, value = self._queue.popleft()
+            if isinstance(value, Tensor):
+                self.found.tensors[path] = value
+            elif isinstance(value, dict | list | tuple | deque | set):
+                self._container(path, value)
+            elif isinstance(value, np.ndarray):
+                self._array(path, value)
+            elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+                self.found.generators[path] = value
+            elif isinstance(value, FunctionType):
+                self._function(path, value)
+            elif isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType | partial):
+                parts = ("__self__", "__func__", "func", "args", "keywords")
+                self._add_all(path, ((part, getattr(value, part, None)) for part in parts))
+            else:
+                self._object(path, value)
+
+    def _container(self, path: str, value: Any) -> None:
+        if not isinstance(value, tuple):
+            self.found.holders[path] = Entries(value) if isinstance(value, dict) else Items(value)
+        if len(value) <= LONGEST_WALKED and not isinstance(value, set):
+            self._add_all(path, list(value.items() if isinstance(value, dict) else enumerate(value)))
+
+    def _array(self, path: str, array: np.ndarray[Any, Any]) -> None:
+        plain = type(array) is np.ndarray and array.dtype.kind in "biuf" and array.dtype.isnative
+        if plain and array.flags.writeable and array.flags.forc and array.itemsize <= 8:
+            self.found.tensors[path] = torch.from_numpy(array)
+
+    def _function(self, path: str, function: FunctionType) -> None:
+        self._add(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
+        if not is_users(function.__globals__.get("__name__"), self._packages):
+            return
+        names = names_in(function.__code__)
+        self._names |= names.mentioned
+        self._hold(path, Variables(function.__globals__, names.variables))
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._hold(f"{path}.{name}", Variables(Attributes(cell), ["cell_contents"]))
+        extras = ("__defaults__", "__kwdefaults__", "__dict__")
+        self._add_all(path, ((extra, getattr(function, extra) or None) for extra in extras))
+
+    def _object(self, path: str, value: Any) -> None:
+        kind: Any = type(value)
+        if isinstance(value, type | ModuleType):
+            if is_users(value.__module__ if isinstance(value, type) else value.__name__, self._packages):
+                self._by_name.append((path, value, set()))
+            return
+        if isinstance(value, Enum | io.IOBase) or is_ours(kind.__module__):
+            return
+        users = is_users(kind.__module__, self._packages) or isinstance(value, SimpleNamespace | Namespace)
+        if users:
+            self._add_all("class", ((base.__qualname__, base) for base in kind.__mro__))
+        if isinstance(value, Iterator) and not users:
+            self._iterators.append(path)
+        elif _is_stateful(kind, self._packages) or (id(value) in self.registered and users):
+            self._whole(path, value)
+        elif users:
+            self._by_name.append((path, value, set()))
+        else:
+            inside = list(getattr(value, "__dict__", {}).items())
+            self._add_all(path, (entry for entry in inside if isinstance(entry[1], _TRAINING)))
+
+    def _whole(self, path: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self.found.modules.append(value)
+        elif isinstance(value, Optimizer):
+            self.found.optimizers.append(value)
+        if not hasattr(value, "__dict__"):
+            self._by_name.append((path, value, set()))
+            return
+        self.found.holders[path] = Entries(vars(value), of_attributes=True)
+        for name, item in list(vars(value).items()):
+            if name in _BOOKKEEPING or name.endswith("_hooks"):
+                # The tables of hooks are not state, but the user's hooks in them may have some.
+                if item and isinstance(item, dict):
+                    self._add_all(f"{path}.{name}", enumerate(item.values()))
+            elif type(item) not in SCALARS:
+                self._add(f"{path}.{name}", item)
+
+    def _open(self, path: str, owner: Any, names: set[str]) -> None:
+        """Follow the attributes of one of the user's objects, classes or modules that have these names."""
+        if isinstance(owner, type):
+            self._open_class(path, owner, names)
+        elif hasattr(owner, "__dict__"):
+            self._hold(path, Variables(vars(owner), self._names.intersection(vars(owner))))
+        else:
+            slots = [
+                name for name in self._names if type(getattr(type(owner), name, 0)) is MemberDescriptorType
+            ]
+            self._hold(path, Variables(Attributes(owner), slots))
+
+    def _open_class(self, path: str, kind: type, names: set[str]) -> None:
+        members = vars(kind)
+        for name in sorted(names.intersection(members) - {"__init__"}):
+            member = members[name]
+            self._add(f"{path}.{name}", getattr(member, "fget", getattr(member, "__func__", member)))
+        counters = [name for name in self._names.intersection(members) if type(members[name]) in (int, float)]
+        if counters:
+            self._hold(path, Variables(Attributes(kind), counters))
+
+
+@cache
+def _is_stateful(kind: type, packages: frozenset[str]) -> bool:
+    """A library says so by giving the class a `state_dict`; loaders have one, but no step changes them."""
+    if issubclass(kind, torch.utils.data.DataLoader | torch.utils.data.Dataset):
+        return False
+    return any(
+        "state_dict" in vars(base) and not is_users(base.__module__, packages) for base in kind.__mro__
+    )

@@ -1,0 +1,71 @@
+"""Copies of tensors, kept off the accelerator: in host memory or in a file."""
+
+import mmap
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sl_tracker.callbacks.settings import Folder
+
+_ALIGNMENT = 64
+
+
+class Shelf:
+    """Its file has no name, so it goes when the last copy on it does, even after `kill -9`."""
+
+    def __init__(self, folder: Folder | None = None, waits: bool = True) -> None:
+        """Without `waits`, copies from a GPU go to pinned memory and are complete after `wait_for_copies`."""
+        self._waits = waits
+        self._folder = folder
+        self._file: Any = None
+        self._size = 0
+        self._mapped: mmap.mmap | None = None
+
+    def put(self, tensor: Tensor) -> "Tensor | Shelved":
+        tensor = tensor.detach()
+        if self._folder is None or tensor.layout != torch.strided or tensor.numel() == 0:
+            return tensor.to("cpu", copy=True, non_blocking=tensor.is_cuda and not self._waits)
+        if self._file is None:
+            Path(self._folder).mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        host = tensor.to("cpu", copy=True)  # dense, and still channels-last if it was
+        offset = self._size
+        self._size += self._file.write(host.as_strided([host.numel()], [1]).view(torch.uint8).numpy())
+        self._size += self._file.write(bytes(-self._size % _ALIGNMENT))
+        self._file.flush()
+        return Shelved(self, offset, host.to("meta"))
+
+    def read(self, offset: int, like: Tensor) -> Tensor:
+        if self._mapped is None or len(self._mapped) < self._size:
+            self._mapped = mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_COPY)
+        flat = torch.frombuffer(self._mapped, dtype=like.dtype, count=like.numel(), offset=offset)
+        return flat.as_strided(like.shape, like.stride())
+
+
+@dataclass(frozen=True)
+class Shelved:
+    shelf: Shelf
+    offset: int
+    like: Tensor
+
+
+def take(copy: Tensor | Shelved) -> Tensor:
+    return copy.shelf.read(copy.offset, copy.like) if isinstance(copy, Shelved) else copy
+
+
+def unshelve(tree: Any) -> Any:
+    """Nested dicts, lists and tuples again, with tensors that `torch.save` can write."""
+    if type(tree) is dict:
+        return {key: unshelve(value) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map(unshelve, tree))
+    return take(tree) if isinstance(tree, Shelved) else tree
+
+
+def wait_for_copies() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
