@@ -84,10 +84,7 @@ def _scatter(fit: Regression, above: Array) -> tuple[float, float]:
 
 def _gap(fit: Regression, rival: Regression, fitted: Array) -> float:
     """How far the rival's forecast lies from this one's, less if the points fit the rival worse."""
-    powers = {"N": 0.5, "D": 0.5, "C": 1.0}
-    best_run = fit.sample.where(np.array([fitted.argmin()])).variables
-    probe = {name: best_run[name] * _PROBE_REACH**power for name, power in powers.items()}
-    own, theirs = (np.log(each.predict(probe)[0]) for each in (fit, rival))
+    own, theirs = (each.beyond(int(fitted.argmin()), _PROBE_REACH) for each in (fit, rival))
     return float(
         abs(own - theirs) * min(fit.noise / rival.noise, 1) / max(fitted.min() - own, _LEAST_PROGRESS)
     )

@@ -93,6 +93,12 @@ class Regression:
     def predict(self, variables: dict[str, Array]) -> Array:
         return self.form.law.loss(variables, self.form.coefficients(self.best[None]))
 
+    def beyond(self, row: int, factor: float) -> float:
+        """The log loss of a run with `factor` times that row's compute, split evenly between N and D."""
+        powers = {"N": 0.5, "D": 0.5, "C": 1.0}
+        run = {name: values[[row]] * factor ** powers[name] for name, values in self.sample.variables.items()}
+        return float(np.log(self.predict(run)[0]))
+
     @property
     def errors(self) -> Array:
         """Log of fitted over observed loss."""

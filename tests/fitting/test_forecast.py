@@ -168,3 +168,19 @@ def test_a_law_that_was_given_claims_no_interval():
 def test_bad_sizes_are_refused(ladder, params, tokens, message):
     with pytest.raises(InputError, match=message):
         ladder.predict(params, tokens)
+
+
+def test_priors_let_go_of_a_real_vision_ladder():
+    # Error rates from examples/vision_ladder.py, which fall eight times faster than a language model's loss.
+    errors = {
+        1690: [0.2194, 0.1725, 0.1376, 0.1155],
+        3178: [0.1876, 0.1211, 0.0882, 0.0660],
+        6220: [0.1258, 0.0863, 0.0603, 0.0430],
+        11788: [0.1024, 0.0651, 0.0457, 0.0317],
+        25690: [0.0814, 0.0534, 0.0361, 0.0253],
+    }
+    rows = [(size, size, 16_000 * 2**i, error) for size, row in errors.items() for i, error in enumerate(row)]
+    fit = sl_tracker.fit(pd.DataFrame(rows, columns=["run", "params", "tokens", "loss"]))
+    assert fit.hidden_size_error < 0.06
+    larger = fit.predict(54_730, 256_000).iloc[0]
+    assert larger["low"] < 0.0179 < larger["high"]
