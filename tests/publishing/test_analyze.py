@@ -45,27 +45,26 @@ def test_each_call_is_one_run_whose_metrics_chart_every_refit_so_far(store, quic
     assert sizes == pytest.approx([fit.optimum(1e21).params for fit in fits])
 
 
-def test_the_description_has_the_verdict_and_the_experiment_keeps_its_own_words(store, quick):
-    log_ladder(store)
-    experiment = store.runs()[0].info.experiment_id
-    store.client.set_experiment_tag(experiment, NOTE, "Our *ladder*. \\1")
-    first = analyze(store)
-    store.client.set_experiment_tag(
-        experiment, NOTE, store.client.get_experiment(experiment).tags[NOTE] + " (Mo)"
+def test_the_description_has_the_verdict_and_the_experiment_keeps_its_own_words(ladder, quick):
+    experiment = ladder.runs()[0].info.experiment_id
+    ladder.client.set_experiment_tag(experiment, NOTE, "Our *ladder*. \\1")
+    first = analyze(ladder)
+    ladder.client.set_experiment_tag(
+        experiment, NOTE, ladder.client.get_experiment(experiment).tags[NOTE] + " (Mo)"
     )
-    second = analyze(store)
-    tags = store.client.get_experiment(experiment).tags
+    second = analyze(ladder)
+    tags = ladder.client.get_experiment(experiment).tags
     address = f"#/experiments/{experiment}/runs/{second.run_id}?workflowType=machine_learning"
     verdict = second.only.analysis.verdict
     link = f"[Latest analysis of ladder-law: {verdict.headline}]({address})"
     assert tags[NOTE] == f"Our *ladder*. \\1\n\n{link} (Mo)"
     assert tags["sl.latest_analysis.ladder-law"] == second.run_id
-    note = html.unescape(store.client.get_run(second.run_id).data.tags[NOTE])
+    note = html.unescape(ladder.client.get_run(second.run_id).data.tags[NOTE])
     assert all(text in note for text in (verdict.headline, *verdict.lines, first.run_id, "report.html"))
 
-    store.client.set_experiment_tag(experiment, NOTE, "x" * 4990)
-    analyze(store)
-    assert store.client.get_experiment(experiment).tags[NOTE] == "x" * 4990
+    ladder.client.set_experiment_tag(experiment, NOTE, "x" * 4990)
+    analyze(ladder)
+    assert ladder.client.get_experiment(experiment).tags[NOTE] == "x" * 4990
 
 
 @given(
@@ -119,14 +118,13 @@ def test_too_few_points_or_a_missing_experiment_write_nothing(store, cli):
     assert not Path("folder").exists()
 
 
-def test_out_writes_a_folder_and_leaves_mlflow_alone(store, cli):
-    log_ladder(store)
-    Trunk(store, 3e9, name="big").evaluate([1e9, 2e9, 3e9], 1.2)
-    result = cli("fit", "--experiment", "ladder", "--tracking-uri", store.uri, "--out", "it", "--json").json
+def test_out_writes_a_folder_and_leaves_mlflow_alone(ladder, cli):
+    Trunk(ladder, 3e9, name="big").evaluate([1e9, 2e9, 3e9], 1.2)
+    result = cli("fit", "--experiment", "ladder", "--tracking-uri", ladder.uri, "--out", "it", "--json").json
     assert (result["report"], result["run_id"]) == (str(Path("it/report.html").absolute()), None)
     assert "big is at loss" in Path(result["report"]).read_text()
     assert pd.read_csv("it/tables/watch.csv")["off_track"].tolist() == [False, True, True]
-    assert analysis_ids(store) == store.client.search_registered_models() == []
+    assert analysis_ids(ladder) == ladder.client.search_registered_models() == []
 
 
 def test_a_table_alone_is_printed_and_nothing_is_written(cli, ladder_csv):

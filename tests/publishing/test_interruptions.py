@@ -20,48 +20,46 @@ def is_whole(store, run_id):
 
 
 def test_a_job_killed_after_any_write_leaves_a_good_analysis_current_and_blocks_nothing(
-    store, refit, tmp_path
+    ladder, refit, tmp_path
 ):
-    trunk = log_ladder(store)[0]
-    published = [refit(store).json["run_id"]]
+    trunk = ladder.runs("trunk")[0].info
+    published = [refit(ladder).json["run_id"]]
     for writes in itertools.count(1):
-        store.client.set_tag(trunk.run_id, "mlflow.runName", f"renamed {writes}")
-        code = jobs.finish(jobs.start(store, tmp_path, die_after=writes))
-        assert is_whole(store, current(store))
+        ladder.client.set_tag(trunk.run_id, "mlflow.runName", f"renamed {writes}")
+        code = jobs.finish(jobs.start(ladder, tmp_path, die_after=writes))
+        assert is_whole(ladder, current(ladder))
         if code == 0:
             break
         assert code == -signal.SIGKILL
-        moved = current(store) != published[-1]
-        result = refit(store)
+        moved = current(ladder) != published[-1]
+        result = refit(ladder)
         published.append(result.json["run_id"])
-        assert (result.code, analysis_ids(store), current(store)) == (0, published, published[-1])
-        assert is_whole(store, published[-1])
-        assert published[-1] in store.client.get_experiment_by_name("ladder").tags["mlflow.note.content"]
+        assert (result.code, analysis_ids(ladder), current(ladder)) == (0, published, published[-1])
+        assert is_whole(ladder, published[-1])
+        assert published[-1] in ladder.client.get_experiment_by_name("ladder").tags["mlflow.note.content"]
         # Only the very last write moves the alias.
         assert moved == (writes == 9)
     assert writes == 10
 
 
-def test_the_alarm_of_a_job_that_died_is_raised_by_the_next(store, refit, tmp_path):
-    log_ladder(store)
-    refit(store)
-    Trunk(store, 2e9).branch(factor=1.1).end()
-    assert jobs.finish(jobs.start(store, tmp_path, die_after=5)) == -signal.SIGKILL
-    assert [refit(store).code, refit(store).code, len(analysis_ids(store))] == [3, 0, 2]
+def test_the_alarm_of_a_job_that_died_is_raised_by_the_next(ladder, refit, tmp_path):
+    refit(ladder)
+    Trunk(ladder, 2e9).branch(factor=1.1).end()
+    assert jobs.finish(jobs.start(ladder, tmp_path, die_after=5)) == -signal.SIGKILL
+    assert [refit(ladder).code, refit(ladder).code, len(analysis_ids(ladder))] == [3, 0, 2]
 
 
-def test_a_failed_upload_leaves_nothing_half_written(store, refit, monkeypatch):
-    log_ladder(store)
+def test_a_failed_upload_leaves_nothing_half_written(ladder, refit, monkeypatch):
 
     def refuse(*_):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
         patch.setattr(LocalArtifactRepository, "log_artifacts", refuse)
-        result = refit(store)
+        result = refit(ladder)
     assert (result.code, "No space left" in result.err) == (1, True)
-    assert analysis_ids(store) == store.client.search_registered_models() == []
-    assert refit(store).json["status"] == "analyzed"
+    assert analysis_ids(ladder) == ladder.client.search_registered_models() == []
+    assert refit(ladder).json["status"] == "analyzed"
 
 
 @pytest.mark.parametrize("step", [(reading, "to_points"), (publisher, "_fill")], ids=["reading", "uploading"])
@@ -81,16 +79,15 @@ def test_a_slow_job_never_publishes_older_points_over_newer(store, refit, monkey
     assert [run.data.metrics["sl/fit/points"] for run in store.runs("analysis")] == [20]
 
 
-def test_a_user_who_may_not_delete_can_still_publish_after_a_dead_job(store, refit, tmp_path, monkeypatch):
-    log_ladder(store)
-    jobs.finish(jobs.start(store, tmp_path, die_after=2))
+def test_a_user_who_may_not_delete_can_still_publish_after_a_dead_job(ladder, refit, tmp_path, monkeypatch):
+    jobs.finish(jobs.start(ladder, tmp_path, die_after=2))
 
     def deny(*_):
         raise MlflowException("Permission denied")
 
     monkeypatch.setattr(MlflowClient, "delete_run", deny)
-    result = refit(store)
-    assert (result.code, current(store), refit(store).json["status"]) == (
+    result = refit(ladder)
+    assert (result.code, current(ladder), refit(ladder).json["status"]) == (
         0,
         result.json["run_id"],
         "unchanged",

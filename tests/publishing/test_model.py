@@ -14,7 +14,6 @@ import requests
 
 import sl_tracker
 from sl_tracker.tracking.publishing.model import save_model
-from tests.publishing.ladders import log_ladder
 from tests.stores import free_port
 
 
@@ -40,12 +39,11 @@ def test_it_holds_no_pickle_and_predicts_where_sl_tracker_is_not_installed(ladde
     assert not {"clevercsv", "filelock", "jinja2", "matplotlib"} & set(modules)
 
 
-def test_mlflow_serves_the_current_model(store, quick):
-    log_ladder(store)
-    fit = sl_tracker.analyze("ladder", tracking_uri=store.uri, draws=50).fit
+def test_mlflow_serves_the_current_model(ladder, quick):
+    fit = sl_tracker.analyze("ladder", tracking_uri=ladder.uri, draws=50).fit
     port, programs = free_port(), Path(sys.executable).parent
     command = ["mlflow", "models", "serve", "-m", "models:/ladder-law@current", "--env-manager", "local"]
-    environment = {"MLFLOW_TRACKING_URI": store.uri, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    environment = {"MLFLOW_TRACKING_URI": ladder.uri, "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     server = subprocess.Popen(
         [*command, "-p", str(port)], env=os.environ | environment, start_new_session=True
     )

@@ -24,14 +24,14 @@ def artifact(store, run_id, name):
     return Path(store.client.get_run(run_id).info.artifact_uri.removeprefix("file://"), name)
 
 
-def test_what_does_not_feed_the_law_changes_nothing(store, refit):
-    trunks = log_ladder(store)
-    refit(store)
-    store.client.set_tag(trunks[0].run_id, "mlflow.note.content", "a note")
-    store.client.log_metric(trunks[0].run_id, "theirs", 1.0)
-    Trunk(store, 5e9)
-    Trunk(store, 5e9, study="other").branch().end()
-    result = refit(store)
+def test_what_does_not_feed_the_law_changes_nothing(ladder, refit):
+    trunks = [run.info for run in ladder.runs("trunk")]
+    refit(ladder)
+    ladder.client.set_tag(trunks[0].run_id, "mlflow.note.content", "a note")
+    ladder.client.log_metric(trunks[0].run_id, "theirs", 1.0)
+    Trunk(ladder, 5e9)
+    Trunk(ladder, 5e9, study="other").branch().end()
+    result = refit(ladder)
     assert (result.code, [study["status"] for study in result.json["studies"]]) == (
         0,
         ["unchanged", "too few points"],
@@ -39,25 +39,24 @@ def test_what_does_not_feed_the_law_changes_nothing(store, refit):
     assert "at least 2 model sizes" in result.json["studies"][1]["error"]
 
 
-def test_settings_and_the_version_are_inputs(store, refit, monkeypatch):
-    log_ladder(store)
-    statuses = [refit(store, *words).json["status"] for words in ([], ["--seed", 1], ["--flops", "1e21"])]
-    statuses.append(refit(store, "--flops", 10**21).json["status"])
+def test_settings_and_the_version_are_inputs(ladder, refit, monkeypatch):
+    statuses = [refit(ladder, *words).json["status"] for words in ([], ["--seed", 1], ["--flops", "1e21"])]
+    statuses.append(refit(ladder, "--flops", 10**21).json["status"])
     monkeypatch.setattr(identity, "__version__", "99")
-    statuses.append(refit(store, "--flops", "1e21").json["status"])
+    statuses.append(refit(ladder, "--flops", "1e21").json["status"])
     assert statuses == ["analyzed"] * 3 + ["unchanged", "analyzed"]
 
 
-def test_inputs_that_change_and_change_back_are_published_each_time(store, refit):
-    trunk = log_ladder(store)[0]
-    first = refit(store).json
-    store.client.set_tag(trunk.run_id, "sl.left_out", "bad node")
-    second = refit(store).json
+def test_inputs_that_change_and_change_back_are_published_each_time(ladder, refit):
+    trunk = ladder.runs("trunk")[0].info
+    first = refit(ladder).json
+    ladder.client.set_tag(trunk.run_id, "sl.left_out", "bad node")
+    second = refit(ladder).json
     assert [row["left_out"] for row in second["left_out"]] == ["tagged sl.left_out: bad node"] * 4
-    store.client.delete_tag(trunk.run_id, "sl.left_out")
-    third = refit(store).json
+    ladder.client.delete_tag(trunk.run_id, "sl.left_out")
+    third = refit(ladder).json
     assert [each["points"] for each in (first, second, third)] == [20, 16, 20]
-    assert (third["coefficients"], current(store)) == (first["coefficients"], third["run_id"])
+    assert (third["coefficients"], current(ladder)) == (first["coefficients"], third["run_id"])
 
 
 def test_a_deleted_analysis_is_made_again_and_the_ledger_with_it(store, refit):
@@ -70,51 +69,46 @@ def test_a_deleted_analysis_is_made_again_and_the_ledger_with_it(store, refit):
     assert len(json.loads(artifact(store, again, "ledger.json").read_text())["entries"]) == 4
 
 
-def test_a_deleted_model_is_made_again(store, refit):
-    log_ladder(store)
-    refit(store)
-    store.client.delete_registered_model("ladder-law")
-    assert refit(store).json["run_id"] == current(store) == analysis_ids(store)[1]
-    assert refit(store).json["status"] == "unchanged"
+def test_a_deleted_model_is_made_again(ladder, refit):
+    refit(ladder)
+    ladder.client.delete_registered_model("ladder-law")
+    assert refit(ladder).json["run_id"] == current(ladder) == analysis_ids(ladder)[1]
+    assert refit(ladder).json["status"] == "unchanged"
 
 
-def test_a_damaged_earlier_analysis_is_named_with_the_way_out(store, refit):
-    log_ladder(store)
-    first = refit(store).json["run_id"]
-    artifact(store, first, "ledger.json").write_text("{")
-    result = refit(store, "--seed", 1)
-    assert (result.code, first in result.err, current(store)) == (1, True, first)
-    store.client.delete_run(first)
-    assert refit(store, "--seed", 1).code == 0
+def test_a_damaged_earlier_analysis_is_named_with_the_way_out(ladder, refit):
+    first = refit(ladder).json["run_id"]
+    artifact(ladder, first, "ledger.json").write_text("{")
+    result = refit(ladder, "--seed", 1)
+    assert (result.code, first in result.err, current(ladder)) == (1, True, first)
+    ladder.client.delete_run(first)
+    assert refit(ladder, "--seed", 1).code == 0
 
 
-def test_a_fit_that_fails_its_checks_is_published_but_not_current(store, refit):
-    Trunk(store, 1e7).branch().end()
-    good = log_ladder(store)
-    first = refit(store).json["run_id"]
+def test_a_fit_that_fails_its_checks_is_published_but_not_current(ladder, refit):
+    good = [run.info for run in ladder.runs("trunk")]
+    first = refit(ladder).json["run_id"]
     for trunk in good[1:4]:
-        store.client.delete_run(trunk.run_id)
-    result = refit(store)
-    assert (result.code, result.json["current"], current(store)) == (3, False, first)
-    assert store.runs("analysis")[-1].data.tags["sl.checks"] == "failed"
-    assert (refit(store).code, current(store)) == (0, first)
+        ladder.client.delete_run(trunk.run_id)
+    result = refit(ladder)
+    assert (result.code, result.json["current"], current(ladder)) == (3, False, first)
+    assert ladder.runs("analysis")[-1].data.tags["sl.checks"] == "failed"
+    assert (refit(ladder).code, current(ladder)) == (0, first)
 
 
-def test_points_outside_their_intervals_are_drift_once(store, refit):
-    log_ladder(store)
-    refit(store)
-    Trunk(store, 2e9).branch(factor=1.1).end()
-    result = refit(store)
+def test_points_outside_their_intervals_are_drift_once(ladder, refit):
+    refit(ladder)
+    Trunk(ladder, 2e9).branch(factor=1.1).end()
+    result = refit(ladder)
     assert (result.code, "drift of points" in names(result)) == (3, True)
-    later = refit(store, "--seed", 1)
+    later = refit(ladder, "--seed", 1)
     assert "drift of points" not in names(later)
-    assert store.runs("analysis")[-1].data.metrics["sl/fit/ledger/inside"] == 0
+    assert ladder.runs("analysis")[-1].data.metrics["sl/fit/ledger/inside"] == 0
 
 
-def test_an_optimum_that_leaves_its_interval_is_drift(store, refit):
-    log_ladder(store)
-    refit(store)
-    assert "drift of the optimum" in names(refit(store, "--law", "chinchilla", "--pin", "alpha=0.15"))
+def test_an_optimum_that_leaves_its_interval_is_drift(ladder, refit):
+    refit(ladder)
+    assert "drift of the optimum" in names(refit(ladder, "--law", "chinchilla", "--pin", "alpha=0.15"))
 
 
 def test_a_bad_study_does_not_stop_the_others(store, refit):
@@ -128,24 +122,23 @@ def test_a_bad_study_does_not_stop_the_others(store, refit):
     assert analysis_ids(store) == [current(store, "ladder-law.good")]
 
 
-def test_a_running_trunk_is_watched_without_a_new_analysis_each_time(store, refit):
-    log_ladder(store)
-    refit(store)
-    big = Trunk(store, 3e9, name="big")
+def test_a_running_trunk_is_watched_without_a_new_analysis_each_time(ladder, refit):
+    refit(ladder)
+    big = Trunk(ladder, 3e9, name="big")
 
     def after(evaluations, factor):
         big.evaluate(evaluations, factor)
-        result = refit(store)
+        result = refit(ladder)
         return result.code, result.json["status"], [found["name"] for found in result.json["watch"]]
 
     assert after(EVALUATIONS[:6], 1) == (0, "unchanged", ["on track"])
-    assert "On track: big" in store.runs("analysis")[0].data.tags["sl.watch"]
+    assert "On track: big" in ladder.runs("analysis")[0].data.tags["sl.watch"]
     assert after(EVALUATIONS[6:8], 1.03) == (3, "analyzed", ["off track"])
-    assert "big is at loss" in store.runs("analysis")[1].data.tags["mlflow.note.content"]
-    assert refit(store).code == 0
+    assert "big is at loss" in ladder.runs("analysis")[1].data.tags["mlflow.note.content"]
+    assert refit(ladder).code == 0
     assert after(EVALUATIONS[8:9], 1.03) == (3, "unchanged", ["off track"])
     assert after(EVALUATIONS[9:10], 1) == (0, "analyzed", ["on track"])
-    assert len(analysis_ids(store)) == 3
+    assert len(analysis_ids(ladder)) == 3
 
 
 def test_the_final_decay_of_smaller_trunks_is_no_yardstick(store, refit):

@@ -41,17 +41,16 @@ def kubernetes_command():
 
 
 def test_each_scheduler_runs_the_job_and_cron_speaks_only_of_trouble(
-    store, cli, quick, tmp_path, monkeypatch
+    ladder, cli, quick, tmp_path, monkeypatch
 ):
-    log_ladder(store)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", ladder.uri)
     for (program, *words), status in ((systemd_command(), "analyzed"), (kubernetes_command(), "unchanged")):
         result = cli(*words, "--json")
         assert (Path(program).name, result.code, result.json["status"]) == ("sl-tracker", 0, status)
-    assert store.runs("analysis")[0].data.metrics["sl/fit/optimum/flops"] == 1e21
+    assert ladder.runs("analysis")[0].data.metrics["sl/fit/optimum/flops"] == 1e21
 
     def as_cron_would():
-        crontab = installed("crontab").replace("https://mlflow.example.com", store.uri)
+        crontab = installed("crontab").replace("https://mlflow.example.com", ladder.uri)
         variables = dict(re.findall(r"(?m)^(\w+)=(.*)", crontab)) | {"MLFLOW_DISABLE_TELEMETRY": "true"}
         line = crontab.splitlines()[-1].split(maxsplit=5)[5]
         assert "%" not in line
@@ -59,7 +58,7 @@ def test_each_scheduler_runs_the_job_and_cron_speaks_only_of_trouble(
 
     assert as_cron_would() == ""
     assert "Nothing changed" in (tmp_path / "refit.log").read_text()
-    store.client.delete_experiment(store.runs()[0].info.experiment_id)
+    ladder.client.delete_experiment(ladder.runs()[0].info.experiment_id)
     assert re.match(r"refit exited with 1\n.*is deleted", as_cron_would(), re.DOTALL)
 
 

@@ -5,15 +5,21 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import mkdtemp
+from threading import Barrier, get_ident
 
 import mlflow
 import pandas as pd
 import pytest
+from sqlalchemy import Engine, event
 
 import sl_tracker
+from sl_tracker.tracking.publishing import study
 from sl_tracker.tracking.publishing.artifacts import artifacts_of
+from sl_tracker.tracking.publishing.series import Series
+from sl_tracker.tracking.publishing.settle import settle
 from tests.publishing import jobs
 from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder, true_loss
 from tests.real_stores import PASSWORD
@@ -96,3 +102,28 @@ def test_a_wrong_password_is_exit_1_and_is_not_shown(guarded_store, cli):
     result = cli("refit", "--experiment", "any", "--tracking-uri", guarded_store.uri.replace(PASSWORD, wrong))
     assert (result.code, "refused the credentials" in result.err) == (1, True)
     assert wrong not in result.out + result.err
+
+
+def test_jobs_can_finish_one_publication_at_the_same_instant(postgres_store, quick, monkeypatch):
+    """Each first write of a tag or an alias is an insert, and the database refuses all but one."""
+    store, jobs_at_once = postgres_store, 4
+    log_ladder(store, SIZES[:4])
+    with monkeypatch.context() as patch:
+        patch.setattr(study, "settle", lambda *_: None)
+        run_id = sl_tracker.analyze(store.experiment, tracking_uri=store.uri, draws=100).run_id
+    series = Series.read(store.client, f"{store.experiment}-law", store.runs("analysis"))
+    experiment, barrier = store.client.get_experiment_by_name(store.experiment), Barrier(jobs_at_once)
+    met = set()
+
+    def insert_together(_connection, _cursor, statement, *_):
+        if statement.startswith("INSERT INTO experiment_tags") and get_ident() not in met:
+            met.add(get_ident())
+            barrier.wait(60)
+
+    event.listen(Engine, "before_cursor_execute", insert_together)
+    try:
+        with ThreadPoolExecutor(jobs_at_once) as pool:
+            list(pool.map(lambda _: settle(store.client, series, [experiment]), range(jobs_at_once)))
+    finally:
+        event.remove(Engine, "before_cursor_execute", insert_together)
+    assert current(store) == run_id

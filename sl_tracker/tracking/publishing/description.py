@@ -43,10 +43,10 @@ def describe(analysis: Analysis, run: Run, previous: Run | None) -> str:
         items.append(as_text(track_record(analysis.ledger)))
     if more := len(verdict.warnings) - len(shown):
         items.append(f"The report has {counted(more, 'more remark')} on this fit.")
-    links = [f"[The law as a model](#/models/{run.data.tags[labels.MODEL]})"]
+    paragraphs = [" · ".join(opening), "\n".join(f"- {item}" for item in items)]
     if previous:
-        links.append(f"[Previous analysis]({run_url('', previous.info.experiment_id, previous.info.run_id)})")
-    paragraphs = [" · ".join(opening), "\n".join(f"- {item}" for item in items), " · ".join(links)]
+        address = run_url("", previous.info.experiment_id, previous.info.run_id)
+        paragraphs.append(f"[Previous analysis]({address})")
     return "\n\n".join(paragraphs)[: keys.LONGEST_VALUE]
 
 
