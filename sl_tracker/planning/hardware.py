@@ -15,6 +15,8 @@ _ADA = "https://images.nvidia.com/aem-dam/Solutions/Data-Center/l4/nvidia-ada-gp
 _AMD = "https://www.amd.com/en/products/accelerators/instinct"
 _TPU = "https://cloud.google.com/tpu/docs/system-architecture-tpu-vm"
 
+# The vendors' published peaks, taken second-hand: mostly from torchtitan's and Lightning's tables, which cite
+# these pages. Lightning lists half of each GeForce figure, and double the H200 NVL's (with sparsity).
 ACCELERATORS = (
     Accelerator("A100", 312e12, f"{_NVIDIA}/a100/"),
     Accelerator("H100", 989e12, f"{_NVIDIA}/h100/"),
