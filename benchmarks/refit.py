@@ -21,7 +21,7 @@ from sl_tracker.analysis.options import Options
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.refit import refit
 
-REPEATS = {1_000: 3, 10_000: 1}
+REPEATS = {1_000: 5, 10_000: 1}
 BUDGETS = [1e9 * 1.5**index for index in range(9)]
 EXPERIMENT = "ladder"
 

@@ -31,6 +31,29 @@ CHANGED_FACT = "sl.changed."
 TRUNK_METRIC = "sl/trunk/"
 POINT_METRIC = "sl/point/"
 EVALUATED_TOKENS = "evaluated_tokens"
+FIT_METRIC = "sl/fit/"
+
+# Params of an analysis.
+NUMBER = "sl.number"
+FINGERPRINT = "sl.fingerprint"
+MEANING = "sl.meaning"
+HEADLINE = "sl.headline"
+
+# Its tags; the last two are on its model version too.
+NOTE = "mlflow.note.content"
+MODEL = "sl.model"
+WARNINGS = "sl.warnings"
+FOLLOWS = "sl.follows"
+CHECKS = "sl.checks"
+PASSED, FAILED = "passed", "failed"
+
+# Its tags about running trunks: where each stands, the ids of those off track, and a digest of their state.
+WATCH = "sl.watch"
+OFF_TRACK = "sl.off_track"
+WATCHED = "sl.watched"
+
+# A tag of the experiment, followed by the model's name.
+LATEST = "sl.latest_analysis."
 
 # Losses compare only where these facts agree.
 STUDY_FACTS = ("data", "tokenizer", "validation_set")

@@ -1,6 +1,7 @@
 """When refit acts, and what its exit code says."""
 
 import json
+import math
 from pathlib import Path
 
 from sl_tracker.tracking.publishing import identity
@@ -117,8 +118,13 @@ def test_a_bad_study_does_not_stop_the_others(store, refit):
         for step, tokens in enumerate(BUDGETS[:3]):
             trunk.branch([tokens], (3 + 0.1 * rank + 0.1 * step) / true_loss(params, tokens))
     log_ladder(store, study="good")
+    # Sizes in millions, a loss of zero and a loss that is not a number.
+    Trunk(store, 124, study="odd").branch([10]).branch([20], 0).branch([30], math.nan).end()
     result = refit(store)
-    assert (result.code, [study["status"] for study in result.json["studies"]]) == (3, ["failed", "analyzed"])
+    assert (result.code, [study["status"] for study in result.json["studies"]]) == (
+        3,
+        ["failed", "analyzed", "too few points"],
+    )
     assert analysis_ids(store) == [current(store, "ladder-law.good")]
 
 

@@ -10,7 +10,6 @@ from sl_tracker.analysis.ledger import track_record
 from sl_tracker.analysis.links import run_url
 from sl_tracker.analysis.wording import counted
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.publishing import labels
 from sl_tracker.tracking.publishing.artifacts import REPORT_FILE
 
 _WARNINGS_SHOWN = 4
@@ -52,18 +51,18 @@ def describe(analysis: Analysis, run: Run, previous: Run | None) -> str:
 
 def point_to(client: MlflowClient, experiment: Experiment, run: Run) -> None:
     """Link the experiment to the analysis. Of its description, only our own link is ever replaced."""
-    model = run.data.tags[labels.MODEL]
-    if experiment.tags.get(labels.LATEST + model) == run.info.run_id:
+    model = run.data.tags[keys.MODEL]
+    if experiment.tags.get(keys.LATEST + model) == run.info.run_id:
         return
     # Read again, since someone may have typed in it while the law was being fitted.
-    note = client.get_experiment(experiment.experiment_id).tags.get(labels.NOTE, "")
+    note = client.get_experiment(experiment.experiment_id).tags.get(keys.NOTE, "")
     label = f"[Latest analysis of {as_text(model)}: "
-    caveat = " It failed its checks." if run.data.tags.get(labels.CHECKS) == labels.FAILED else ""
+    caveat = " It failed its checks." if run.data.tags.get(keys.CHECKS) == keys.FAILED else ""
     address = run_url("", run.info.experiment_id, run.info.run_id)
-    link = f"{label}{as_text(run.data.params[labels.HEADLINE])}{caveat}]({address})"
+    link = f"{label}{as_text(run.data.params[keys.HEADLINE])}{caveat}]({address})"
     linked, replaced = re.subn(re.escape(label) + r"[^\[\]]*\]\([^()\s]*\)", lambda _: link, note)
     if not replaced:
         linked = f"{note}\n\n{link}" if note else link
     if len(linked) <= keys.LONGEST_VALUE:
-        client.set_experiment_tag(experiment.experiment_id, labels.NOTE, linked)
-    client.set_experiment_tag(experiment.experiment_id, labels.LATEST + model, run.info.run_id)
+        client.set_experiment_tag(experiment.experiment_id, keys.NOTE, linked)
+    client.set_experiment_tag(experiment.experiment_id, keys.LATEST + model, run.info.run_id)

@@ -10,7 +10,6 @@ from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.publishing.series import number_of
 
-PREFIX = "sl/fit/"
 # The target budget may grow with the ladder, so the optimum is also logged at powers of ten, which stay put.
 _FIXED_BUDGETS = 3
 _EARLIER_CHARTED = 50
@@ -18,8 +17,8 @@ _EARLIER_CHARTED = 50
 
 def metrics_of(analysis: Analysis, number: int, time: int, history: Sequence[Run]) -> list[Metric]:
     """The step is the analysis's number, and earlier ones fill the earlier steps: one run charts them all."""
-    values = {keys.key(PREFIX, name): x for name, x in _values(analysis).items() if math.isfinite(x)}
-    values[PREFIX + "number"] = number
+    values = {keys.key(keys.FIT_METRIC, name): x for name, x in _values(analysis).items() if math.isfinite(x)}
+    values[keys.FIT_METRIC + "number"] = number
     earlier = [(run.data.metrics, run.info.start_time, number_of(run)) for run in history[-_EARLIER_CHARTED:]]
     return [
         Metric(key, float(known[key]), logged_at, step)

@@ -15,7 +15,6 @@ from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.ledger import write_ledger
 from sl_tracker.report.bundle import write_analysis
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.publishing import labels
 from sl_tracker.tracking.publishing.artifacts import FIT_FILE, LEDGER_FILE, MODEL_FOLDER, artifacts_of
 from sl_tracker.tracking.publishing.description import describe
 from sl_tracker.tracking.publishing.metrics import metrics_of
@@ -36,10 +35,10 @@ def publish(
     tags = {
         **tags,
         **keys.marks(keys.ANALYSIS),
-        labels.MODEL: series.model,
-        labels.FOLLOWS: str(series.head),
-        labels.CHECKS: labels.FAILED if any(d.serious for d in analysis.fit.diagnostics) else labels.PASSED,
-        labels.WARNINGS: ", ".join(sorted({d.name for d in analysis.verdict.warnings if d.serious})),
+        keys.MODEL: series.model,
+        keys.FOLLOWS: str(series.head),
+        keys.CHECKS: keys.FAILED if any(d.serious for d in analysis.fit.diagnostics) else keys.PASSED,
+        keys.WARNINGS: ", ".join(sorted({d.name for d in analysis.verdict.warnings if d.serious})),
     }
     tags = {key: value for key, value in tags.items() if value}
     with TemporaryDirectory() as scratch:
@@ -50,7 +49,7 @@ def publish(
         save_model(folder / FIT_FILE, folder / MODEL_FOLDER)
         run = client.create_run(experiment_id, tags=tags, run_name=f"{series.model} #{series.next_number}")
         try:
-            _fill(client, run, analysis, {**params, labels.NUMBER: str(series.next_number)}, history)
+            _fill(client, run, analysis, {**params, keys.NUMBER: str(series.next_number)}, history)
             artifacts_of(client, run).log_artifacts(str(folder))  # type: ignore[no-untyped-call]
             _register(client, run)
         except BaseException as error:
@@ -76,25 +75,25 @@ def _fill(
 ) -> None:
     facts = {**asdict(analysis.fit.settings), "study": analysis.fit.study, "version": __version__}
     texts = {keys.FACT + name: str(value) for name, value in facts.items()}
-    texts |= {**own, labels.HEADLINE: analysis.verdict.headline}
+    texts |= {**own, keys.HEADLINE: analysis.verdict.headline}
     client.log_batch(
         run.info.run_id,
-        metrics_of(analysis, int(own[labels.NUMBER]), run.info.start_time, history),
+        metrics_of(analysis, int(own[keys.NUMBER]), run.info.start_time, history),
         [Param(key, text[: keys.LONGEST_VALUE]) for key, text in texts.items()],
-        [RunTag(labels.NOTE, describe(analysis, run, history[-1] if history else None))],
+        [RunTag(keys.NOTE, describe(analysis, run, history[-1] if history else None))],
         synchronous=True,
     )
 
 
 def _register(client: MlflowClient, run: Run) -> None:
-    model = run.data.tags[labels.MODEL]
+    model = run.data.tags[keys.MODEL]
     try:
         about = "A scaling law: `params` and `tokens` in; `loss`, `low` and `high` (95%) out."
         client.create_registered_model(model, keys.marks(keys.ANALYSIS), about)
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    tags = {name: run.data.tags[name] for name in (labels.FOLLOWS, labels.CHECKS)}
+    tags = {name: run.data.tags[name] for name in (keys.FOLLOWS, keys.CHECKS)}
     # The client can wait for a version to be ready, but says so on standard error.
     client.create_model_version(
         model, f"{run.info.artifact_uri}/{MODEL_FOLDER}", run.info.run_id, tags, await_creation_for=0

@@ -17,7 +17,6 @@ from mlflow.exceptions import MlflowException
 
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.publishing import labels
 
 ALIAS = "current"
 _VERSIONS_READ = 100
@@ -48,8 +47,8 @@ class Series:
         published: list[ModelVersion] = []
         lost = []
         newest = client.search_model_versions(f"name = '{model}'", _VERSIONS_READ, ["version_number DESC"])
-        for version in reversed([version for version in newest if labels.FOLLOWS in version.tags]):
-            if published and int(version.tags[labels.FOLLOWS]) < int(published[-1].version):
+        for version in reversed([version for version in newest if keys.FOLLOWS in version.tags]):
+            if published and int(version.tags[keys.FOLLOWS]) < int(published[-1].version):
                 lost.append(version)
             else:
                 published.append(version)
@@ -70,7 +69,7 @@ class Series:
     @property
     def best(self) -> int:
         """The version that the alias belongs on: the newest that passed its checks and was not deleted."""
-        passed = (version for version in self.published if version.tags.get(labels.CHECKS) == labels.PASSED)
+        passed = (version for version in self.published if version.tags.get(keys.CHECKS) == keys.PASSED)
         return max((int(version.version) for version in passed if self._live_run(version)), default=0)
 
     @property
@@ -84,7 +83,7 @@ class Series:
 
     @property
     def _done(self) -> list[Run]:
-        filled = (run for run in self.runs.values() if labels.NUMBER in run.data.params)
+        filled = (run for run in self.runs.values() if keys.NUMBER in run.data.params)
         return [run for run in filled if run.info.status == "FINISHED" or self.version_of(run)]
 
     def version_of(self, run: Run) -> int:
@@ -96,7 +95,7 @@ class Series:
         # Another job may get there first, or this user may not be allowed to delete; neither does harm.
         for run in self.runs.values():
             is_draft = _is_live(run) and run.info.status == "RUNNING" and not self.version_of(run)
-            if is_draft and int(run.data.tags.get(labels.FOLLOWS, 0)) < self.head:
+            if is_draft and int(run.data.tags.get(keys.FOLLOWS, 0)) < self.head:
                 with suppress(MlflowException):
                     client.delete_run(run.info.run_id)
         for version in self.lost:
@@ -109,7 +108,7 @@ class Series:
 
 
 def number_of(run: Run) -> int:
-    return int(run.data.params[labels.NUMBER])
+    return int(run.data.params[keys.NUMBER])
 
 
 def _is_live(run: Run) -> bool:
@@ -117,4 +116,4 @@ def _is_live(run: Run) -> bool:
 
 
 def _is_of(run: Run, model: str) -> bool:
-    return bool(run.data.tags.get(keys.KIND) == keys.ANALYSIS and run.data.tags.get(labels.MODEL) == model)
+    return bool(run.data.tags.get(keys.KIND) == keys.ANALYSIS and run.data.tags.get(keys.MODEL) == model)

@@ -17,8 +17,8 @@ from sl_tracker.fitting.forecast import fit
 from sl_tracker.fitting.optimum import has_optimum
 from sl_tracker.fitting.result import Fit
 from sl_tracker.report.folders import in_folder
+from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import public_uri
-from sl_tracker.tracking.publishing import labels
 from sl_tracker.tracking.publishing.artifacts import REPORT_FILE
 from sl_tracker.tracking.publishing.history import recall
 from sl_tracker.tracking.publishing.identity import fingerprint, meaning
@@ -42,7 +42,7 @@ def analyze_study(reading: Reading, study: str, only_changed: bool) -> Outcome:
             law = fit(points, **asdict(options.settings))
         except TooFewPoints as error:
             return Outcome(study, WAITING, error=error, watch=watch, needs_a_look=bool(trunks.off_track))
-        history = [run for run in series.history if run.data.params[labels.MEANING] == meaning(options)]
+        history = [run for run in series.history if run.data.params[keys.MEANING] == meaning(options)]
         analysis = _analysis(client, law, history, trunks)
         if options.out is not None:
             return replace(in_folder(analysis, options, reading.studies), watch=watch)
@@ -51,23 +51,21 @@ def analyze_study(reading: Reading, study: str, only_changed: bool) -> Outcome:
         from sl_tracker.tracking.publishing.publisher import publish
 
         home = reading.experiments[0].experiment_id
-        params = {labels.FINGERPRINT: inputs, labels.MEANING: meaning(options)}
+        params = {keys.FINGERPRINT: inputs, keys.MEANING: meaning(options)}
         series, run = publish(client, home, series, analysis, params, trunks.tags, history)
         settle(client, series, reading.experiments)
-        outcome = Outcome(
-            study, ANALYZED, analysis, watch=watch, needs_a_look=labels.WARNINGS in run.data.tags
-        )
+        outcome = Outcome(study, ANALYZED, analysis, watch=watch, needs_a_look=keys.WARNINGS in run.data.tags)
         return _located(outcome, reading, series, run)
 
 
 def _if_unchanged(client: MlflowClient, series: Series, trunks: Trunks, inputs: str) -> Outcome | None:
     """New evaluations of a running trunk call for a new analysis only if it left its band or came back."""
     run = series.latest
-    if run is None or run.data.params[labels.FINGERPRINT] != inputs:
+    if run is None or run.data.params[keys.FINGERPRINT] != inputs:
         return None
     tags, outcome = run.data.tags, Outcome(trunks.study, UNCHANGED)
-    if tags.get(labels.WATCHED, "") != trunks.latest:
-        if tags.get(labels.OFF_TRACK, "") != trunks.off_track:
+    if tags.get(keys.WATCHED, "") != trunks.latest:
+        if tags.get(keys.OFF_TRACK, "") != trunks.off_track:
             return None
         news = [RunTag(key, value) for key, value in trunks.tags.items()]
         client.log_batch(run.info.run_id, tags=news, synchronous=True)
@@ -76,7 +74,7 @@ def _if_unchanged(client: MlflowClient, series: Series, trunks: Trunks, inputs: 
         )
     if run.info.status != "FINISHED":
         # Its own job may have died before it could raise the alarm.
-        outcome = replace(outcome, needs_a_look=outcome.needs_a_look or labels.WARNINGS in tags)
+        outcome = replace(outcome, needs_a_look=outcome.needs_a_look or keys.WARNINGS in tags)
     return _located(outcome, trunks.reading, series, run)
 
 

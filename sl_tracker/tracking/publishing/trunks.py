@@ -14,7 +14,6 @@ from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.points.table import usable
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.curves import read_curves
-from sl_tracker.tracking.publishing import labels
 from sl_tracker.tracking.publishing.reading import Reading
 from sl_tracker.tracking.rows import number
 
@@ -81,8 +80,8 @@ class Trunks:
     @property
     def tags(self) -> dict[str, str]:
         words = " ".join(f"{found.name.capitalize()}: {found.finding}" for found in self.standings.values())
-        tags = {labels.WATCH: words[: keys.LONGEST_VALUE], labels.OFF_TRACK: self.off_track}
-        return tags | {labels.WATCHED: self.latest}
+        tags = {keys.WATCH: words[: keys.LONGEST_VALUE], keys.OFF_TRACK: self.off_track}
+        return tags | {keys.WATCHED: self.latest}
 
 
 def _steady_until(trunk: Run) -> float:
