@@ -67,7 +67,7 @@ class Evidence:
         spreads = np.array([[self.scatter], [self.spread(doubts)], [self.growth], [skew]])
         # Each draw has its mirror image, so that chance does not tilt the interval.
         half = spreads * random.standard_t(_FREEDOM, size=(len(spreads), (count + 1) // 2))
-        return np.clip(np.hstack([0 * spreads, half, -half])[:, : count + 1], -2, 2)
+        return np.asarray(np.hstack([0 * spreads, half, -half])[:, : count + 1].clip(-2, 2))
 
 
 def _scatter(fit: Regression, above: Array) -> tuple[float, float]:
