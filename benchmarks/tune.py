@@ -2,7 +2,7 @@
 
     python -m benchmarks.tune DATA_FOLDER
 
-The constants that ship are the mean over the folds. It takes about five minutes.
+It prints the folds' choices, and from them the constants that ship. It takes about five minutes.
 """
 
 import sys
@@ -178,7 +178,9 @@ def main(folder: Path) -> None:
         estimate = Estimate(Sample.of(split.known), Settings(), beliefs[split.file])
         scores.append(score(split, pd.DataFrame(forecast(estimate, doubts[split.file], split.targets))))
     folds = pd.DataFrame({name: asdict(beliefs[name]) | asdict(doubts[name]) for name in FILES})
-    print(folds.round(2).to_string(), shipped, Doubts(**mean_of([*map(asdict, doubts.values())])), sep="\n\n")
+    # `always` alone guards a study whose own points show nothing wrong, so it ships at its widest.
+    widths = mean_of([*map(asdict, doubts.values())]) | {"always": round(float(folds.loc["always"].max()), 2)}
+    print(folds.round(2).to_string(), shipped, Doubts(**widths), sep="\n\n")
     for table in (by_file, overall):
         print(
             "\nWith its own file left out, in percent:\n"

@@ -35,7 +35,7 @@ class Beliefs:
 class Doubts:
     """What widens the interval beyond resampling. Each is a share of the progress that the law promises."""
 
-    always: float = 0.061
+    always: float = 0.12
     pattern: float = 0.072
     backtests: float = 0.22
     # Disagreement with the plain coupled law, for the default; with the default, for any other law.
