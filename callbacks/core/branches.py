@@ -8,6 +8,7 @@ from typing import Any
 from sl_tracker.callbacks.core.checkpoints import save_fork, save_weights
 from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
 from sl_tracker.callbacks.core.journal import Journal
+from sl_tracker.callbacks.core.outlook import batches_too_large
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.rates import RateHistory
 from sl_tracker.callbacks.core.training import Training
@@ -99,6 +100,15 @@ class Branches:
                 self._finish(window, replayer)
             elif self._settings.fork_dir is not None and not self._settings.decays_in_trunk(window.budget):
                 self._leave_to_job(window, trunk_state())
+
+    def drop_oversized(self, bytes_per_token: float) -> None:
+        """Better no point than a trunk killed for its memory, hours from now."""
+        for budget in list(self.waiting):
+            if problem := self._ranks.first_problem(
+                batches_too_large(self._settings, budget, bytes_per_token)
+            ):
+                self.waiting.remove(budget)
+                self._journal.point(budget, self._meter.position, Result({}, problem))
 
     def close(self, replayer: Replayer | None) -> None:
         """Training is over. Open windows are kept, since a checkpoint taken now may yet be resumed."""

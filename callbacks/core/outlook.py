@@ -26,12 +26,8 @@ def state_cost(training: Training, settings: Settings) -> str:
     extra = sum(budget - settings.fork_tokens(budget) for budget in budgets) / settings.token_budgets[-1]
     if settings.snapshot_dir is None:
         place = "host memory"
-        needed = peak * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if hasattr(os, "sysconf") and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-            raise InputError(
-                f"branches need {_bytes(needed)} for snapshots, more than this host's memory; pass "
-                "snapshot_dir= to keep them on disk, or fork_dir= to decay in separate jobs"
-            )
+        if problem := _shortfall(peak, "the branches' snapshots"):
+            raise InputError(problem)
     else:
         place = f"{settings.snapshot_dir} ({_bytes(_free_bytes(Path(settings.snapshot_dir)))} free)"
     longest = format_size(budgets[-1] - settings.fork_tokens(budgets[-1]))
@@ -39,6 +35,13 @@ def state_cost(training: Training, settings: Settings) -> str:
         f"decay branches will add {extra:.0%} to the training and use {place}: up to {open_at_once + 1} "
         f"snapshots of about {_bytes(each)} per process, and the batches of {longest} {settings.unit}"
     )
+
+
+def batches_too_large(settings: Settings, budget: int, bytes_per_token: float) -> str:
+    """Images, unlike token ids, can outweigh the model by far; their size is known after one step."""
+    if budget not in settings.replayed_budgets or settings.snapshot_dir is not None:
+        return ""
+    return _shortfall(bytes_per_token * (budget - settings.fork_tokens(budget)), "the batches of its decay")
 
 
 def foresee(
@@ -57,6 +60,16 @@ def foresee(
 def steps_taken(optimizer: Optimizer) -> int:
     """By the optimizer's own count, where it keeps one."""
     return int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
+
+
+def _shortfall(each_process: float, what: str) -> str:
+    needed = each_process * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not hasattr(os, "sysconf") or needed <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        return ""
+    return (
+        f"{what} need {_bytes(needed)}, more than this host's memory; pass snapshot_dir= to keep them on "
+        "disk, or fork_dir= to decay in separate jobs"
+    )
 
 
 def _snapshot_bytes(training: Training) -> int:

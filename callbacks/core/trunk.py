@@ -213,6 +213,7 @@ class Trunk:
         ):
             self.journal.warn(message)
         if self.settings.replayed_budgets:
+            self.branches.drop_oversized(self.counter.batch_bytes / max(each, 1))
             # Not from step 0: DDP rebuilds its buckets after the first step, which changes its rounding.
             self._rehearsal.plan(meter.steps)
         self.journal.start_clock()

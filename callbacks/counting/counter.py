@@ -30,6 +30,7 @@ class Counter:
         self._each = None if callable(given) else settings.size("tokens_per_step")
         self._probe: Probe | None = None
         self._calls: list[Any] = []  # those of the first step, if the front end can repeat their forward pass
+        self.batch_bytes = 0  # of the first step
         self._context = 0
         self._tokens: Any = 0.0
         self._shape = _NOTHING
@@ -53,6 +54,7 @@ class Counter:
         else:
             self._tokens += self._each * share
         if self.cost is None:
+            self.batch_bytes += sum(each.numel() * each.element_size() for each in tensors_in(batch))
             ids = (each for each in tensors_in(batch) if each.dim() > 1 and not each.is_floating_point())
             self._context = next((each.shape[-1] for each in ids), 0)
             if self._training.forward is not None and self._given is None:

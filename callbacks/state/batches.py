@@ -17,7 +17,7 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _SHARED = (type, FunctionType, MethodType, ModuleType, Enum, torch.nn.Module)
 
 # Checkpoints name classes but never import them: after a restart, the next live batch brings its own.
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, type] = {f"builtins.{kind.__name__}": kind for kind in (list, tuple, dict)}
 
 
 def freeze(batch: Any, shelf: Shelf) -> Any:

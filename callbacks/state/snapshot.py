@@ -153,9 +153,14 @@ def _overwrite(tensor: Tensor, saved: Tensor) -> None:
     if tensor.is_sparse or tensor.is_inference():
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(saved)
-    else:
+    # Memory that PyTorch does not own may be a read-only file, where even an idle write is a crash.
+    elif tensor.untyped_storage().resizable() or not _equal(tensor, saved):
         # Through `data`, so that a graph which the user still holds sees no edit.
         tensor.data.copy_(saved)
+
+
+def _equal(tensor: Tensor, saved: Tensor) -> bool:
+    return tensor.is_cpu and bool(((tensor == saved) | (tensor.isnan() & saved.isnan())).all())
 
 
 def _to_copy(found: Found, weights: bool) -> list[str]:

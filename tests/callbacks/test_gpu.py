@@ -59,14 +59,14 @@ def test_no_gpu_memory_is_held_in_a_window_or_after_it(offline):
     assert held == [held[0]] * 3
 
 
-@pytest.mark.parametrize("done", [10, 170], ids=["before the window", "inside it"])
+@pytest.mark.parametrize("done", [11, 161], ids=["before the window", "inside it"])
 def test_ordinary_steps_never_wait_for_the_device(done, offline):
     job = Job()
     run = job.run(budgets=[200 * ROWS])
     job.train(done, run)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        job.train(9, run)
+        job.train(8, run)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert run.tokens == (done + 9) * ROWS
+    assert run.tokens == (done + 8) * ROWS

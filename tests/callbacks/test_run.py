@@ -200,6 +200,15 @@ def test_snapshots_larger_than_memory_are_refused_at_the_start(offline):
         run.step()
 
 
+def test_batches_larger_than_memory_cost_their_budget_after_one_step(offline):
+    job = Job()
+    run = job.run(budgets=[160, "10T"])
+    job.train(1, run)
+    assert [point.problem[:35] for point in run.points] == ["the batches of its decay need 40 TB"]
+    job.train(19, run)
+    assert run.points[0].problem == ""
+
+
 def test_snapshots_on_disk_leave_no_file(offline):
     job = Job()
     job.train(18, job.run(budgets=[160], snapshot_dir="snapshots"))
