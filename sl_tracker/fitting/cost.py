@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.fitting.sample import Sample
@@ -34,12 +35,9 @@ class Cost:
 
     @classmethod
     def of(cls, sample: Sample) -> "Cost":
-        excess = np.log(sample.flops / (6 * sample.params * sample.tokens))
+        rows = {"size": sample.params, "excess": np.log(sample.flops / (6 * sample.params * sample.tokens))}
         # The median of each size, so that one mistyped row does not bend the curve.
-        sizes, excess = (
-            np.array([np.median(values[sample.size == level]) for level in np.unique(sample.size)])
-            for values in (sample.params, excess)
-        )
+        sizes, excess = pd.DataFrame(rows).groupby(sample.size).median().to_numpy().T
         if np.ptp(excess) < _ROUNDING:
             return cls(float(excess.mean()) if abs(excess.mean()) > _ROUNDING else 0.0)
         candidates = []

@@ -35,6 +35,9 @@ class Family:
         self.low, self.high = LOW[self.free], HIGH[self.free]
         # Coordinates are `offset + parameters @ basis`.
         self.offset, self.basis = self._constraints()
+        self._ties = [(column, index) for column, index in np.argwhere(self.basis) if index not in self.free]
+        # A slice, where one will do, takes no copy.
+        self._free_rows = slice(len(self.free)) if self.free[-1] == len(self.free) - 1 else self.free
 
     def _constraints(self) -> tuple[Array, Array]:
         # Each row is a coordinate as a combination of (free parameters..., 1).
@@ -64,28 +67,30 @@ class Family:
         floor, a, alpha, b, beta, k = self.coordinates(parameters).T[:, :, None]
         x, y = self.x.astype(parameters.dtype), self.y.astype(parameters.dtype)
         u, v = a - alpha * x, b - beta * y
-        slopes: dict[int, Array] = {}
+        # One slope for each coordinate, written in place: copies would take a third of the time.
+        slopes = np.empty((6, *u.shape), u.dtype)
         if self.fixed.get("k") == 1:
-            first = np.exp(u)
-            second = np.zeros_like(u) if self.one_term else np.exp(v)
+            first = np.exp(u, out=slopes[A])
+            second = np.exp(v - np.inf if self.one_term else v, out=slopes[B])
             loss = floor + first + second
-            slopes[E] = 1 / loss
+            np.reciprocal(loss, out=slopes[E])
         else:
             gap = (u - v) / k
             tail = np.exp(-np.abs(gap))
             rounding, minor = np.log1p(tail), tail / (1 + tail)
             reducible = np.exp(np.maximum(u, v) + k * rounding)
-            first = reducible * np.where(gap > 0, 1 - minor, minor)
-            second, loss = reducible - first, floor + reducible
-            slopes[E] = 1 / loss
-            slopes[K] = reducible * (rounding + np.abs(gap) * minor) * slopes[E]
-        slopes[A], slopes[B] = first * slopes[E], second * slopes[E]
-        slopes[ALPHA], slopes[BETA] = slopes[A] * -x, slopes[B] * -y
-        jacobian = np.stack([slopes[index] for index in self.free], axis=1)
-        for column, index in zip(*np.nonzero(self.basis), strict=True):
-            if index not in self.free:
-                jacobian[:, column] += float(self.basis[column, index]) * slopes[index]
-        return np.log(loss), jacobian
+            np.multiply(reducible, np.where(gap > 0, 1 - minor, minor), out=slopes[A])
+            np.subtract(reducible, slopes[A], out=slopes[B])
+            loss = floor + reducible
+            np.reciprocal(loss, out=slopes[E])
+            np.multiply(reducible * slopes[E], rounding + np.abs(gap) * minor, out=slopes[K])
+        for amplitude, exponent, logs in ((A, ALPHA, x), (B, BETA, y)):
+            slopes[amplitude] *= slopes[E]
+            np.multiply(slopes[amplitude], -logs, out=slopes[exponent])
+        jacobian = slopes[self._free_rows]
+        for column, index in self._ties:
+            jacobian[column] += float(self.basis[column, index]) * slopes[index]
+        return np.log(loss), jacobian.transpose(1, 0, 2)
 
     def starts(self) -> Array:
         """Best first: a grid of floors and exponents, each with the amplitudes that a linear fit gives it."""

@@ -16,6 +16,7 @@ from sl_tracker.progress import progress
 
 HUBER_DELTA = 1e-3
 _KEPT_STARTS = 4
+_NEGLIGIBLE_SHARE = 0.05
 # Residuals in one batch of draws, which bounds memory however many points there are.
 _BATCH = 1_000_000
 # Seed noise of a typical run, in log loss. It stands in where the points are too few to show their own.
@@ -49,13 +50,13 @@ class Regression:
     def _search(self) -> Array:
         starts = self.form.starts()[:_KEPT_STARTS]
         # Least squares finds each valley in a few steps; the sharp Huber loss alone would creep.
-        valleys, _ = self._solve(replace(self.problem, delta=np.inf), starts, 20, 1e-3)
-        found, value = self._solve(self.problem, np.vstack([valleys, starts[0]]), 10, 1e-4)
+        valleys, _ = self._solve(replace(self.problem, delta=np.inf), starts, 6, 1e-2)
+        found, value = self._solve(self.problem, np.vstack([valleys, starts[0]]), 3, 1e-2)
         if not np.isfinite(value.min()):
             raise InputError(f"the {self.form.law.name} law gives no positive loss near its starting values")
-        return np.asarray(found[value.argmin()])
+        return np.asarray(self._solve(self.problem, found[[value.argmin()]], 60, 2e-3)[0][0])
 
-    def polish(self, tolerance: float = 1e-10) -> None:
+    def polish(self, tolerance: float = 1e-9) -> None:
         """The search stops near the optimum; this goes the rest of the way."""
         self.best = self._solve(self.problem, self.best[None], 500, tolerance)[0][0]
 
@@ -65,20 +66,25 @@ class Regression:
 
     def draws(self, count: int, random: np.random.Generator) -> Array:
         """Refits with a random weight on each trunk. Unlike drawing trunks, this never loses a whole size."""
-        trunk, trunks = self.sample.trunk, self.sample.trunk.max() + 1
-        # A fit absorbs some of the noise, the more so with few points or trunks. The jitter puts that back.
-        absorbed = np.minimum([len(self.best) / len(trunk), 2 / trunks], 1)
-        by_point, by_trunk = (self.noise * np.sqrt(absorbed)).astype(np.float32)
+        trunk = self.sample.trunk
         stride = max(1, _BATCH // len(trunk))
         batches = []
         for first in progress(range(0, count, stride), "resampling"):
-            size = min(stride, count - first)
-            weights = random.standard_exponential((size, trunks), dtype=np.float32)[:, trunk]
-            jitter = by_point * random.standard_normal(weights.shape, dtype=np.float32)
-            jitter += by_trunk * random.standard_normal((size, trunks), dtype=np.float32)[:, trunk]
-            problem = replace(self.problem, jitter=jitter)
+            shape = (min(stride, count - first), int(trunk.max()) + 1)
+            weights = random.standard_exponential(shape, dtype=np.float32).take(trunk, axis=1)
+            problem = replace(self.problem, jitter=self._jitter(shape, random))
             batches.append(self.refit(problem, weights * self.weights.astype(np.float32), random))
         return np.vstack(batches)
+
+    def _jitter(self, shape: tuple[int, int], random: np.random.Generator) -> Array | None:
+        """A fit absorbs some of the noise, the more so with few points or trunks. This puts that back."""
+        (size, trunks), trunk = shape, self.sample.trunk
+        absorbed = np.minimum([len(self.best) / len(trunk), 2 / trunks], 1)
+        if absorbed.sum() < _NEGLIGIBLE_SHARE:
+            return None
+        by_point, by_trunk = (self.noise * np.sqrt(absorbed)).astype(np.float32)
+        shared = by_trunk * random.standard_normal(shape, dtype=np.float32).take(trunk, axis=1)
+        return np.asarray(shared + by_point * random.standard_normal((size, len(trunk)), dtype=np.float32))
 
     def refit(self, problem: Problem, weights: Array, random: np.random.Generator) -> Array:
         start = np.tile(self.best, (len(weights), 1))
@@ -86,9 +92,9 @@ class Regression:
             # Many laws then fit alike, and draws that all started from one of them would agree falsely.
             start = random.choice(self.form.starts(), len(weights))
         # The best fit sits on a kink of the Huber loss; a rounder loss first lets each draw leave it.
-        for delta in (max(problem.delta, self.noise), problem.delta):
-            start, _ = solve(replace(problem, delta=delta), start, weights, steps=40, tolerance=1e-3)
-        return start
+        rounder = replace(problem, delta=max(problem.delta, self.noise))
+        start, _ = solve(rounder, start, weights, steps=40, tolerance=1.5e-3)
+        return solve(problem, start, weights, steps=40, tolerance=3e-4)[0]
 
     def predict(self, variables: dict[str, Array]) -> Array:
         return self.form.law.loss(variables, self.form.coefficients(self.best[None]))

@@ -12,7 +12,7 @@ Residuals = Callable[[Array], tuple[Array, Array]]
 # Maps parameters (batch, p) and their rows in the batch to a penalty, its gradient and its Hessian.
 Penalty = Callable[[Array, np.ndarray], tuple[Array, Array, Array]]
 # Residuals per block: few enough for a block's arrays to stay in the processor's cache.
-_BLOCK = 32_768
+_BLOCK = 16_384
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,14 @@ class Problem:
             distance = np.abs(residual)
             inner = np.minimum(distance, self.delta)
             value[block] = np.einsum("sn,sn->s", weight * inner, distance - inner / 2)
+            curvature = weight
             if self.delta < np.inf:
-                weight *= self.delta / np.maximum(distance, self.delta)
-            weighted = jacobian * weight[:, None, :]
-            gradient[block] = (weighted @ residual[:, :, None])[:, :, 0]
-            hessian[block] = weighted @ jacobian.transpose(0, 2, 1)
+                discount = self.delta / np.maximum(distance, self.delta)
+                weight = weight * discount
+                # Beyond delta the loss is straight. Plain reweighting treats it as curved, and so creeps.
+                curvature = weight * (0.55 + 0.45 * discount)
+            gradient[block] = (jacobian @ (weight * residual)[:, :, None])[:, :, 0]
+            hessian[block] = (jacobian * curvature[:, None, :]) @ jacobian.transpose(0, 2, 1)
         if self.penalty is not None:
             for total, part in zip((value, gradient, hessian), self.penalty(theta, rows), strict=True):
                 total += part
@@ -64,19 +67,20 @@ def solve(
         value, gradient, hessian = problem.quadratic(theta, weights, active)
         active = active[np.isfinite(value) & np.isfinite(hessian).all(axis=(1, 2))]
         for _ in range(steps):
+            step = _step(problem, theta[active], gradient[active], hessian[active], damping[active])
+            # A step that promises next to nothing is not worth evaluating.
+            promising = -(step * gradient[active]).sum(axis=1) > tolerance * value[active]
+            active, step = active[promising], step[promising]
             if not active.size:
                 break
-            step = _step(problem, theta[active], gradient[active], hessian[active], damping[active])
             trial = np.clip(theta[active] + step, problem.low, problem.high)
             new_value, new_gradient, new_hessian = problem.quadratic(trial, weights, active)
-            gain = value[active] - new_value
-            better = (gain > 0) & np.isfinite(new_hessian).all(axis=(1, 2))
+            better = (new_value < value[active]) & np.isfinite(new_hessian).all(axis=(1, 2))
             moved = active[better]
             theta[moved], value[moved] = trial[better], new_value[better]
             gradient[moved], hessian[moved] = new_gradient[better], new_hessian[better]
             damping[active] = np.maximum(damping[active] * np.where(better, 0.15, 20.0), 1e-12)
-            settled = (np.abs(gain) <= tolerance * value[active]) | (damping[active] > 1e6)
-            active = active[~settled]
+            active = active[damping[active] < 1e6]
     return theta, np.where(np.isfinite(value), value, np.inf)
 
 

@@ -34,14 +34,15 @@ def test_the_benchmark_meets_its_targets(published_data):
 def test_intervals_hold_on_simulated_ladders(name):
     truth = law(np.array([1e8, 1e10]), np.array([1e10, 1e12]), **BESIROGLU)
     best = Fit.from_coefficients(**BESIROGLU).optimum(1e23).params
-    hits, optimum_hits = [], []
+    hits, optimum_hits, widths = [], [], []
     for seed in range(25):
         fit = sl_tracker.fit(grid(noise=0.005, seed=seed), law=name, draws=200)
         forecast, optimum = fit.predict([1e8, 1e10], [1e10, 1e12]), fit.optimum(1e23)
         new_runs = truth * np.exp(np.random.default_rng(1000 + seed).normal(0, 0.005, 2))
         hits += list((forecast["low"] <= new_runs) & (new_runs <= forecast["high"]))
         optimum_hits.append(optimum.params_low <= best <= optimum.params_high)
-        assert forecast["high"][1] / forecast["low"][1] < 1.25
+        widths.append(forecast["high"][1] / forecast["low"][1])
+    assert np.median(widths) < 1.2
     assert np.mean(hits) >= 0.9
     assert np.mean(optimum_hits) >= 0.85
 
