@@ -65,13 +65,16 @@ def columns_of(args: argparse.Namespace) -> dict[str, str] | None:
 def load_points(args: argparse.Namespace) -> "pd.DataFrame":
     """Every study of --experiment or --csv."""
     columns = (columns_of(args) or {}) | ({"loss": args.metric} if args.metric else {}) or None
+    rises = args.ceiling is not None
     if args.experiment:
         from sl_tracker.tracking.reader import read_experiments
 
-        return read_experiments(args.experiment, tracking_uri=args.tracking_uri, columns=columns)
+        return read_experiments(
+            args.experiment, tracking_uri=args.tracking_uri, columns=columns, higher_is_better=rises
+        )
     from sl_tracker.points.table import read_points
 
-    return read_points(args.csv, columns=columns, higher_is_better=args.ceiling is not None)
+    return read_points(args.csv, columns=columns, higher_is_better=rises)
 
 
 def load_fit(args: argparse.Namespace) -> "Fit":

@@ -11,6 +11,7 @@ Table = Mapping[str, np.ndarray]
 Rule = Callable[[Table, np.ndarray], np.ndarray]
 
 NOT_ANNEALED = "not annealed"
+NO_LOSS = "the loss is missing or NaN"
 REPEATED_DATA = "repeated data: more tokens than unique_tokens"
 NOT_BEST_SETTING = "not the best learning rate and batch size for its params and tokens"
 DIVERGED = "diverged: the loss is far above that of smaller, shorter runs"
@@ -46,7 +47,7 @@ def own_reasons(table: Table) -> Iterator[tuple[np.ndarray, str]]:
 
 def missing_reasons(table: Table) -> Iterator[tuple[np.ndarray, str]]:
     yield np.abs(table["loss"]) > _LARGEST_LOSS, "diverged: the loss is infinite"
-    yield np.isnan(table["loss"]), "the loss is missing or NaN"
+    yield np.isnan(table["loss"]), NO_LOSS
     for name in ("params", "tokens"):
         yield np.isnan(table[name]), f"no value for {name}"
 

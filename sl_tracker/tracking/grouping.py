@@ -7,9 +7,6 @@ from hashlib import sha256
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.rows import TRUNK_KEY, Row
 
-# Runs whose N counts different things share no law either. Where none is named, N is the active count.
-_FACTS = {**dict.fromkeys(keys.STUDY_FACTS, ""), "count": "active"}
-
 
 def name_trunks(rows: Sequence[Row]) -> None:
     """MLflow's run names need not be unique. The oldest trunk keeps its name as it is."""
@@ -27,12 +24,12 @@ def name_studies(rows: Sequence[Row], apart: Sequence[Row] = ()) -> None:
     """
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for row in rows:
-        for fact in _FACTS if not row["left_out"] else ():
+        for fact in keys.STUDY_FACTS if not row["left_out"] else ():
             seen[row.get("study", ""), fact].add(_text(row, fact))
     for group, counts_itself in ((rows, False), (apart, True)):
         for row in group:
             study, differing = row.get("study", ""), []
-            for fact in _FACTS:
+            for fact in keys.STUDY_FACTS:
                 value, others = _text(row, fact), seen[study, fact]
                 if len(others | {value} if counts_itself else others) > 1:
                     differing.append(f"{fact}={value or 'unknown'}")
@@ -42,4 +39,4 @@ def name_studies(rows: Sequence[Row], apart: Sequence[Row] = ()) -> None:
 def _text(row: Row, fact: str) -> str:
     """A number under such a name, as in a column of amounts of "data", names no study."""
     value = row.get(fact)
-    return value if isinstance(value, str) else _FACTS[fact]
+    return value if isinstance(value, str) else ""

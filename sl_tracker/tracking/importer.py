@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from sl_tracker.errors import InputError
-from sl_tracker.points.left_out import DIVERGED, NOT_BEST_SETTING, REPEATED_DATA
+from sl_tracker.points.left_out import DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import Source, read_points
 from sl_tracker.progress import progress
@@ -24,8 +24,8 @@ from sl_tracker.tracking.own_runs import PointRun, write_point
 from sl_tracker.tracking.rows import by_kind
 from sl_tracker.tracking.writer import now
 
-# Judged against other rows, so they are judged anew at each read, with whatever else is there by then.
-_RELATIVE_REASONS = (DIVERGED, NOT_BEST_SETTING, REPEATED_DATA)
+# Judged anew at each read, since they depend on the other rows or on the metric that is fitted.
+_RELATIVE_REASONS = (DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA)
 # They describe the run that a row was exported from, not the one made here.
 _NOT_KEPT = {"name", "run_id", "parent_run_id", "experiment_id", "logged_at", "status", "lifecycle_stage"}
 _NOT_KEPT |= {"left_out", "annealed"}

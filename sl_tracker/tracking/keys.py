@@ -68,7 +68,7 @@ NUMERIC_FACTS = (
     "peak_flops",
 )
 # The facts that every point carries itself, and that become columns of the points table.
-POINT_FACTS = ("study", "run", "device", "count", "unit", *STUDY_FACTS, *NUMERIC_FACTS)
+POINT_FACTS = ("study", "run", "device", "unit", *STUDY_FACTS, *NUMERIC_FACTS)
 
 LONGEST_NAME = 200
 LONGEST_VALUE = 5000

@@ -24,6 +24,7 @@ def read_experiments(
     *,
     tracking_uri: str | None = None,
     columns: Mapping[str, str] | None = None,
+    higher_is_better: bool = False,
 ) -> pd.DataFrame:
     """The points of one or several experiments, with a row for each run that is left out too.
 
@@ -31,20 +32,24 @@ def read_experiments(
     those that did.
     """
     with connect(tracking_uri) as client:
-        return to_points(search(client, experiments), columns=columns)
+        return to_points(search(client, experiments), columns=columns, higher_is_better=higher_is_better)
 
 
-def to_points(runs: Sequence[Run], *, columns: Mapping[str, str] | None = None) -> pd.DataFrame:
-    points, trunks = to_rows(runs, columns or {})
+def to_points(
+    runs: Sequence[Run], *, columns: Mapping[str, str] | None = None, higher_is_better: bool = False
+) -> pd.DataFrame:
+    points, trunks = to_rows(runs, columns or {}, higher_is_better)
     fruitful = {run.data.tags.get(keys.PARENT) for run in runs if run.data.tags.get(keys.KIND) == keys.POINT}
     rows = points + [trunk for trunk in trunks if trunk["run_id"] not in fruitful]
     if not rows:
         raise TooFewPoints("the experiment has no training runs yet")
     name_studies(rows)
-    return read_points(to_frame(rows))
+    return read_points(to_frame(rows), higher_is_better=higher_is_better)
 
 
-def to_rows(runs: Sequence[Run], columns: Mapping[str, str]) -> tuple[list[Row], list[Row]]:
+def to_rows(
+    runs: Sequence[Run], columns: Mapping[str, str], higher_is_better: bool = False
+) -> tuple[list[Row], list[Row]]:
     """A row for each point, ours or mapped, and one for each trunk. Studies are not yet told apart."""
     if unknown := [name for name in columns if name not in (*mapping.NUMBERS, *mapping.TEXTS)]:
         known = ", ".join((*mapping.NUMBERS, *mapping.TEXTS))
@@ -64,7 +69,7 @@ def to_rows(runs: Sequence[Run], columns: Mapping[str, str]) -> tuple[list[Row],
     else:
         points += [mapping.unmapped_row(run, parents[run.info.run_id], _UNMAPPED) for run in kinds[""]]
     for row in points:
-        row["left_out"] = row["left_out"] or _bad_number(row)
+        row["left_out"] = row["left_out"] or _bad_number(row, higher_is_better)
     name_trunks(trunks + points)
     return points, trunks
 
@@ -90,7 +95,7 @@ def _choose_columns(points: Sequence[Row], columns: Mapping[str, str]) -> list[s
     return [ours for ours in columns if ours not in usable]
 
 
-def _bad_number(row: Row) -> str:
+def _bad_number(row: Row, higher_is_better: bool) -> str:
     """One broken run is left out; in a table it would be an error, but runs cannot be edited."""
     loss = row.get("loss")
     if isinstance(loss, float) and not abs(loss) < MAX_SIZE:
@@ -104,7 +109,8 @@ def _bad_number(row: Row) -> str:
         "unique_tokens",
     ):
         value = row.get(name, math.nan)
-        if not isinstance(value, float) or value <= 0 or value > MAX_SIZE:
+        least = -MAX_SIZE if name == "loss" and higher_is_better else 0
+        if not isinstance(value, float) or value <= least or value > MAX_SIZE:
             if name in mapping.CORE:
                 return f"its {name} is {value!r}, and must be a positive number"
             row[name] = math.nan

@@ -116,3 +116,15 @@ def test_an_import_that_was_killed_is_completed(cli, store, ladder_csv):
 
     assert [run.info.status for run in store.runs()] == ["FINISHED"] * 45
     assert sorted(store.points()["loss"]) == sorted(read_points(ladder_csv)["loss"])
+
+
+def test_a_score_is_fitted_on_the_same_rows_from_mlflow_as_from_the_file(cli, store, ladder_csv):
+    points = pd.read_csv(ladder_csv).iloc[:20]
+    points["accuracy"] = 1 - points["loss"] / points["loss"].max()
+    points.loc[7, "loss"] = None
+    points.to_csv("scored.csv", index=False)
+    run_import(cli, store, "scored.csv")
+
+    ask = ("predict", "--params", "5M", "--tokens", "1B", "--metric", "accuracy", "--ceiling", 1, "--json")
+    logged = cli(*ask, "--experiment", store.experiment, "--tracking-uri", store.uri)
+    assert logged.json["score"] == cli(*ask, "--csv", "scored.csv").json["score"]

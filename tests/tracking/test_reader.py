@@ -105,15 +105,6 @@ def test_runs_whose_facts_differ_are_not_pooled_until_a_tag_says_they_agree(stor
     assert set(store.points()["study"]) == {"s"}
 
 
-def test_runs_that_count_params_differently_are_not_pooled(store):
-    log_trunk(store, "a", count="active")
-    log_trunk(store, "b")
-    assert set(store.points()["study"]) == {""}
-
-    log_trunk(store, "c", count="non_embedding")
-    assert set(store.points()["study"]) == {"count=active", "count=non_embedding"}
-
-
 def test_trunks_of_one_name_in_several_experiments_stay_apart(store):
     log_trunk(store, "same", trunk="a")
     log_trunk(store, "same", trunk="b", experiment="more")

@@ -36,7 +36,9 @@ class Reading:
         with connect(uri) as client:
             runs = search(client, names)
             experiments = [find_experiment(client, name) for name in dict.fromkeys(names)]
-        points = to_points(runs, columns=options.mapping)
+        points = to_points(
+            runs, columns=options.mapping, higher_is_better=options.settings.ceiling is not None
+        )
         return cls(uri, options, experiments, runs, chosen_studies(points, options.study))
 
     @contextmanager
