@@ -10,6 +10,7 @@ from sl_tracker.points.cells import texts
 from sl_tracker.points.headers import COLUMNS, SIZES, meaning_of
 from sl_tracker.points.sheet import Sheet
 
+FIRST_COLUMNS = ("study", "run", "params", "tokens", "flops", "loss", "left_out")
 _LISTED_HEADERS = 40
 _EXAMPLES = {
     "params": "params, N or model size",
@@ -19,8 +20,11 @@ _EXAMPLES = {
 
 
 def is_points_table(sheet: Sheet) -> bool:
-    """Whether read_points made this table, so that its names and units are settled already."""
-    return {"study", "run", "params", "loss", "left_out"} <= set(sheet.cells)
+    """Whether read_points made this table, so that its names and units are settled already.
+
+    The order counts: a user's own table may well have all of these names.
+    """
+    return tuple(sheet.headers[: len(FIRST_COLUMNS)]) == FIRST_COLUMNS
 
 
 def find_columns(sheet: Sheet, chosen: Mapping[str, str]) -> dict[str, str]:

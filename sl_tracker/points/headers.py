@@ -10,6 +10,7 @@ _PARAMS = "(params?|parameters?)(count)?"
 _NUMBER = "(n|num|number|numberof|noof)?"
 _HELD_OUT = "(val|valid|validation|eval|evaluation|test|dev|heldout)"
 _LOSS = "(ce|crossentropy|nll|lm)?loss"
+_OTHER_DATA = "(samples|images|examples)"
 
 # For each of our columns, patterns for a header's letters and digits, from the surest to the least sure.
 # Two headers that match the same pattern are equally likely, and the user has to choose.
@@ -25,7 +26,7 @@ _PATTERNS = {
         "tokens",
         f"{_NUMBER}(total|train|training|trained|input|seen|consumed)*tokens?(seen|trained|count|budget)?d?",
         "d|dtokens|(data|dataset)size",
-        f"{_NUMBER}(train|training)?(samples|images|examples)(seen)?",
+        f"{_NUMBER}(train|training)?{_OTHER_DATA}(seen)?",
     ],
     "flops": ["flops", "(total|train|training)?(flops?|flos|compute|computeflops?)(budget)?c?|cflops", "c"],
     "total_params": [f"total{_PARAMS}|{_PARAMS}total"],
@@ -96,6 +97,12 @@ def meaning_of(header: str) -> Meaning | None:
 def unit_of(header: str) -> float | None:
     """1e6 for "Params (M)"; None where the header states no unit."""
     return _split_unit(_folded(header))[1]
+
+
+def counted_in(header: str) -> str:
+    """What a header says that D counts, where that is not tokens."""
+    found = re.search(_OTHER_DATA, _folded(header))
+    return found[0] if found and "token" not in _folded(header) else ""
 
 
 def _folded(header: str) -> str:

@@ -10,9 +10,9 @@ import pandas as pd
 
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.points.cells import typed
-from sl_tracker.points.columns import find_columns, is_points_table
+from sl_tracker.points.columns import FIRST_COLUMNS, find_columns, is_points_table
 from sl_tracker.points.files import check_shape, read_sheet
-from sl_tracker.points.headers import COLUMNS
+from sl_tracker.points.headers import COLUMNS, counted_in
 from sl_tracker.points.identity import run_names, study_names
 from sl_tracker.points.left_out import compare_rows
 from sl_tracker.points.sheet import Sheet
@@ -20,7 +20,6 @@ from sl_tracker.points.units import unit_doubt
 from sl_tracker.points.values import read_values
 
 Source = pd.DataFrame | str | os.PathLike[str]
-_FIRST = ("study", "run", "params", "tokens", "flops", "loss", "left_out")
 
 
 def read_points(
@@ -48,8 +47,11 @@ def read_points(
     table["study"] = study_names(table)
     table["run"] = run_names(sheet, table)
     compare_rows(table, higher_is_better)
-    ours = {name: table[name] for name in (*_FIRST, *COLUMNS) if name in table}
-    return pd.DataFrame(ours | _other_columns(sheet, found, chosen, ours))
+    ours = {name: table[name] for name in (*FIRST_COLUMNS, *COLUMNS) if name in table}
+    others = _other_columns(sheet, found, chosen, ours)
+    if unit := counted_in(found.get("tokens", "")):
+        others.setdefault("unit", unit)
+    return pd.DataFrame(ours | others)
 
 
 def _sheet_of(source: Source, chosen: Mapping[str, str]) -> Sheet:

@@ -102,7 +102,7 @@ def _complete(table: dict[str, np.ndarray], prefer_active: bool) -> None:
     with np.errstate(all="ignore"):
         per_token = 6 * _filled(table.get("active_params", blank), table["params"])
         table["tokens"] = _filled(table.get("tokens", blank), table.get("flops", blank) / per_token)
-        table["flops"] = _filled(table.get("flops", blank), 6 * table["params"] * table["tokens"])
+        table["flops"] = _filled(table.get("flops", blank), per_token * table["tokens"])
 
 
 def _filled(values: np.ndarray, otherwise: np.ndarray) -> np.ndarray:

@@ -135,3 +135,20 @@ def test_the_callers_frame_is_not_changed(ladder):
     points = read_points(ladder)
     points.loc[0, ["loss", "width", "seed"]] = 9
     pd.testing.assert_frame_equal(ladder, before)
+
+
+@pytest.mark.parametrize("data", ["tokens", "D"])
+def test_a_left_out_column_of_ones_own_does_not_change_how_the_rest_is_read(data):
+    table = pd.DataFrame(
+        {"study": "s", "run": ["a", "b"], "params": 8e9, data: [2e10, 4e10], "flops": [1.2e20, 2.4e20]}
+    ).assign(loss=[2.5, 2.4], active_params=1e9, State=["finished", "crashed"], left_out="")
+    points = read_points(table)
+    assert points["params"].tolist() == [1e9, 1e9]
+    assert points["tokens"].tolist() == [2e10, 4e10]
+    assert points["left_out"].tolist() == ["", "unfinished: its status is crashed"]
+
+
+def test_idle_experts_cost_no_flops_whichever_count_is_chosen():
+    table = pd.DataFrame({"total_params": [8e9], "active_params": 1e9, "tokens": 2e10, "loss": 2.5})
+    points = read_points(table, columns={"params": "total_params"})
+    assert points[["params", "flops"]].iloc[0].tolist() == [8e9, 1.2e20]
