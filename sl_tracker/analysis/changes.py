@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.analysis.forecasts import by_budget
-from sl_tracker.analysis.wording import change, counted, in_metric, number, size_unit
+from sl_tracker.analysis.wording import change, counted, in_metric
 from sl_tracker.fitting.optimum import has_optimum
 from sl_tracker.fitting.result import Fit
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.fitting.summary import size_unit
 from sl_tracker.points.table import usable
+from sl_tracker.points.wording import compute, number, size
 
 # Settings under which the two fits' numbers mean different things.
 _MEANING = {"count", "metric", "ceiling"}
@@ -102,7 +103,8 @@ def _movement(fit: Fit, before: Mapping[Any, Any], now: Mapping[Any, Any]) -> st
     if not has_optimum(fit.surface.law):
         return f"For the same run {forecast}"
     best = went(size(before["params"]), size(now["params"]))
-    return f"At {compute(now['flops'])} FLOPs the best size {best} {size_unit(fit.settings)}, and {forecast}"
+    unit = size_unit(fit.settings.count)
+    return f"At {compute(now['flops'])} FLOPs the best size {best} {unit}, and {forecast}"
 
 
 def _row(quantity: str, before: float, now: float, text: Any) -> tuple[str, ...]:

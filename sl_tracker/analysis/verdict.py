@@ -5,16 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sl_tracker.analysis.wording import counted, data_unit, in_metric, number, share, size_unit, times
+from sl_tracker.analysis.wording import counted, in_metric, share
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.optimum import has_optimum
-from sl_tracker.fitting.reach import REACHES
 from sl_tracker.fitting.result import Fit
-from sl_tracker.fitting.sample import COLUMNS
-from sl_tracker.fitting.summary import describe_reach
-from sl_tracker.planning.amounts import compute, size
-
-_BET = "bet"
+from sl_tracker.fitting.summary import BET, bet_on, data_unit, describe_reach, describe_run, size_unit
+from sl_tracker.points.wording import compute, number, size, times
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Verdict:
     @property
     def pressing(self) -> tuple[Diagnostic, ...]:
         """What a reader with one minute must see."""
-        return tuple(found for found in self.warnings if found.serious or found.name == _BET)
+        return tuple(found for found in self.warnings if found.serious or found.name == BET)
 
     def __str__(self) -> str:
         warnings = [f"{'Warning' if found.serious else 'Note'}: {found}" for found in self.warnings]
@@ -52,16 +48,14 @@ class Verdict:
 
 def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], changed: str) -> Verdict:
     """`run` is the recommended run: a plan's fields, or a row of `Fit.predict` for a law in one variable."""
-    unit, (value, low, high) = size_unit(fit.settings), in_metric(fit.settings, *_loss(run))
+    unit, (value, low, high) = size_unit(fit.settings.count), in_metric(fit.settings, *_loss(run))
     facts = [Fact(f"Forecast {fit.settings.metric}", number(value), f"95%: {number(low)} to {number(high)}")]
     if has_optimum(fit.surface.law):
         serving = (
             f", keeping {compute(run['serving_flops'])} FLOPs for serving" if run["serving_flops"] else ""
         )
-        headline = (
-            f"With {compute(run['flops'] + run['serving_flops'])} FLOPs, "
-            f"train {size(run['params'])} {unit} on {size(run['tokens'])} {data_unit(fit)}{serving}."
-        )
+        model = describe_run(run["params"], run["tokens"], fit.settings.count, data_unit(fit))
+        headline = f"With {compute(run['flops'] + run['serving_flops'])} FLOPs, train {model}{serving}."
         sizes, tokens = (f"{size(run[f'{x}_low'])} to {size(run[f'{x}_high'])}" for x in ("params", "tokens"))
         facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} {data_unit(fit)}"))
         reach = Fact("Reach", times(run["reach_flops"]), f"the largest runs: {describe_reach(run)}")
@@ -95,27 +89,10 @@ def _hidden_size(fit: Fit) -> Fact:
 def _cautions(fit: Fit, run: Mapping[str, Any]) -> list[Diagnostic]:
     cautions = []
     if run["bet"]:
-        cautions.append(_bet(fit, run))
+        cautions.append(bet_on(fit, run))
     if not has_optimum(fit.surface.law):
         finding = (
             f"The {fit.settings.law} law has one variable, so it cannot trade model size against tokens."
         )
         cautions.append(Diagnostic("no_optimum", False, finding, "For a plan, fit the default law."))
     return cautions
-
-
-def _bet(fit: Fit, run: Mapping[str, Any]) -> Diagnostic:
-    limits = fit.supported_reach
-    beyond = [
-        f"{times(run[name], 3)} the largest {letter} (backtests held to {times(limits[name], 3)})"
-        for letter, name in zip(COLUMNS, REACHES, strict=True)
-        if run[name] > limits[name]
-    ]
-    advice = "Train a run part of the way there before paying for this one."
-    if not beyond:
-        reason, advice = "no fitted run is like it", "Add a run of that kind, with as many tokens and epochs."
-    elif max(limits.values()) <= 1:
-        reason = "no backtest has held beyond the data"
-    else:
-        reason = f"it takes {' and '.join(beyond)}"
-    return Diagnostic(_BET, False, f"This forecast is a bet: {reason}.", advice)

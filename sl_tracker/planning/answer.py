@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.summary import data_unit
 from sl_tracker.planning.choice import Choice
 from sl_tracker.planning.cluster import Cluster
 from sl_tracker.planning.corpus import Repetition
@@ -46,6 +47,7 @@ def answer(
         tokens_per_param=tokens / params,
         serving_flops=choice.tradeoff.serving_flops(params).item(),
         count=fit.settings.count,
+        unit=data_unit(fit),
         gpu_hours=cluster.gpu_hours(flops),
         days=cluster.days(flops),
         hardware=cluster,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from sl_tracker.fitting.settings import COUNTS
-from sl_tracker.planning.amounts import compute
+from sl_tracker.points.wording import compute
 
 BETTER, WORSE, CANNOT_TELL, DEPENDS = "better", "worse", "cannot tell", "depends on the budget"
 # A verdict needs the whole interval beyond this factor: two runs of one recipe can differ by as much.

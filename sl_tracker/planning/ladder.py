@@ -13,8 +13,8 @@ import pandas as pd
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.cost import Cost
 from sl_tracker.fitting.search import solve
-from sl_tracker.planning.amounts import compute, size
 from sl_tracker.planning.trunks import COLUMNS, HOLD_OUT, START, rounded, trunk_tokens
+from sl_tracker.points.wording import compute, size
 
 SIZES = 6
 # Four sizes show whether the law bends, and one more is held out.

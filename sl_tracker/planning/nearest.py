@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from sl_tracker.fitting.search import solve
-from sl_tracker.planning.amounts import compute, ranged, size
 from sl_tracker.planning.choice import Choice
 from sl_tracker.planning.corpus import Corpus
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.tradeoff import VAST, Tradeoff
+from sl_tracker.points.wording import compute, ranged, size
 
 
 def beyond_budget(choice: Choice, budget: float) -> tuple[str, Choice]:

@@ -8,11 +8,11 @@ import pandas as pd
 
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import Array
-from sl_tracker.planning.amounts import size
 from sl_tracker.planning.information import Knowledge
 from sl_tracker.planning.measured import corpus_size
 from sl_tracker.planning.trunks import COLUMNS, EXTEND, START, added_tokens, rounded, trunk_tokens
 from sl_tracker.points.table import usable
+from sl_tracker.points.wording import size
 
 # Gain per FLOP alone fills every slot with the tiniest runs. So opening a run is also charged a share of
 # the budget, and the share that leaves the least uncertainty is kept.

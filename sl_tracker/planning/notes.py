@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.settings import Settings
-from sl_tracker.fitting.summary import describe_reach
-from sl_tracker.planning.amounts import size
+from sl_tracker.fitting.summary import bet_on, loss_name, warnings_on
 from sl_tracker.planning.corpus import Repetition
 from sl_tracker.planning.measured import corpus_size
 from sl_tracker.planning.request import Request
 from sl_tracker.planning.result import Plan
+from sl_tracker.points.wording import size
 
 # Up to here the paper found repeats almost as good as fresh data.
 _SAFE_EPOCHS = 4
@@ -29,9 +29,8 @@ def notes_on(plan: Plan, fit: Fit, request: Request) -> tuple[str, ...]:
 
 
 def on_metric(settings: Settings) -> Iterator[str]:
-    if settings.metric != "loss" or settings.ceiling is not None:
-        ceiling = "" if settings.ceiling is None else f"{settings.ceiling:g} − "
-        yield f"Loss here is {ceiling}{settings.metric}."
+    if loss_name(settings) != "loss":
+        yield f"Loss here is {loss_name(settings)}."
 
 
 def _on_law(plan: Plan, fit: Fit) -> Iterator[str]:
@@ -39,16 +38,17 @@ def _on_law(plan: Plan, fit: Fit) -> Iterator[str]:
     if not len(fit.sample):
         yield "This law was given, not fitted: it has no interval, and holds only for its own data."
     elif plan.bet:
-        yield f"This is a bet: backtests support {describe_reach(fit.supported_reach)}."
-    yield from (f"Warning: {found}" for found in fit.diagnostics if found.serious)
+        yield str(bet_on(fit, vars(plan)))
+    yield from warnings_on(fit)
 
 
 def _on_cost(plan: Plan, fit: Fit, request: Request) -> Iterator[str]:
-    if not fit.cost.is_6nd:
+    if not fit.cost.is_6nd and plan.count != "flops_per_token":
         factor = plan.flops / (6 * plan.params * plan.tokens)
         yield f"FLOPs follow what the runs logged: {factor:.3g} × 6ND at this size."
     if request.served_tokens:
-        yield f"Serving {size(request.served_tokens)} tokens counts with training, against any budget too."
+        served = f"{size(request.served_tokens)} {plan.unit}"
+        yield f"Serving {served} counts with training, against any budget too."
     if plan.needed_mfu is not None and request.flops is not None:
         speed = plan.needed_mfu * plan.hardware.peak / 1e12
         yield (

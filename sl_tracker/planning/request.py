@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sl_tracker.errors import InputError
-from sl_tracker.planning.amounts import Amount, positive, positives
+from sl_tracker.planning.amounts import Amount, plain_count, positive, positives
 
 REPETITIONS = ("fitted", "published")
 BUDGETS = ("flops", "hours", "dollars")
@@ -22,8 +22,6 @@ _NUMBERS = (
     "quality",
     "within",
 )
-# A smaller count of parameters or tokens was meant in millions or billions.
-_SMALLEST_COUNT = 100
 
 
 @dataclass(frozen=True)
@@ -100,8 +98,8 @@ class Request:
                 "max_epochs and repetition describe a limited corpus, so they need unique_tokens"
             )
         for name in ("params", "max_params", "unique_tokens", "match"):
-            if (value := getattr(self, name)) is not None and np.min(value) < _SMALLEST_COUNT:
-                raise InputError(f"{name} is a plain count, such as 7e9 or 7B, not {np.min(value):g}")
+            if (value := getattr(self, name)) is not None:
+                plain_count(name, *np.ravel(value))
         if (self.tokens_per_param or 1) > self.max_tokens:
             raise InputError(f"{self.max_tokens:g} tokens in all are too few for any model at this ratio")
         if self.params and self.max_params and min(self.params) > self.max_params:

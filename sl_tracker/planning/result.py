@@ -6,10 +6,11 @@ import pandas as pd
 
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.settings import COUNTS
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.fitting.summary import describe_run
 from sl_tracker.planning.cluster import Cluster
 from sl_tracker.planning.corpus import Repetition
 from sl_tracker.planning.tuning import Tuned
+from sl_tracker.points.wording import compute
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Plan:
     reach_tokens: float
     reach_flops: float
     bet: bool
+    # What N counts, and what D does.
     count: str
+    unit: str
     # Of training alone.
     gpu_hours: float
     days: float
@@ -82,7 +85,7 @@ class Plan:
     notes: tuple[str, ...]
 
     def __repr__(self) -> str:
-        return f"<Plan {size(self.params)} parameters on {size(self.tokens)} tokens, loss {self.loss:.4g}>"
+        return f"<Plan {self._run}, loss {self.loss:.4g}>"
 
     def __str__(self) -> str:
         from sl_tracker.planning.text import as_text
@@ -92,10 +95,11 @@ class Plan:
     @property
     def headline(self) -> str:
         score = f" and {self.score.name} {self.score.score:.3g}" if self.score else ""
-        return (
-            f"{size(self.params)} parameters on {size(self.tokens)} tokens "
-            f"({compute(self.flops)} FLOPs) for a loss of {self.loss:.4g}{score}"
-        )
+        return f"{self._run} ({compute(self.flops)} FLOPs) for a loss of {self.loss:.4g}{score}"
+
+    @property
+    def _run(self) -> str:
+        return describe_run(self.params, self.tokens, self.count, self.unit)
 
 
 class Impossible(InputError):

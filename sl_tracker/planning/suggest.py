@@ -10,12 +10,14 @@ from sl_tracker.fitting.cost import Cost
 from sl_tracker.fitting.optimum import best_params
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.settings import Settings
+from sl_tracker.fitting.summary import data_unit, warnings_on
 from sl_tracker.limits import MAX_SUGGESTED_RUNS
-from sl_tracker.planning.amounts import Amount, compute, positive, positives
+from sl_tracker.planning.amounts import Amount, plain_count, positive, positives
 from sl_tracker.planning.constraints import require_two_variables
 from sl_tracker.planning.ladder import design_ladder
 from sl_tracker.planning.next_runs import choose_runs, options_for
 from sl_tracker.planning.trunks import EXTEND, Suggestion, totals
+from sl_tracker.points.wording import compute, rough, times
 
 RULE_OF_THUMB = 20.0
 # With no target given, the forecast is wanted this far beyond the largest run.
@@ -52,6 +54,8 @@ def suggest(
         require_two_variables(fit)
     budget = None if flops is None else positive("flops", flops)
     allowed = None if sizes is None else positives("sizes", sizes)
+    if allowed:
+        plain_count("sizes", *allowed)
     target = _target(fit, target_flops, target_params, target_tokens)
     if fit is None or not len(fit.sample):
         return _first_runs(fit, budget, target, allowed, decay)
@@ -66,7 +70,9 @@ def _target(
     if (params is None) != (tokens is None) or (flops is not None and params is not None):
         raise InputError("give the target as target_flops, or as both target_params and target_tokens")
     if params is not None:
-        return positive("target_params", params), positive("target_tokens", tokens)
+        target = positive("target_params", params), positive("target_tokens", tokens)
+        plain_count("each of target_params and target_tokens", *target)
+        return target
     return None if flops is None else _optimum(fit, positive("target_flops", flops))
 
 
@@ -88,15 +94,15 @@ def _first_runs(
     runs = design_ladder(flops, max(tokens / params, 1), cost, decay, sizes)
     held_out = runs.iloc[-1]
     notes = [
-        f"The ladder is centred on {held_out['tokens'] / held_out['params']:.3g} tokens per parameter.",
+        f"The ladder is centred on {rough(held_out['tokens'] / held_out['params'])} tokens per parameter.",
         "Train the held-out run last, and check it against the forecast of the others.",
         "Every branch must start well after the warm-up.",
     ]
     if target:
         reach = cost(params).item() * tokens / held_out["flops"]
-        notes.append(f"The target takes {reach:.3g}× the compute of the held-out run.")
+        notes.append(f"The target takes {times(reach, 3)} the compute of the held-out run.")
     aim = target or (None, None)
-    return Suggestion(runs, *totals(runs, cost), decay, count, aim[0], aim[1], tuple(notes))
+    return Suggestion(runs, *totals(runs, cost), decay, count, "tokens", aim[0], aim[1], tuple(notes))
 
 
 def _next_runs(
@@ -116,4 +122,5 @@ def _next_runs(
         raise InputError(f"{compute(flops)} FLOPs buy no run; set flops to {compute(least)} or more")
     if (runs["action"] == EXTEND).any():
         notes.append("To extend a run, resume its trunk from a checkpoint and add the budgets.")
-    return Suggestion(runs, *totals(runs, fit.cost), decay, fit.settings.count, params, tokens, tuple(notes))
+    count, unit, warnings = fit.settings.count, data_unit(fit), tuple(warnings_on(fit))
+    return Suggestion(runs, *totals(runs, fit.cost), decay, count, unit, *target, tuple(notes), warnings)

@@ -7,8 +7,8 @@ import pandas as pd
 
 from sl_tracker.fitting.settings import COUNTS
 from sl_tracker.fitting.summary import describe_reach
-from sl_tracker.planning.amounts import compute, dollars, number, ranged, size
 from sl_tracker.planning.result import Plan
+from sl_tracker.points.wording import compute, dollars, ranged, rough, size
 
 _SETTINGS: dict[str, tuple[str, Callable[[float], str]]] = {
     "lr": ("learning rate", "{:.3g}".format),
@@ -23,7 +23,7 @@ def rows_of(plan: Plan) -> list[tuple[str, str]]:
 
 
 def as_text(plan: Plan) -> str:
-    parts = [f"Train {plan.headline}.", "\n".join(f"  {label:<14}{text}" for label, text in rows_of(plan))]
+    parts = [f"Train {plan.headline}.", "\n".join(f"  {label:<13} {text}" for label, text in rows_of(plan))]
     if len(plan.candidates) > 1:
         parts.append(_candidates(plan.candidates))
     return "\n\n".join([*parts, "\n".join([f"N counts {COUNTS[plan.count]}.", *plan.notes])])
@@ -32,7 +32,8 @@ def as_text(plan: Plan) -> str:
 def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "params", ranged(size, plan.params, plan.params_low, plan.params_high)
     tokens = ranged(size, plan.tokens, plan.tokens_low, plan.tokens_high)
-    yield "tokens", f"{tokens}, {number(plan.tokens_per_param)} per parameter"
+    ratio = "times N" if plan.count == "flops_per_token" else "per parameter"
+    yield plan.unit, f"{tokens}, {rough(plan.tokens_per_param)} {ratio}"
     yield "loss", ranged("{:.4g}".format, plan.loss, plan.low, plan.high)
     if score := plan.score:
         yield "score", f"{score.name} {ranged('{:.4g}'.format, score.score, score.low, score.high)}"
@@ -46,13 +47,18 @@ def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:
         price = dollars(plan.hardware.dollars(plan.serving_flops))
         yield "serving", f"{compute(plan.serving_flops)} FLOPs more, {price} at the same MFU and price"
     yield "hardware", str(plan.hardware)
-    wait = f"{number(plan.days)} days" if plan.days >= 1 else f"{number(24 * plan.days)} hours"
-    yield "time", f"{number(plan.gpu_hours)} GPU-hours, {wait}"
+    yield "time", f"{rough(plan.gpu_hours)} GPU-hours, {_wait(plan.days)}"
     yield "cost", ranged(dollars, plan.dollars, plan.dollars_low, plan.dollars_high)
     if match := plan.match:
-        training, serving = number(match.training_ratio), number(match.serving_ratio)
+        training, serving = rough(match.training_ratio), rough(match.serving_ratio)
         costs = f"{training}× the training cost and {serving}× the serving cost"
-        yield "matches", f"{size(match.params)} on {size(match.tokens)} tokens, at {costs}"
+        yield "matches", f"{size(match.params)} on {size(match.tokens)} {plan.unit}, at {costs}"
+
+
+def _wait(days: float) -> str:
+    if days >= 1:
+        return f"{rough(days)} days"
+    return f"{rough(24 * days)} hours" if 24 * days >= 1 else f"{rough(24 * 60 * days)} minutes"
 
 
 def _shape_rows(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -66,10 +72,10 @@ def _shape_rows(plan: Plan) -> Iterator[tuple[str, str]]:
 
 def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.epochs and (law := plan.repetition):
-        yield "epochs", number(plan.epochs)
-        repeats = ranged(number, law.token_repeats, law.token_repeats_low, law.token_repeats_high)
+        yield "epochs", rough(plan.epochs)
+        repeats = ranged(rough, law.token_repeats, law.token_repeats_low, law.token_repeats_high)
         error = f", {law.error:.1%} median error on {law.points} repeated points" if law.points else ""
-        yield "repeats", f"R_D* {repeats}, R_N* {number(law.param_repeats)} ({law.source}{error})"
+        yield "repeats", f"R_D* {repeats}, R_N* {rough(law.param_repeats)} ({law.source}{error})"
     for name, tuned in plan.tuning.items():
         label, show = _SETTINGS[name]
         yield label, f"{ranged(show, tuned.value, tuned.low, tuned.high)}, from {tuned.formula}"

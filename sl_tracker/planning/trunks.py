@@ -8,8 +8,9 @@ import pandas as pd
 
 from sl_tracker.fitting.cost import Cost
 from sl_tracker.fitting.settings import COUNTS
+from sl_tracker.fitting.summary import describe_run
 from sl_tracker.laws.forms import Array
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.points.wording import compute, size
 
 START, EXTEND, HOLD_OUT = "start", "extend", "hold out"
 COLUMNS = ["action", "run", "params", "budgets", "tokens", "flops", "uncertainty"]
@@ -40,9 +41,12 @@ class Suggestion:
     saved_flops: float
     decay: float
     count: str
+    unit: str
     target_params: float | None
     target_tokens: float | None
     notes: tuple[str, ...]
+    # The law's own, which the choice of runs rests on.
+    warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         runs = self.runs
@@ -60,11 +64,10 @@ class Suggestion:
                 f" Branches save {compute(self.saved_flops)}: from scratch they would cost {factor:.2f}×."
             )
         if self.target_params and self.target_tokens:
-            lines.append(
-                f"The target is {size(self.target_params)} parameters on {size(self.target_tokens)} tokens."
-            )
+            target = describe_run(self.target_params, self.target_tokens, self.count, self.unit)
+            lines.append(f"The target is {target}.")
         table = shown.to_string(index=False)
-        return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes])
+        return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes, *self.warnings])
 
     __repr__ = __str__
 

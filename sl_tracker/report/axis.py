@@ -9,9 +9,10 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
-from sl_tracker.analysis.wording import clipped, data_unit, loss_name, size_unit
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.summary import data_unit, loss_name, size_unit
 from sl_tracker.points.sizes import format_size
+from sl_tracker.points.wording import clipped
 
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _MOST_TICKS = 7
@@ -93,7 +94,7 @@ class Axis:
 def axis_of(fit: Fit, column: str, *values: ArrayLike, margin: float = 0.05) -> Axis:
     """The axis for a column of the points table, under the name that the fit gives it."""
     label, text = {
-        "params": (f"N, {size_unit(fit.settings)}", format_size),
+        "params": (f"N, {size_unit(fit.settings.count)}", format_size),
         "tokens": (f"D, {data_unit(fit)}", format_size),
         "flops": ("C, training FLOPs", power_of_ten),
         "loss": (f"L, {clipped(loss_name(fit.settings), 40)}", plain),

@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sl_tracker.analysis.links import run_url
-from sl_tracker.analysis.wording import change, clipped, number
+from sl_tracker.analysis.wording import change
 from sl_tracker.points.sizes import format_size
+from sl_tracker.points.wording import clipped, number
 
 # Browsers draw each dot as an element of its own, and slow down past a few thousand on a page.
 MOST_DRAWN = 1000

@@ -11,13 +11,14 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import sl_tracker
-from sl_tracker.analysis import wording
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.ledger import track_record
+from sl_tracker.analysis.wording import counted
 from sl_tracker.fitting.backtests import TOLERATED_ERROR
 from sl_tracker.fitting.settings import COUNTS
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.fitting.summary import data_unit, loss_name
 from sl_tracker.planning.text import rows_of
+from sl_tracker.points.wording import compute, size
 from sl_tracker.report.cards import MOST_DRAWN, Cards
 from sl_tracker.report.chart import Chart
 from sl_tracker.report.fit_tables import fit_tables
@@ -35,9 +36,9 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters |= {
     "size": size,
     "compute": compute,
-    "counted": wording.counted,
-    "data_unit": wording.data_unit,
-    "loss_name": wording.loss_name,
+    "counted": counted,
+    "data_unit": data_unit,
+    "loss_name": loss_name,
     "plan_rows": rows_of,
     "track_record": track_record,
 }

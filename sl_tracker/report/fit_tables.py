@@ -3,9 +3,10 @@
 import pandas as pd
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.wording import change, number, share, times
+from sl_tracker.analysis.wording import change, share
 from sl_tracker.fitting.backtests import TOLERATED_ERROR
 from sl_tracker.fitting.result import Fit
+from sl_tracker.points.wording import number, times
 from sl_tracker.report.cards import Row, link_to
 from sl_tracker.report.table import Cell, Table, loss, ranged, run_name, value, words
 

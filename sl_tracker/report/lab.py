@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.lab import Lab
-from sl_tracker.analysis.wording import size_unit
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.fitting.summary import size_unit
+from sl_tracker.points.wording import compute, size
 from sl_tracker.report.axis import Axis, axis_of, power_of_ten
 from sl_tracker.report.cards import Cards
 from sl_tracker.report.chart import BLUE, GREY, INK, ORANGE, Area, Chart, Dots, Layer, Line, band
@@ -27,7 +27,7 @@ def lab_json(analysis: Analysis, lab: Lab, cards: Cards) -> Json:
             "quality": [f"{quality:g}×" for quality in lab.qualities],
         },
         "start": dict(zip(("budget", "served", "quality"), lab.start, strict=True)),
-        "unit": size_unit(analysis.fit.settings),
+        "unit": size_unit(analysis.fit.settings.count),
         "best": {name: numbers(lab.best[name]) for name in best},
         "valleys": {name: numbers(lab.valleys[name]) for name in ("loss", "extra_loss", "wasted")},
         "costs": {name: numbers(costs[name]) for name in _COSTS},

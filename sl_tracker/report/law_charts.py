@@ -5,10 +5,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.wording import number
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import COLUMNS
 from sl_tracker.laws.forms import Array
+from sl_tracker.points.wording import number
 from sl_tracker.report.axis import Axis, axis_of, power_of_ten, scale_of
 from sl_tracker.report.chart import (
     BLUE,

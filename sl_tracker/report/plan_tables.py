@@ -5,8 +5,8 @@ from dataclasses import replace
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.answers import Answers
 from sl_tracker.analysis.scores import Scores
-from sl_tracker.analysis.wording import share, times
-from sl_tracker.planning.amounts import compute, size
+from sl_tracker.analysis.wording import share
+from sl_tracker.points.wording import compute, size, times
 from sl_tracker.report.cards import Row
 from sl_tracker.report.table import Cell, Table, loss, ranged, value, words
 

@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.wording import clipped, counted, data_unit
+from sl_tracker.analysis.wording import counted
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.summary import data_unit
 from sl_tracker.points.levels import levels
+from sl_tracker.points.wording import clipped
 from sl_tracker.report.axis import Axis, axis_of, percent, scale_of
 from sl_tracker.report.chart import (
     BLUE,

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.wording import clipped
 from sl_tracker.fitting.result import Fit
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
+from sl_tracker.points.wording import clipped
 from sl_tracker.report.axis import Axis, axis_of, percent, scale_of
 from sl_tracker.report.chart import (
     BLUE,

@@ -6,8 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sl_tracker.analysis.wording import clipped, number
-from sl_tracker.planning.amounts import size
+from sl_tracker.points.wording import clipped, number, size
 from sl_tracker.report.cards import Row, link_to, name_of
 
 MOST_ROWS = 100
