@@ -57,6 +57,4 @@ class Options:
 
     @cached_property
     def mapping(self) -> dict[str, str] | None:
-        """The columns to read, with the metric in the place of the loss."""
-        metric = self.settings.metric
-        return {**self.columns, **({} if metric == "loss" else {"loss": metric})} or None
+        return self.settings.columns(self.columns)

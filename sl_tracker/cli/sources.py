@@ -64,8 +64,8 @@ def columns_of(args: argparse.Namespace) -> dict[str, str] | None:
 
 def load_points(args: argparse.Namespace) -> "pd.DataFrame":
     """Every study of --experiment or --csv."""
-    columns = (columns_of(args) or {}) | ({"loss": args.metric} if args.metric else {}) or None
-    rises = args.ceiling is not None
+    settings = Settings.of(settings_of(args))
+    columns, rises = settings.columns(columns_of(args)), settings.higher_is_better
     if args.experiment:
         from sl_tracker.tracking.reader import read_experiments
 
@@ -80,20 +80,21 @@ def load_points(args: argparse.Namespace) -> "pd.DataFrame":
 def load_fit(args: argparse.Namespace) -> "Fit":
     from sl_tracker.fitting.result import Fit
 
-    settings = settings_of(args)
     if args.experiment or args.csv:
         from sl_tracker.fitting.forecast import fit
 
-        return fit(load_points(args), study=args.study, **settings)
-    if ignored := [*settings, *(name for name in ("study", "column") if getattr(args, name))]:
-        raise InputError(
-            f"--{ignored[0]} applies when fitting --experiment or --csv; this law is already fixed"
-        )
+        return fit(load_points(args), study=args.study, **settings_of(args))
+    refuse_fitting_flags(args, "this law is already fixed")
     if args.fit:
         return Fit.load(args.fit)
     if args.published:
         return Fit.published(args.published)
     return Fit.from_coefficients(**_numbers("--coefficients", args.coefficients or ""))
+
+
+def refuse_fitting_flags(args: argparse.Namespace, why: str) -> None:
+    if ignored := [*settings_of(args), *(name for name in ("study", "column") if getattr(args, name))]:
+        raise InputError(f"--{ignored[0]} applies when fitting --experiment or --csv; {why}")
 
 
 def _pairs(flag: str, items: list[str]) -> dict[str, str]:

@@ -16,10 +16,8 @@ def select_points(
     source: Source, study: str | None, columns: Mapping[str, str] | None, settings: Settings
 ) -> pd.DataFrame:
     """One study's table, with `params` and `loss` holding what the law is to be fitted on."""
-    mapping = {**(columns or {}), **({} if settings.metric == "loss" else {"loss": settings.metric})}
-    points = one_study(
-        read_points(source, columns=mapping or None, higher_is_better=settings.ceiling is not None), study
-    ).reset_index(drop=True)
+    table = read_points(source, columns=settings.columns(columns), higher_is_better=settings.higher_is_better)
+    points = one_study(table, study).reset_index(drop=True)
     if settings.count != "params":
         _use_count(points, settings.count)
     if settings.ceiling is not None:

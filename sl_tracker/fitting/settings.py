@@ -55,6 +55,14 @@ class Settings:
         if not isinstance(self.pin, Mapping) or not all(map(_is_finite, self.pin.values())):
             raise InputError(f"pin must give coefficients finite values, such as E=1.7, not {self.pin!r}")
 
+    @property
+    def higher_is_better(self) -> bool:
+        return self.ceiling is not None
+
+    def columns(self, given: Mapping[str, str] | None) -> dict[str, str] | None:
+        """The columns to read, with the metric in the place of the loss."""
+        return {**(given or {}), **({} if self.metric == "loss" else {"loss": self.metric})} or None
+
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)

@@ -17,7 +17,7 @@ from sl_tracker.progress import progress
 
 
 def analyze_table(file: str, options: Options) -> Outcomes:
-    table = read_points(file, columns=options.mapping, higher_is_better=options.settings.ceiling is not None)
+    table = read_points(file, columns=options.mapping, higher_is_better=options.settings.higher_is_better)
     studies = chosen_studies(table, options.study)
 
     def analyze(points: pd.DataFrame) -> Outcome:

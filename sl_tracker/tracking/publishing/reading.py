@@ -36,9 +36,7 @@ class Reading:
         with connect(uri) as client:
             runs = search(client, names)
             experiments = [find_experiment(client, name) for name in dict.fromkeys(names)]
-        points = to_points(
-            runs, columns=options.mapping, higher_is_better=options.settings.ceiling is not None
-        )
+        points = to_points(runs, columns=options.mapping, higher_is_better=options.settings.higher_is_better)
         return cls(uri, options, experiments, runs, chosen_studies(points, options.study))
 
     @contextmanager
