@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from sl_tracker.cli.output import emit
 from sl_tracker.cli.sources import add_source_arguments, load_points, settings_of
-from sl_tracker.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,9 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from sl_tracker.planning.compare import compare
 
-    if args.study:
-        raise InputError("compare takes two or more studies: name them with --studies")
-    choices = {name: getattr(args, name) for name in ("baseline", "studies", "flops")}
+    given = {name: getattr(args, name) for name in ("baseline", "studies", "study", "flops")}
+    choices = {name: value for name, value in given.items() if value is not None}
     result = compare(_points(args), **choices, **settings_of(args))
     emit(args, vars(result), str(result))
 

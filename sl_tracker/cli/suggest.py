@@ -3,7 +3,7 @@
 import argparse
 
 from sl_tracker.cli.output import emit
-from sl_tracker.cli.sources import add_source_arguments, load_fit
+from sl_tracker.cli.sources import add_source_arguments, load_fit, refuse_fitting_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
     from sl_tracker.planning.suggest import suggest
 
     has_source = args.experiment or args.csv or args.fit or args.published or args.coefficients
+    if not has_source:
+        refuse_fitting_flags(args, "neither was given")
     names = ("flops", "target_flops", "target_params", "target_tokens", "runs", "sizes", "decay")
     result = suggest(load_fit(args) if has_source else None, **{name: getattr(args, name) for name in names})
     emit(args, vars(result), str(result))

@@ -1,5 +1,6 @@
 """Numbers as the planner takes them in."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,9 +11,21 @@ from sl_tracker.points.sizes import parse_size
 Amount = float | str
 # A smaller count of parameters or tokens was meant in millions or billions.
 _SMALLEST_COUNT = 100
+# Read as a size, "30m" would be thirty million hours.
+_NOT_SIZES = {
+    "hours": "0.5 or 72",
+    "mfu": "0.4",
+    "price": "2.5",
+    "loss": "2.1",
+    "within": "0.01",
+    "quality": "0.5",
+}
+_BARE = re.compile(r"[-+\d.,eE\s]+")
 
 
 def positive(name: str, value: Any) -> float:
+    if name in _NOT_SIZES and isinstance(value, str) and not _BARE.fullmatch(value):
+        raise InputError(f"{name} is a number with no unit, such as {_NOT_SIZES[name]}, not {value!r}")
     try:
         number = parse_size(value)
     except InputError as error:

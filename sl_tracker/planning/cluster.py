@@ -92,9 +92,11 @@ def _accelerator(gpu: object) -> tuple[str, float]:
 
 def _logged(points: pd.DataFrame) -> dict[str, Amount]:
     """The MFU of the largest size, which is the most like the planned run, and the device it was read on."""
-    if "mfu" not in points:
+    if "mfu" not in points or points["mfu"].isna().all():
         return {}
-    rows = points.assign(mfu=pd.to_numeric(points["mfu"], errors="coerce"))
+    mfu = pd.to_numeric(points["mfu"], errors="coerce")
+    # Many training scripts log it as a percentage.
+    rows = points.assign(mfu=mfu / 100 if mfu.median() > 1 else mfu)
     rows = rows[(rows["mfu"] > 0) & (rows["mfu"] <= 1) & (rows["params"] > 0)]
     if rows.empty:
         return {}

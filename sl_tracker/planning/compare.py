@@ -10,6 +10,7 @@ from sl_tracker.errors import InputError
 from sl_tracker.fitting.forecast import fit as fit_law
 from sl_tracker.fitting.optimum import has_optimum
 from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.settings import Settings
 from sl_tracker.laws.forms import Array
 from sl_tracker.planning.amounts import Amount, positives
 from sl_tracker.planning.comparable import check_comparable, same_validation_set
@@ -78,11 +79,11 @@ def _fits(
             raise InputError("studies, columns and settings apply to a table; these laws are already fitted")
         fits = dict(source)
     else:
-        metric = {"loss": settings["metric"]} if settings.get("metric", "loss") != "loss" else {}
+        if "study" in settings or isinstance(studies, str):
+            raise InputError("compare takes two or more studies: name them with --studies (studies=[…])")
+        chosen = Settings.of(settings)
         points = read_points(
-            source,
-            columns={**(columns or {}), **metric},
-            higher_is_better=settings.get("ceiling") is not None,
+            source, columns=chosen.columns(columns), higher_is_better=chosen.higher_is_better
         )
         names = list(dict.fromkeys(studies or sorted(points["study"].unique())))
         fits = {name: _fit_study(points, name, settings) for name in progress(names, "fitting studies")}

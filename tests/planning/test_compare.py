@@ -137,3 +137,9 @@ def test_the_band_holds_all_budgets_at_once():
     values = np.random.default_rng(0).normal(size=(4000, 6))
     _, low, high = joint_interval(values)
     assert ((values >= low) & (values <= high)).all(axis=1).mean() == pytest.approx(0.95, abs=0.005)
+
+
+@pytest.mark.parametrize("given", [{"study": "a"}, {"studies": "ab"}])
+def test_one_study_is_not_a_comparison(make_study, given):
+    with pytest.raises(sl_tracker.InputError, match="name them with --studies"):
+        sl_tracker.compare(make_study("a"), **given)

@@ -189,3 +189,14 @@ def test_a_saved_law_is_planned_without_heavy_imports(fitted, tmp_path):
         "assert not {'scipy', 'mlflow', 'matplotlib', 'torch'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("given", [{"hours": "30m"}, {"hours": "24h"}, {"hours": 1, "mfu": "40%"}])
+def test_a_unit_is_not_read_as_the_suffix_of_a_size(fitted, given):
+    with pytest.raises(sl_tracker.InputError, match="is a number with no unit"):
+        plan(fitted, gpus=8, **given)
+
+
+def test_an_mfu_logged_as_a_percentage_is_used(make_study):
+    fit = sl_tracker.fit(make_study().assign(mfu=35.0), draws=20)
+    assert plan(fit, flops=1e21).hardware.mfu == 0.35

@@ -124,3 +124,8 @@ def test_a_wrong_request_is_explained(request_, words):
 def test_a_budget_too_small_for_any_run_is_explained(fitted):
     with pytest.raises(InputError, match="buy no run"):
         suggest(fitted, flops=1e9)
+
+
+def test_fitting_flags_are_refused_where_nothing_is_fitted(cli):
+    result = cli("suggest", "--flops", "1e19", "--count", "non_embedding_params")
+    assert "--count applies when fitting" in result.err
