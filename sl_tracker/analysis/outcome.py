@@ -9,6 +9,7 @@ import pandas as pd
 
 from sl_tracker.errors import InputError, SlTrackerError, TooFewPoints
 from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.summary import describe_left_out
 from sl_tracker.points.table import one_study, studies
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 ANALYZED, UNCHANGED, WAITING, FAILED = "analyzed", "unchanged", "too few points", "failed"
 _LEFT_OUT_COLUMNS = ["name", "run", "run_id", "params", "tokens", "loss", "left_out"]
-_REASONS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,8 @@ class Outcome:
             state = {UNCHANGED: "Nothing changed since the last analysis.", ANALYZED: "Finished publishing."}
             return state.get(self.status, f"Not analyzed: {problem}")
         fit = self.analysis.fit
-        reasons = fit.points["left_out"][fit.points["left_out"] != ""].value_counts()
         lines = [fit.formula, f"Fitted to {len(fit.sample):,} of {len(fit.points):,} points."]
-        lines += [f"Left out: {count:,} ({reason})" for reason, count in reasons.head(_REASONS_SHOWN).items()]
-        return "\n".join([*lines, "", str(self.analysis)])
+        return "\n".join([*lines, *describe_left_out(fit), "", str(self.analysis)])
 
     def _places(self) -> Iterator[str]:
         told = self.analysis.verdict.warnings if self.analysis else ()

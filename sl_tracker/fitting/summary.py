@@ -14,6 +14,7 @@ from sl_tracker.fitting.settings import COUNTS, Settings
 from sl_tracker.points.wording import clipped, compute, size, times
 
 BET = "bet"
+_REASONS_SHOWN = 5
 _SIZE_UNITS = {
     "params": "parameters",
     "total_params": "total parameters",
@@ -45,6 +46,15 @@ def loss_name(settings: Settings) -> str:
 
 def describe_run(params: float, tokens: float, count: str, unit: str) -> str:
     return f"{size(params)} {size_unit(count)} on {size(tokens)} {unit}"
+
+
+def describe_left_out(fit: Fit) -> list[str]:
+    """A line for each of the commonest reasons, and one for the rest."""
+    reasons = fit.points["left_out"][fit.points["left_out"] != ""].value_counts()
+    counts = list(reasons.head(_REASONS_SHOWN).items())
+    if rest := reasons.iloc[_REASONS_SHOWN:].sum():
+        counts.append(("other reasons", rest))
+    return [f"Left out: {count:,} ({reason})" for reason, count in counts]
 
 
 def warnings_on(fit: Fit) -> list[str]:
@@ -81,6 +91,7 @@ def _facts(fit: Fit) -> list[str]:
     ]
     study = f" of study {fit.study!r}" if fit.study else ""
     facts.append(f"Fitted to {len(sample):,} points{study}: N {spans[0]}, D {spans[1]}, C {spans[2]} FLOPs.")
+    facts += describe_left_out(fit)
     facts.append(
         "Standard errors: " + ", ".join(f"{name} {error:.2g}" for name, error in fit.errors.items()) + "."
     )
@@ -118,7 +129,7 @@ def describe_forecast(fit: Fit, forecast: Mapping[str, Any]) -> str:
     lines.append(f"Against the largest runs fitted, that is {describe_reach(forecast)}.")
     if forecast["bet"]:
         lines.append(str(bet_on(fit, forecast)))
-    return "\n".join([*lines, _facts(fit)[0], *warnings_on(fit)])
+    return "\n".join([*lines, _facts(fit)[0], *describe_left_out(fit), *warnings_on(fit)])
 
 
 def describe_reach(reach: Mapping[str, Any]) -> str:

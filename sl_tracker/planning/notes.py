@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.settings import Settings
-from sl_tracker.fitting.summary import bet_on, loss_name, warnings_on
+from sl_tracker.fitting.summary import bet_on, describe_left_out, loss_name, warnings_on
 from sl_tracker.planning.corpus import Repetition
 from sl_tracker.planning.measured import corpus_size
 from sl_tracker.planning.request import Request
@@ -25,6 +25,7 @@ def notes_on(plan: Plan, fit: Fit, request: Request) -> tuple[str, ...]:
         *_on_cost(plan, fit, request),
         *_on_data(plan, fit, request),
         *_on_tuning(plan),
+        *(f"{line}." for line in describe_left_out(fit)),
     )
 
 

@@ -122,5 +122,5 @@ def _next_runs(
         raise InputError(f"{compute(flops)} FLOPs buy no run; set flops to {compute(least)} or more")
     if (runs["action"] == EXTEND).any():
         notes.append("To extend a run, resume its trunk from a checkpoint and add the budgets.")
-    count, unit, warnings = fit.settings.count, data_unit(fit), tuple(warnings_on(fit))
-    return Suggestion(runs, *totals(runs, fit.cost), decay, count, unit, *target, tuple(notes), warnings)
+    count, unit = fit.settings.count, data_unit(fit)
+    return Suggestion(runs, *totals(runs, fit.cost), decay, count, unit, *target, (*notes, *warnings_on(fit)))

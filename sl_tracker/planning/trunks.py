@@ -45,8 +45,6 @@ class Suggestion:
     target_params: float | None
     target_tokens: float | None
     notes: tuple[str, ...]
-    # The law's own, which the choice of runs rests on.
-    warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         runs = self.runs
@@ -67,7 +65,7 @@ class Suggestion:
             target = describe_run(self.target_params, self.target_tokens, self.count, self.unit)
             lines.append(f"The target is {target}.")
         table = shown.to_string(index=False)
-        return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes, *self.warnings])
+        return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes])
 
     __repr__ = __str__
 

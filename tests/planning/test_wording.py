@@ -56,3 +56,12 @@ def test_suggest_refuses_sizes_meant_in_millions(given):
 def test_money_and_ratios_read_as_people_write_them():
     assert [dollars(value) for value in (1.404, 140_400, 2.5e6)] == ["$1.40", "$140,000", "$2.5M"]
     assert [times(value, 3) for value in (18_234, 3e6)] == ["18,200×", "3M×"]
+
+
+def test_every_answer_says_how_many_rows_were_left_out(make_study, cli):
+    points = make_study()
+    points.loc[[3, 8], "loss"] = 50
+    points.to_csv("study.csv", index=False)
+    fit = sl_tracker.fit(points, draws=20)
+    for text in (fit, sl_tracker.plan(fit, flops=1e20), cli("predict", *RUN, "--csv", "study.csv").out):
+        assert "Left out: 2 (diverged" in str(text)
