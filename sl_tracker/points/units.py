@@ -11,7 +11,7 @@ from sl_tracker.points.headers import unit_of
 from sl_tracker.points.sheet import Sheet
 
 _USUAL_UNIT = {"params": ("millions", "M"), "tokens": ("billions", "B"), "flops": ("units of 1e18", "1e18")}
-# Real studies stay far inside these: the ratios are those of whole tables, not of single runs.
+# Real studies stay far inside these: the ratios are medians over whole tables.
 _LEAST_LARGEST = {"params": 2000, "tokens": 500}
 _TOKENS_PER_PARAM = (1e-4, 5e5)
 _FLOPS_OVER_6ND = (1e-3, 5e5)
@@ -25,7 +25,9 @@ def unit_doubt(sheet: Sheet, found: Mapping[str, str], table: Mapping[str, np.nd
         return ""
     sizes = {name: table[name][rows] for name in _USUAL_UNIT}
     # Images may be far fewer than parameters, and FLOPs, where given, are the better check.
-    is_text = "token" in found.get("tokens", "").lower() and "flops" not in found
+    # A bare "d" is checked too, since it may be the model's width.
+    data = found.get("tokens", "").lower()
+    is_text = ("token" in data or data == "d") and "flops" not in found
     for name, position, why in _doubts(sizes, is_text):
         # Tokens that were worked out from FLOPs are only as right as those.
         column = name if name in found else "flops"
@@ -57,12 +59,15 @@ def _doubts(sizes: Mapping[str, np.ndarray], is_text: bool) -> Iterator[tuple[st
         yield "params", 0, f"it makes {ratio:.2g} tokens per parameter"
     if ratio < _TOKENS_PER_PARAM[0] and tokens.max() < 1e6 and is_text:
         yield "tokens", 0, f"it makes {ratio:.2g} tokens per parameter"
-    excess = float(np.median(sizes["flops"] / params / tokens)) / 6
+    excesses = sizes["flops"] / params / tokens / 6
+    excess = float(np.median(excesses))
     if excess < _FLOPS_OVER_6ND[0]:
         yield "flops", 0, f"the FLOPs are {excess:.2g} times 6 × params × tokens"
     if excess > _FLOPS_OVER_6ND[1] and min(params.max(), tokens.max()) < 1e6:
         name = "params" if params.max() < 1e5 else "tokens"
         yield name, 0, f"the FLOPs are {excess:.2g} times 6 × params × tokens"
+    for row in np.flatnonzero(excesses * _GAP < excess)[:1]:
+        yield "flops", row, f"the FLOPs are {excesses[row]:.2g} times 6 × params × tokens, unlike other rows"
 
 
 def _stands_apart(values: np.ndarray) -> bool:

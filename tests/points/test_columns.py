@@ -152,3 +152,16 @@ def test_idle_experts_cost_no_flops_whichever_count_is_chosen():
     table = pd.DataFrame({"total_params": [8e9], "active_params": 1e9, "tokens": 2e10, "loss": 2.5})
     points = read_points(table, columns={"params": "total_params"})
     assert points[["params", "flops"]].iloc[0].tolist() == [8e9, 1.2e20]
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ("params,d,loss\n124M,768,3.28\n350M,1024,2.97\n", "row 2, column 'd'"),
+        ("N,D,C,loss\n124M,2B,1.5e18,3.3\n350M,7B,1.5e9,3\n760M,7B,3.2e19,2.9\n", "row 3, column 'C'"),
+    ],
+)
+def test_a_width_is_not_taken_for_tokens_nor_a_slip_for_flops(tmp_path, text, place):
+    (tmp_path / "runs.csv").write_text(text)
+    with pytest.raises(InputError, match=place):
+        read_points(tmp_path / "runs.csv")
