@@ -22,7 +22,7 @@ _SIZE_UNITS = {
     "flops_per_token": "FLOPs per token",
 }
 # A law in one variable is fitted to the best runs at each value of it.
-_BLIND_SPOTS = {
+_BLIND_SPOTS: dict[tuple[str, ...], str] = {
     ("N",): "This law ignores D: it holds for a model trained as well as the best runs of each size.",
     ("D",): "This law ignores N: it holds for a model as well sized as the best runs at each D.",
     ("C",): "This law sees only compute: it holds for a run that splits it as well as the best runs did.",
