@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import sys
+import sysconfig
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +34,9 @@ class Demo:
     def __str__(self) -> str:
         uri = shlex.quote(self.tracking_uri)
         is_server = self.tracking_uri.startswith(("http", "databricks"))
-        ui = f"open {self.tracking_uri}" if is_server else f"mlflow ui --backend-store-uri {uri}"
+        ui = (
+            f"open {self.tracking_uri}" if is_server else f"{_program('mlflow')} ui --backend-store-uri {uri}"
+        )
         source = f"--experiment {shlex.quote(self.experiment)} --tracking-uri {uri}"
         study = self.outcomes.only.study
         source += f" --study {shlex.quote(study)}" if study else ""
@@ -40,7 +44,7 @@ class Demo:
             f"{self.outcomes}\n\n"
             "Open the report in a browser. Then:\n"
             f"  See the runs:  {ui}\n"
-            f"  Ask the law:   sl-tracker predict --params 100k --tokens 2M {source}"
+            f"  Ask the law:   {_program('sl-tracker')} predict --params 100k --tokens 2M {source}"
         )
 
 
@@ -83,6 +87,12 @@ def _unused_seed(uri: str, experiment: str, study: str, folder: Path) -> int:
         found = find_experiment(client, experiment, create=True, artifacts=artifacts)
         facts = [run.data.params for run in all_runs(client, [found.experiment_id])]
     return len({fact.get(f"{keys.FACT}seed") for fact in facts if fact.get(keys.STUDY) == study})
+
+
+def _program(name: str) -> str:
+    """After `make demo`, the environment's programs are not on the PATH."""
+    ours = Path(sysconfig.get_path("scripts"), name)
+    return name if shutil.which(name) == str(ours) else shlex.quote(str(ours))
 
 
 def _tell(text: str) -> None:
