@@ -12,6 +12,7 @@ from torch import Tensor
 from sl_tracker.callbacks.settings import Folder
 
 _ALIGNMENT = 64
+_COPYING: set[torch.device] = set()  # GPUs that copies may still be on their way from
 
 
 class Shelf:
@@ -28,7 +29,9 @@ class Shelf:
     def put(self, tensor: Tensor) -> "Tensor | Shelved":
         tensor = tensor.detach()
         if self._folder is None or tensor.layout != torch.strided or tensor.numel() == 0:
-            return tensor.to("cpu", copy=True, non_blocking=tensor.is_cuda and not self._waits)
+            if later := tensor.is_cuda and not self._waits:
+                _COPYING.add(tensor.device)
+            return tensor.to("cpu", copy=True, non_blocking=later)
         if self._file is None:
             Path(self._folder).mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -58,14 +61,17 @@ def take(copy: Tensor | Shelved) -> Tensor:
 
 
 def unshelve(tree: Any) -> Any:
-    """Nested dicts, lists and tuples again, with tensors that `torch.save` can write."""
+    """Nested dicts, lists and tuples again, with tensors that `torch.save` can write.
+
+    They are on the host even if they come from a checkpoint that was loaded straight onto a GPU.
+    """
     if type(tree) is dict:
         return {key: unshelve(value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return type(tree)(map(unshelve, tree))
-    return take(tree) if isinstance(tree, Shelved) else tree
+    return take(tree).cpu() if isinstance(tree, Tensor | Shelved) else tree
 
 
 def wait_for_copies() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
+    while _COPYING:
+        torch.cuda.synchronize(_COPYING.pop())
