@@ -63,6 +63,7 @@ class ScalingCallback(Adapter, TrainerCallback):
             forward=None if obstacle else loop.forward,
             state=[*settings.state, trainer.accelerator.scaler],
             functions=functions | {"compute_loss_func": trainer.compute_loss_func},
+            feeds=[trainer.data_collator, trainer.eval_dataset],
             aside=loop.aside,
         )
         trunk = self._open(training, settings, state.global_step, obstacle)

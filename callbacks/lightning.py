@@ -44,6 +44,7 @@ class ScalingCallback(Adapter, Callback):
             forward=loop.forward if pl_module.automatic_optimization and not loop.obstacle else None,
             state=[*settings.state, *schedulers, getattr(trainer.precision_plugin, "scaler", None)],
             functions={name: getattr(pl_module, name) for name in STEP_HOOKS},
+            feeds=[evaluate.source] if evaluate else [],
             avoid=[trainer],
             aside=loop.aside,
         )

@@ -128,7 +128,7 @@ class Branches:
             "finished": sorted(set(self._settings.token_budgets) - set(self.unfinished)),
             "decayed": self._decayed,
             "open": [
-                unshelve(vars(window) | ({} if forks else {"fork": None, "steps": []}))
+                unshelve(vars(window) | {"data": {}} | ({} if forks else {"fork": None, "steps": []}))
                 for window in self.open
             ],
         }

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from sl_tracker.callbacks.core.signals import HeldSignals
 from sl_tracker.callbacks.state.discovery import Found, discover
+from sl_tracker.callbacks.state.feeds import IteratorWalk, LoaderWalk
+from sl_tracker.callbacks.state.holders import Variables
 from sl_tracker.callbacks.state.shelf import Shelf
 from sl_tracker.callbacks.state.snapshot import Snapshot
 from sl_tracker.errors import InputError
@@ -28,6 +30,7 @@ class Training:
     forward: Callable[[Any], Any] | None = None  # runs only its forward pass, where that can be done
     state: Sequence[Any] = ()
     functions: Mapping[str, Any] = field(default_factory=dict)  # the user's code that `repeat` runs
+    feeds: Sequence[Any] = ()  # where a framework's `evaluate` gets its batches
     avoid: Sequence[Any] = ()  # a framework's own machinery, which `aside` looks after
     aside: Callable[[], AbstractContextManager[Any]] = nullcontext  # hides a branch from the framework
 
@@ -46,19 +49,43 @@ class Training:
     def find(self) -> Found:
         """Everything that a step can change, as it is now."""
         reshard(self.model)
-        roots = {"model": self.model, **_numbered("optimizer", self.optimizers)}
-        found = discover(roots | _numbered("state", self.state), self.functions, self.avoid)
+        found = discover(self._roots, self.functions, self.avoid)
         if self.evaluate is not None:
             # The lists where `evaluate` keeps its notes are its own, but a generator may feed the loop too.
             known = [*self.avoid, *found.modules, *found.optimizers, *found.generators.values()]
-            found.generators |= discover({}, {"evaluate": self.evaluate}, known).generators
+            read = LoaderWalk(_numbered("feed", self.feeds), {"evaluate": self.evaluate}, known).found
+            found.generators |= read.generators
+            found.loaders |= read.loaders
+        for path, loader in found.loaders.items():
+            found.holders[f"{path}._iterator"] = Variables(vars(loader), ["_iterator"])
         return found
+
+    def iterators(self) -> list[str]:
+        """Those that the step seems to take from."""
+        return IteratorWalk(self._roots, self.functions, self.avoid).advanced
+
+    def stand_in(self, found: Found) -> str:
+        """A copy of the model that `evaluate` uses instead of anything that a branch changes, if any."""
+        read = discover({}, {"evaluate": self.evaluate}, self.avoid)
+        if any(id(each) in found.paths for each in read.tensors.values()):
+            return ""
+        copies = (module for module in read.modules if _shapes(module) == _shapes(self.model))
+        return next((read.paths[id(module)] for module in copies), "")
+
+    @property
+    def _roots(self) -> dict[str, Any]:
+        return (
+            {"model": self.model} | _numbered("optimizer", self.optimizers) | _numbered("state", self.state)
+        )
 
     @contextmanager
     def undone(self, trunk: Snapshot) -> Iterator[HeldSignals]:
         """Whatever happens inside, the trunk is back afterwards, and no signal handler sees otherwise."""
         with HeldSignals() as signals:
             try:
+                # Persistent workers draw a seed as they start, and serve one pass at a time.
+                for loader in trunk.found.loaders.values():
+                    loader._iterator = None
                 with self.aside():
                     yield signals
             finally:
@@ -89,6 +116,10 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     inner = model._modules.get("_orig_mod")
     return model if inner is None else unwrap(inner)
+
+
+def _shapes(module: nn.Module) -> list[torch.Size]:
+    return [param.shape for param in module.parameters()]
 
 
 def _numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:

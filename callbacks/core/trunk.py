@@ -18,7 +18,7 @@ from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter
 from sl_tracker.callbacks.counting.params import count_params
 from sl_tracker.callbacks.notices import tell
-from sl_tracker.callbacks.replay.rehearsal import Rehearsal, refuse_iterators
+from sl_tracker.callbacks.replay.rehearsal import Rehearsal, refuse_unreplayable
 from sl_tracker.callbacks.replay.replayer import Replayer
 from sl_tracker.callbacks.replay.window import Window
 from sl_tracker.callbacks.schedule import WARMUP_STEPS
@@ -36,7 +36,7 @@ class Trunk:
             raise InputError("budgets need the step function to replay; pass it after the optimizer")
         self.training = training
         self.settings = settings
-        self.ranks = Ranks(settings.data_group)
+        self.ranks = Ranks(settings.data_group, training.device)
         self.meter = Meter(self.ranks, training.device, fixed_tokens)
         self.history = RateHistory()
         params = count_params(unwrap(training.model), settings.size("active_params"))
@@ -61,7 +61,7 @@ class Trunk:
             found = self.training.find()
             modules += [each for each in found.modules if _compiles(each, self.training.model)]
             if self.settings.replayed_budgets:
-                refuse_iterators(found)
+                refuse_unreplayable(self.training, found)
                 cost = state_cost(self.training, self.settings)
                 if self.ranks.rank == 0:
                     tell(cost)

@@ -17,7 +17,7 @@ from sl_tracker.callbacks.frameworks.validation import scored_tokens, share_of, 
 from sl_tracker.callbacks.settings import Settings
 
 _SOURCE = "fit_loop.epoch_loop.val_loop._data_source"
-_LOSS_NAMES = ("loss", "val_loss", "val/loss", "valid_loss", "validation_loss", "validation/loss")
+_LOSS_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", "validation/loss", "loss")
 _COVER_THE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
@@ -35,6 +35,12 @@ class Validation:
         self._trainer = trainer
         self._settings = settings
         self._loader: Any = None
+
+    @property
+    def source(self) -> Any:
+        """The validation loaders, or the user's method that makes them."""
+        source = self._trainer.fit_loop.epoch_loop.val_loop._data_source
+        return getattr(source.instance, source.name, source.instance)
 
     def __call__(self) -> dict[str, float]:
         self._trainer.lightning_module.eval()
@@ -74,7 +80,8 @@ class Validation:
             raise ValueError(
                 'validation_step must return its loss or log it as "val_loss"; or pass evaluate='
             )
-        return {"tokens": tokens, "loss": metrics.pop(name)} | metrics
+        loss = metrics.pop(name)
+        return {"tokens": tokens} | metrics | {"loss": loss}
 
 
 def _own_copy(loader: Any) -> Any:

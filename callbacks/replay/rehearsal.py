@@ -29,11 +29,16 @@ _RULE = (
 )
 
 
-def refuse_iterators(found: Found) -> None:
-    if found.iterators:
-        name = readable(found.iterators[0])
+def refuse_unreplayable(training: Training, found: Found) -> None:
+    """For what shows in the code, before any step."""
+    for name in training.iterators():
         raise InputError(
             f"the step takes from the iterator {name}, so a branch would use up the trunk's data. {_RULE}"
+        )
+    if name := training.stand_in(found):
+        raise InputError(
+            f"evaluate scores {readable(name)}, a copy of the model that the step never updates, so a "
+            "branch's decay would not reach it; update the copy inside the step, or evaluate the model"
         )
 
 

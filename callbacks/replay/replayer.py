@@ -54,9 +54,10 @@ class Replayer:
                 found, resumed = self._training.find(), tape is None and len(fresh) < len(windows)
                 self._tape = Tape(found, Shelf(self._folder, waits=False), resumed)
             if fresh:
-                fork = Snapshot(found, Shelf(self._folder)).portable()
+                snapshot = Snapshot(found, Shelf(self._folder))
+                fork, data = snapshot.portable(), snapshot.data()
                 for window in fresh:
-                    window.fork = fork
+                    window.fork, window.data = fork, data
             tape = tape or self._tape
             assert tape is not None
             self._calls.append(tape.record(batch))
@@ -122,7 +123,7 @@ class Replayer:
         assert repeat is not None and window.fork is not None
         steps, problem, factor = window.steps, "", self._rates.factor
         try:
-            rewind(trunk.found, window.fork)
+            rewind(trunk.found, window.fork, window.data)
             player = Player(trunk.found)
             for index, step in enumerate(
                 progress(steps, "decay branch") if decay and not self._ranks.rank else steps

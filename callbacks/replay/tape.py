@@ -6,12 +6,13 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.batches import SCALARS, freeze, thaw
 from sl_tracker.callbacks.state.discovery import Found
-from sl_tracker.callbacks.state.holders import ABSENT, Items
+from sl_tracker.callbacks.state.holders import ABSENT, Items, Variables
 from sl_tracker.callbacks.state.randomness import StateReader, write_states
-from sl_tracker.callbacks.state.shelf import Shelf
+from sl_tracker.callbacks.state.shelf import Shelf, take
 
 Call = dict[str, Any]  # one call of the step function, or one micro-batch of a framework
 _LARGEST_WATCHED = 200
@@ -29,12 +30,17 @@ class Tape:
         self._getters: list[Callable[[Any], Any]] = []
         for path, holder in found.holders.items():
             if not isinstance(holder, Items) and len(contents := holder.read()) <= _LARGEST_WATCHED:
-                keys = [key for key, value in contents.items() if type(key) is str and _is_setting(value)]
+                # A variable may hold a state now that the loop later resets to None.
+                any_value = isinstance(holder, Variables)
+                keys = [k for k, v in contents.items() if type(k) is str and (any_value or _is_setting(v))]
                 self._places += [(path, key) for key in keys]
                 self._getters += [holder.target.get] * len(keys)
         self._keys = [key for _, key in self._places]
         # What changed across a restart is unknown, so the first call then records every value.
         self._left = [ABSENT] * len(self._keys) if resumed else self._read()
+        # Compiled models take their settings as tensors of one number, which the loop fills in place.
+        self._dials = {path: each for path, each in found.tensors.items() if _is_dial(path, each)}
+        self._versions = self._read_versions()
 
     def record(self, batch: Any) -> Call:
         now = self._read()
@@ -43,6 +49,11 @@ class Tape:
             (*self._places[index], _plain(now[index]))
             for index in compress(range(len(now)), changed)
             if _is_setting(now[index])
+        ]
+        settings += [
+            (path, None, self._shelf.put(dial))
+            for (path, dial), version in zip(self._dials.items(), self._versions, strict=True)
+            if dial._version != version
         ]
         return {
             "batch": freeze(batch, self._shelf),
@@ -53,7 +64,10 @@ class Tape:
 
     def hand_back(self) -> None:
         """The call is over: changes from here to the next one are the loop's."""
-        self._left = self._read()
+        self._left, self._versions = self._read(), self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        return [dial._version for dial in self._dials.values()]
 
     def _read(self) -> list[Any]:
         return list(map(operator.call, self._getters, self._keys))
@@ -69,7 +83,9 @@ class Player:
         """Make things as they were when the trunk made this call; gives its batch."""
         for path, key, value in call["settings"]:
             holder = self._found.holders.get(path)
-            if holder is not None and not isinstance(holder, Items):
+            if key is None and path in self._found.tensors:
+                self._found.tensors[path].data.copy_(take(value))
+            elif holder is not None and not isinstance(holder, Items):
                 holder.target[key] = value
         if call["cleared"]:
             for param in self._params:
@@ -81,7 +97,15 @@ class Player:
 
 
 def _parameters(found: Found) -> list[Any]:
-    return [tensor for tensor in found.tensors.values() if tensor.requires_grad and tensor.is_leaf]
+    tensors = found.tensors.values()
+    return [
+        each for each in tensors if isinstance(each, nn.Parameter) or (each.requires_grad and each.is_leaf)
+    ]
+
+
+def _is_dial(path: str, tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and not tensor.requires_grad and not tensor.is_inference()
+    return plain and tensor.numel() == 1 and not path.startswith("optimizer[")
 
 
 def _is_setting(value: Any) -> bool:

@@ -28,6 +28,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 from sl_tracker.callbacks.state.batches import SCALARS
 from sl_tracker.callbacks.state.holders import Attributes, Entries, Holder, Items, Variables
@@ -37,7 +38,7 @@ from sl_tracker.callbacks.state.source import is_ours, is_users, names_in, packa
 # A longer container is a data set or a history: it is put back, but its items are not looked into.
 LONGEST_WALKED = 20_000
 _TRAINING = (Tensor, nn.Module, Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-_IMPLICIT = frozenset({"forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__"})
+IMPLICIT = frozenset({"forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__"})
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 
@@ -50,7 +51,7 @@ class Found:
     generators: dict[str, Any] = field(default_factory=global_generators)
     modules: list[nn.Module] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
-    iterators: list[str] = field(default_factory=list)  # those that the code seems to advance
+    loaders: dict[str, DataLoader[Any]] = field(default_factory=dict)
     paths: dict[int, str] = field(default_factory=dict)  # by id
 
     def label(self, key: Any) -> Any:
@@ -64,31 +65,22 @@ def readable(path: str) -> str:
 
 def discover(state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any] = ()) -> Found:
     """All that `state` holds and all that `functions` mention, without passing through `avoid`."""
-    walk = _Walk(frozenset(map(package_of, functions.values())), avoid)
-    for path, root in state.items():
-        walk.registered.add(id(root))
-        walk.follow(path, root)
-    for path, function in functions.items():
-        walk.follow(path, function)
-    return walk.finish()
+    return Walk(state, functions, avoid).found
 
 
-class _Walk:
-    def __init__(self, packages: frozenset[str], avoid: Iterable[Any]) -> None:
+class Walk:
+    def __init__(self, state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any]) -> None:
         self.found = Found()
-        self.registered: set[int] = set()
-        self._packages = packages
+        self._registered = set(map(id, state.values()))
+        self._packages = frozenset(map(package_of, functions.values()))
         self._seen = {id(each): each for each in (*avoid, *self.found.generators.values())}
-        self._names = set(_IMPLICIT)
+        self._names = set(IMPLICIT)
         self._queue: deque[tuple[str, Any]] = deque()
         self._by_name: list[tuple[str, Any, set[str]]] = []
         self._iterators: list[str] = []
-
-    def follow(self, path: str, root: Any) -> None:
-        self._add(path, root)
-        self._drain()
-
-    def finish(self) -> Found:
+        for path, root in (*state.items(), *functions.items()):
+            self._add(path, root)
+            self._drain()
         # Each method found mentions more names, which may open more of an object seen earlier.
         while pending := [entry for entry in self._by_name if len(entry[2]) < len(self._names)]:
             for path, owner, tried in pending:
@@ -96,12 +88,14 @@ class _Walk:
                 tried |= names
                 self._open(path, owner, names)
             self._drain()
-        if self._names & {"next", "__anext__"}:
-            self.found.iterators = [path for path in self._iterators if self._is_mentioned(path)]
-        return self.found
 
-    def _is_mentioned(self, path: str) -> bool:
-        return [part for part in readable(path).split(".") if not part.isdigit()][-1] in self._names
+    def _enters(self, name: str, value: Any) -> bool:
+        """Whether to follow this attribute of a library's object."""
+        return isinstance(value, _TRAINING)
+
+    def _may_run(self, name: str, method: Any) -> bool:
+        """Whether to follow this member of one of the user's classes, whose name the code has used."""
+        return name != "__init__"
 
     def _add(self, path: str, value: Any) -> None:
         if type(value) not in SCALARS and id(value) not in self._seen:
@@ -123,6 +117,8 @@ class _Walk:
             path, value = self._queue.popleft()
             if isinstance(value, Tensor):
                 self.found.tensors[path] = value
+                if isinstance(value, nn.Parameter):
+                    self._hold(path, Variables(Attributes(value), ["requires_grad"]))
             elif isinstance(value, dict | list | tuple | deque | set):
                 self._container(path, value)
             elif isinstance(value, np.ndarray):
@@ -171,15 +167,17 @@ class _Walk:
         users = is_users(kind.__module__, self._packages) or isinstance(value, SimpleNamespace | Namespace)
         if users:
             self._add_all("class", ((base.__qualname__, base) for base in kind.__mro__))
+        if isinstance(value, DataLoader):
+            self.found.loaders[path] = value
         if isinstance(value, Iterator) and not users:
             self._iterators.append(path)
-        elif _is_stateful(kind, self._packages) or (id(value) in self.registered and users):
+        elif _is_stateful(kind, self._packages) or (id(value) in self._registered and users):
             self._whole(path, value)
         elif users:
             self._by_name.append((path, value, set()))
         else:
             inside = list(getattr(value, "__dict__", {}).items())
-            self._add_all(path, (entry for entry in inside if isinstance(entry[1], _TRAINING)))
+            self._add_all(path, (entry for entry in inside if self._enters(*entry)))
 
     def _whole(self, path: str, value: Any) -> None:
         if isinstance(value, nn.Module):
@@ -212,9 +210,10 @@ class _Walk:
 
     def _open_class(self, path: str, kind: type, names: set[str]) -> None:
         members = vars(kind)
-        for name in sorted(names.intersection(members) - {"__init__"}):
-            member = members[name]
-            self._add(f"{path}.{name}", getattr(member, "fget", getattr(member, "__func__", member)))
+        for name in sorted(names.intersection(members)):
+            member = getattr(members[name], "fget", getattr(members[name], "__func__", members[name]))
+            if self._may_run(name, member):
+                self._add(f"{path}.{name}", member)
         counters = [name for name in self._names.intersection(members) if type(members[name]) in (int, float)]
         if counters:
             self._hold(path, Variables(Attributes(kind), counters))
@@ -223,7 +222,7 @@ class _Walk:
 @cache
 def _is_stateful(kind: type, packages: frozenset[str]) -> bool:
     """A library says so by giving the class a `state_dict`; loaders have one, but no step changes them."""
-    if issubclass(kind, torch.utils.data.DataLoader | torch.utils.data.Dataset):
+    if issubclass(kind, DataLoader | Dataset):
         return False
     return any(
         "state_dict" in vars(base) and not is_users(base.__module__, packages) for base in kind.__mro__

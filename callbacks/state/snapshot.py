@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.batches import SCALARS
 from sl_tracker.callbacks.state.discovery import LONGEST_WALKED, Found
-from sl_tracker.callbacks.state.holders import Entries, Holder, Items
+from sl_tracker.callbacks.state.holders import ABSENT, Entries, Holder, Items
 from sl_tracker.callbacks.state.randomness import read_states, write_states
 from sl_tracker.callbacks.state.shelf import Shelf, take
 
@@ -32,10 +32,17 @@ class Snapshot:
         live = {path: found.tensors[path].grad for path in self.values} if weights else {}
         # Only their values: holding the tensors would keep a second set on the GPU during a branch.
         self._grads = {path: shelf.put(local(grad)) for path, grad in live.items() if grad is not None}
+        rest = {path: each for path, each in found.tensors.items() if weights and path not in self.values}
+        # Such as a sum of losses that were not detached, which a step adds to in place.
+        self._results = {
+            path: shelf.put(local(each))
+            for path, each in rest.items()
+            if not each.is_leaf and each.numel() <= _DATA_ELEMENTS and each.is_contiguous()
+        }
         self._versions = {
-            path: tensor._version
-            for path, tensor in found.tensors.items()
-            if weights and path not in self.values and not tensor.is_inference()
+            path: each._version
+            for path, each in rest.items()
+            if path not in self._results and not each.is_inference()
         }
 
     def restore(self) -> None:
@@ -47,6 +54,8 @@ class Snapshot:
             _overwrite(tensor, take(value))
             if self._weights:
                 _rewind_grad(tensor, self._grads.get(path))
+        for path, value in self._results.items():
+            _overwrite(self.found.tensors[path], take(value))
         write_states(self.found.generators, self._random)
 
     @contextmanager
@@ -68,6 +77,15 @@ class Snapshot:
         """Tensors that were not copied and have been written to since."""
         return [path for path, seen in self._versions.items() if self.found.tensors[path]._version != seen]
 
+    def data(self) -> dict[str, Tensor]:
+        """Shards and views of them. A step that moves on to others leaves these as they were."""
+        return {
+            path: each
+            for path, each in self.found.tensors.items()
+            if not each.requires_grad
+            and (id(each._base) in self.found.paths or (each.is_cpu and path not in self.values))
+        }
+
     def portable(self) -> dict[str, Any]:
         """Only values and paths: it keeps nothing alive on a GPU, and another process can `rewind` to it."""
         contents = {
@@ -82,17 +100,19 @@ class Snapshot:
             return value
         if isinstance(value, np.number | np.bool_):
             return value.item()
-        if type(value) is tuple and all(type(item) in SCALARS for item in value):
-            return ("tuple", value)
-        if isinstance(value, Tensor) and (path := self.found.paths.get(id(value))) in self.values:
+        if type(value) is tuple and all(type(item) in SCALARS or isinstance(item, Tensor) for item in value):
+            return ("tuple", tuple(map(self._encode, value)))
+        if isinstance(value, Tensor) and (path := self.found.paths.get(id(value))):
             return ("tensor", path, str(value.device))
         return ("object",)
 
 
-def rewind(found: Found, fork: dict[str, Any]) -> None:
-    """Give what is alive now the values that it had in a portable snapshot."""
-    tensors = {}
+def rewind(found: Found, fork: dict[str, Any], data: dict[str, Tensor]) -> None:
+    """Give what is alive now the values that it had in a portable snapshot, and its `data` back."""
+    tensors = {path: each for path, each in data.items() if found.tensors.get(path) is not each}
     for path, value in fork["values"].items():
+        if path in tensors:
+            continue
         tensor, saved = found.tensors.get(path), take(value)
         if tensor is not None and tensor.is_leaf and local(tensor).shape == saved.shape:
             tensors[path] = tensor
@@ -114,17 +134,26 @@ def _rewind_holder(
     contents = live.copy() if isinstance(holder, Entries) and holder.of_attributes else {}
     for label, value in saved.items():
         key = keys.get(label, label)
-        if type(value) is not tuple:
-            contents[key] = value
-        elif value[0] == "tuple":
-            contents[key] = value[1]
-        elif value[0] == "tensor":
-            if value[1] not in tensors:
-                tensors[value[1]] = take(values[value[1]]).to(value[2], copy=True)
-            contents[key] = tensors[value[1]]
+        if (decoded := _decode(value, tensors, values)) is not ABSENT:
+            contents[key] = decoded
         elif key in live:
             contents[key] = live[key]
     holder.write(contents.values() if isinstance(holder, Items) else contents)  # type: ignore[arg-type]
+
+
+def _decode(value: Any, tensors: dict[str, Tensor], values: dict[str, Any]) -> Any:
+    """ABSENT for what a portable snapshot cannot hold."""
+    match value:
+        case ("tuple", encoded):
+            items = tuple(_decode(item, tensors, values) for item in encoded)
+            return ABSENT if any(item is ABSENT for item in items) else items
+        case ("tensor", path, device):
+            if path not in tensors and path in values:
+                tensors[path] = take(values[path]).to(device, copy=True)
+            return tensors.get(path, ABSENT)
+        case ("object",):
+            return ABSENT
+    return value
 
 
 def _rewind_grad(tensor: Tensor, saved: Any) -> None:

@@ -348,6 +348,94 @@ def state_born_inside_the_window(model, optimizer, share):
     return step, each_batch, lambda: seen
 
 
+@style
+def method_of_a_trainer_whose_loop_takes_from_an_iterator(model, optimizer, share):
+    class Trainer:
+        def __init__(self):
+            self.model, self.batches = model, (make_batch() for _ in range(STEPS))
+
+        def update(self, batch):
+            self.model.train()
+            update(model, optimizer, batch)
+            scheduler.step()
+
+        def train(self, call):
+            for _ in range(STEPS):
+                call(next(self.batches))
+
+    scheduler, trainer = scheduled(optimizer, share), Trainer()
+    return trainer.update, trainer.train, list
+
+
+@style
+def sums_losses_without_detaching(model, optimizer, share):
+    scheduler, total = scheduled(optimizer, share), 0
+
+    def step(batch):
+        nonlocal total
+        loss = loss_of(model, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        total += loss
+
+    return step, each_batch, lambda: [total.item()]
+
+
+@style
+def fetches_views_of_its_data_one_step_ahead(model, optimizer, share):
+    scheduler, (inputs, targets) = scheduled(optimizer, share), make_batch(rows=2 * ROWS)
+    ahead = inputs[:ROWS], targets[:ROWS]
+
+    def step(_):
+        nonlocal ahead
+        update(model, optimizer, ahead)
+        scheduler.step()
+        at = random.randrange(ROWS)
+        ahead = inputs[at : at + ROWS], targets[at : at + ROWS]
+
+    return step, each_batch, lambda: [inputs, ahead]
+
+
+@style
+def moves_to_another_large_shard_in_the_window(model, optimizer, share):
+    scheduler, shard, at = scheduled(optimizer, share), torch.full([2**22 + 1], 1, dtype=torch.uint8), 0
+
+    def step(batch):
+        nonlocal shard, at
+        update(model, optimizer, (batch[0] * shard[at], batch[1]))
+        scheduler.step()
+        at += 1
+        if at == WINDOW[0] + 2:
+            shard = shard + 1
+
+    return step, each_batch, list
+
+
+@style
+def loop_unfreezes_fills_and_resets_in_the_window(model, optimizer, share):
+    scheduler, scale, carried = scheduled(optimizer, share), torch.ones(()), None
+    model[0].requires_grad_(False)
+
+    def step(batch):
+        nonlocal carried
+        carried = batch[0] if carried is None else (carried + batch[0]) / 2
+        update(model, optimizer, (carried * scale, batch[1]))
+        scheduler.step()
+
+    def loop(call):
+        nonlocal carried
+        for done in range(STEPS):
+            if done == WINDOW[0] + 2:
+                model[0].requires_grad_(True)
+                scale.fill_(2)
+                carried = None
+            call(make_batch())
+
+    return step, loop, list
+
+
 def start(build, share):
     toy.seed_all()
     model = toy.make_model()
@@ -491,6 +579,14 @@ def test_an_average_updated_by_the_loop_is_pointed_out(offline, caplog):
         run.step(make_batch())
         averaged.update_parameters(job.model)
     assert "updated outside the step function" in caplog.text
+
+
+def test_scoring_a_copy_that_no_branch_reaches_is_refused(offline):
+    job = toy.Job()
+    averaged = torch.optim.swa_utils.AveragedModel(job.model)
+    run = job.run(budgets=[160], evaluate=lambda: toy.validation_loss(averaged))
+    with pytest.raises(InputError, match=r"scores evaluate\.averaged, a copy"):
+        run.step(make_batch())
 
 
 def test_a_badly_behaved_evaluate_leaves_no_trace(offline):
