@@ -58,6 +58,7 @@ def test_a_far_forecast_is_called_a_bet(cli, ladder_csv):
         (["--fit", "absent.json"], "no fit file"),
         (["--coefficients", "E=1,A=2"], "needs E, A, B, alpha, beta"),
         (["--coefficients", "E=1,A=2,B=3,alpha=-0.3,beta=0.3"], "alpha=-0.3 is not allowed"),
+        (["--coefficients", "E=1,A=2,B=3,alpha=34,beta=28"], "alpha=34 is too steep"),
         (["--coefficients", "E=one"], "takes numbers"),
         (["--published", "hoffmann", "--law", "tied"], "--law applies when fitting"),
     ],

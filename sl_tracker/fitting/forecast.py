@@ -15,6 +15,9 @@ from sl_tracker.fitting.settings import Settings
 from sl_tracker.laws.forms import Law, law_named
 from sl_tracker.points.table import Source, usable
 
+# In log loss for each unit of log scale; noise on a ladder at one budget stays under it.
+_CLEAR_RISE = 0.05
+
 
 def fit(
     points: Source, *, study: str | None = None, columns: Mapping[str, str] | None = None, **settings: Any
@@ -53,12 +56,13 @@ def _check_direction(sample: Sample, settings: Settings) -> None:
     """No law here can rise with scale, so it would answer with a confident, flat line."""
     logs = np.log([sample.params, sample.tokens, sample.loss])
     logs -= logs.mean(axis=1, keepdims=True)
-    if (np.linalg.lstsq(logs[:2].T, logs[2], rcond=1e-6)[0] > -1e-9).all():
+    slopes = np.linalg.lstsq(logs[:2].T, logs[2], rcond=1e-6)[0]
+    if (slopes > -1e-9).all() or slopes.sum() > _CLEAR_RISE:
         hint = (
             "give its ceiling, such as 1" if settings.ceiling is None else "it does not, so give no ceiling"
         )
         raise InputError(
-            f"{settings.metric} does not improve with model size or with tokens, so no scaling law "
+            f"{settings.metric} does not improve as runs grow, so no scaling law "
             "describes it. "
             f"If higher is better, {hint} (--ceiling, or ceiling= in Python)"
         )

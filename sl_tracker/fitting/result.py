@@ -20,9 +20,11 @@ from sl_tracker.fitting.sizes import Sizes, read_sizes
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import Array, law_named
 from sl_tracker.laws.published import PUBLISHED
+from sl_tracker.points.columns import FIRST_COLUMNS
 from sl_tracker.points.table import usable
 
-_POINT_COLUMNS = ["study", "run", "params", "tokens", "flops", "loss", "left_out"]
+# No measured exponent comes near this; one above it is a slip such as 34 for 0.34.
+_STEEPEST = 3
 # Losses computed at a time, which bounds memory however many runs are asked about.
 _BATCH = 1_000_000
 
@@ -34,7 +36,7 @@ class Fit:
     backtests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(backtesting.COLUMNS)))
     objective: float = np.nan
     # The study's whole table, rows left out included. Empty for a published or typed law.
-    points: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=_POINT_COLUMNS))
+    points: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(FIRST_COLUMNS)))
     # As a fit file holds them, so that a saved law answers without solving anything again.
     saved_diagnostics: list[Diagnostic] | None = None
 
@@ -55,6 +57,11 @@ class Fit:
             if not (0 < value < np.inf or (name == "E" and value == 0)):
                 raise InputError(
                     f"{name}={value} is not allowed: E is zero or more, and the rest are positive"
+                )
+        for name in ("alpha", "beta"):
+            if coefficients[name] * coefficients.get("k", 1) > _STEEPEST:
+                raise InputError(
+                    f"{name}={coefficients[name]:g} is too steep for an exponent; most are near 0.3"
                 )
         return cls._given(Settings(law=law.name), coefficients)
 
@@ -193,3 +200,10 @@ class Fit:
         from sl_tracker.fitting.summary import as_html
 
         return as_html(self)
+
+
+def require_fit(fit: object) -> None:
+    if not isinstance(fit, Fit):
+        raise InputError(
+            f"a law comes from sl_tracker.fit or Fit.published, and this is a {type(fit).__name__}"
+        )

@@ -79,4 +79,6 @@ class Sample:
 
     def require(self, law: Law, pinned: int = 0, context: str = "") -> None:
         if lack := self.lack(law, pinned):
+            if len(law.variables) > 1 and len(self) and not self.size.max():
+                context += ". For a single size, use the law in tokens or in flops"
             raise TooFewPoints(f"too few points: the {law.name} law needs {lack}{context}")

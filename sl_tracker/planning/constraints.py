@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sl_tracker.errors import InputError, TooFewPoints
+from sl_tracker.errors import TooFewPoints
 from sl_tracker.fitting.optimum import require_optimum
-from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.result import Fit, require_fit
 from sl_tracker.planning.corpus import MIN_REPEATED_POINTS, Corpus, Repetition
 from sl_tracker.planning.measured import repeated_points
 from sl_tracker.planning.request import Request
@@ -12,10 +12,7 @@ from sl_tracker.planning.tradeoff import VAST, Tradeoff
 
 
 def require_two_variables(fit: Fit) -> None:
-    if not isinstance(fit, Fit):
-        raise InputError(
-            f"this takes a law, from sl_tracker.fit or Fit.published, not a {type(fit).__name__}"
-        )
+    require_fit(fit)
     require_optimum(fit.surface.law)
 
 

@@ -38,7 +38,9 @@ def options_for(fit: Fit, params: float, tokens: float, sizes: Sequence[float] |
         further = [1.5 * reached, *_doublings(2 * reached, max(2 * reached, budgets[-1]))]
         rows += [(run, n, d, reached) for d in rounded(np.array(further))]
     options = pd.DataFrame(rows, columns=["run", "params", "tokens", "reached"])
-    sane = (options["tokens"] / options["params"]).between(ratios.min() / 2, ratios.max() * 2)
+    # A study at one ratio needs runs well off it before anything else.
+    leeway = 4 if sample.on_one_line else 2
+    sane = (options["tokens"] / options["params"]).between(ratios.min() / leeway, ratios.max() * leeway)
     # A run that repeated data would not feed the law.
     return options[sane & ~(options["tokens"] > corpus_size(fit))]
 

@@ -13,7 +13,8 @@ from sl_tracker.points.table import usable
 
 PASS_AT_K = re.compile(r"(.*?)[\W_]*pass[ _-]?(?:@|at)[ _-]?([1-9]\d{0,8})", re.IGNORECASE)
 _SCORE_WORDS = {"acc", "accuracy", "score", "f1", "em", "match", "err", "error", "auc", "recall", "precision"}
-_OTHER_WORDS = {"loss", "bpb", "nll", "lr", "rate", "dropout", "decay", "warmup", "momentum", "beta", "eps"}
+_LOSS_WORDS = {"loss", "bpb", "nll", "ppl", "perplexity"}
+_OTHER_WORDS = _LOSS_WORDS | {"lr", "rate", "dropout", "decay", "warmup", "momentum", "beta", "eps"}
 _OTHER_WORDS |= {"ratio", "fraction", "time", "runtime", "seconds", "epoch", "epochs", "grad", "original"}
 # Between the fractions and the percentages of one column lies a jump of about a hundred times.
 JUMP = 20
@@ -23,7 +24,7 @@ def score_names(fit: Fit) -> list[str]:
     """The columns that look like scores: by their name, or by varying between 0 and 1."""
     rows, found = usable(fit.points), []
     for name in rows.select_dtypes("number").columns.difference([*COLUMNS, fit.settings.metric], sort=False):
-        words, values = set(re.findall("[a-z]+1?", name.lower())), rows[name].dropna()
+        words, values = _words(name), rows[name].dropna()
         is_fraction = values.between(0, 1).all() and values.nunique() > 2 and not words & _OTHER_WORDS
         if len(values) and (words & _SCORE_WORDS or is_fraction) and not PASS_AT_K.fullmatch(name):
             found.append(name)
@@ -39,6 +40,8 @@ def read_score(fit: Fit, name: str) -> pd.DataFrame:
         known = score_names(fit) + [other for other in rows.columns if PASS_AT_K.fullmatch(other)]
         others = f"their scores are {', '.join(map(repr, known))}" if known else "they have no scores at all"
         raise InputError(f"the points have no column or metric {name!r}; {others}")
+    if _words(name) & _LOSS_WORDS and not _words(name) & _SCORE_WORDS:
+        raise InputError(f"{name} is a loss, with no chance level or ceiling; fit it with --metric")
     numbers = cells.measures(rows[name])
     points = rows[["run", "params", "tokens", "loss"]].assign(score=numbers.values)
     for position, problem in numbers.problems.items():
@@ -72,6 +75,10 @@ def check_range(points: pd.DataFrame, name: str, low: float, high: float, rule: 
     outside = ~points["score"].between(low, high).to_numpy()
     if outside.any():
         raise InputError(f"{name} is out of range: {_example(points, outside)}, but {rule}")
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall("[a-z]+1?", name.lower()))
 
 
 def _example(points: pd.DataFrame, rows: np.ndarray) -> str:

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.result import Fit, require_fit
 from sl_tracker.fitting.search import solve
 from sl_tracker.fitting.sizes import Sizes
 from sl_tracker.fitting.surface import Surface
@@ -105,6 +105,7 @@ def fit_score(
     `chance` is the score of guessing and `ceiling` the best possible; either is fitted unless given.
     `steps` is k for a score that needs k right steps in a row; a name like "exact_match@5" implies it.
     """
+    require_fit(fit)
     steps = steps_in_name(name) if steps is None else steps
     if isinstance(steps, bool) or not isinstance(steps, Integral) or not 1 <= steps <= MAX_STEPS:
         raise InputError(f"steps must be a whole number from 1 to {MAX_STEPS:,}, not {steps!r}")

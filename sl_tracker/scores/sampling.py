@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.result import Fit, require_fit
 from sl_tracker.fitting.sizes import Sizes, read_sizes
 from sl_tracker.points.sizes import format_size
 from sl_tracker.scores.coverage import MODEL, coverage_at, fit_coverage, pass_columns, read_coverage
@@ -105,6 +105,7 @@ def has_pass_at_k(fit: Fit) -> bool:
 
 def fit_sampling(fit: Fit, task: str | None = None) -> Sampling:
     """Fit the columns named like pass@1, pass@8, pass@64. `task` is their prefix; the first by default."""
+    require_fit(fit)
     tasks = pass_columns(fit)
     if not tasks:
         raise InputError("the points have no pass@k; give at least three columns or metrics such as pass@8")

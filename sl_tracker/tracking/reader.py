@@ -8,6 +8,7 @@ from mlflow.entities import Run
 
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.limits import MAX_SIZE
+from sl_tracker.points.columns import FIRST_COLUMNS
 from sl_tracker.points.table import read_points
 from sl_tracker.tracking import keys, mapping
 from sl_tracker.tracking.client import connect
@@ -15,7 +16,6 @@ from sl_tracker.tracking.grouping import name_studies, name_trunks
 from sl_tracker.tracking.rows import TRUNK_KEY, Row, by_kind, point_row, trunk_row
 from sl_tracker.tracking.search import search
 
-_ALWAYS = ("study", "run", "params", "tokens", "flops", "loss", "left_out")
 _UNMAPPED = "not logged by sl-tracker, and its keys are not mapped"
 
 
@@ -76,7 +76,7 @@ def to_rows(
 
 def to_frame(rows: Sequence[Row]) -> pd.DataFrame:
     frame = pd.DataFrame(rows).drop(columns=TRUNK_KEY, errors="ignore")
-    return frame.reindex(columns=list(dict.fromkeys([*_ALWAYS, *frame])))
+    return frame.reindex(columns=list(dict.fromkeys([*FIRST_COLUMNS, *frame])))
 
 
 def _choose_columns(points: Sequence[Row], columns: Mapping[str, str]) -> list[str]:

@@ -171,7 +171,7 @@ def test_a_metric_where_higher_is_better():
     ("points", "message"),
     [
         (grid(sizes=2, budgets=2), "at least 6 points"),
-        (grid(sizes=1, budgets=8), r"at least 2 model sizes \(there is 1\)"),
+        (grid(sizes=1, budgets=8), r"at least 2 model sizes \(there is 1\).*law in tokens"),
         (grid(sizes=8, budgets=1), "at least 2 token budgets"),
         (grid().assign(annealed=False), "30 left out: not annealed"),
     ],
@@ -212,3 +212,19 @@ def test_outputs_name_the_count_that_params_really_holds(factors, count):
     points = grid()
     points = points.assign(**{name: points["params"] * factor for name, factor in factors.items()})
     assert fit(points).settings.count == count
+
+
+def test_a_layer_count_taken_for_the_loss_is_refused():
+    points = grid()
+    points["loss"] = np.log2(points["params"] / 1e6).round() - 1e-3 * np.log(points["tokens"])
+    with pytest.raises(InputError, match="does not improve"):
+        fit(points)
+
+
+def test_scores_need_a_law_and_a_column_that_is_no_loss():
+    points = grid(noise=0.001).assign(bpb_mmlu=lambda table: table["loss"] / 2)
+    for ask in (sl_tracker.fit_sampling, lambda law: sl_tracker.fit_score(law, "bpb_mmlu")):
+        with pytest.raises(InputError, match="this is a DataFrame"):
+            ask(points)
+    with pytest.raises(InputError, match="fit it with --metric"):
+        sl_tracker.fit_score(fit(points), "bpb_mmlu")
