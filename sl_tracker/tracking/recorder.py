@@ -44,7 +44,8 @@ class Recorder:
     """Logs one trunk. After construction no method raises or waits for the network, but `close`.
 
     The MLflow run is that of `resume`, an earlier `state_dict()`; else `run_id`; else the caller's active
-    run; else a new one. A side job that must not end the trunk's run resumes with "ends_run" set to 0.
+    run, unless another trunk has joined it; else a new one. A side job that must not end the trunk's run
+    resumes with "ends_run" set to 0.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Recorder:
             if text is not None and (not isinstance(text, str) or len(text) > keys.LONGEST_NAME):
                 raise InputError(f"{word} must be text of at most {keys.LONGEST_NAME} characters: {text!r}")
         self._uri = resolve_uri(tracking_uri)
-        state = resume or _new_state(experiment, run_id or _active_run_id(self._uri), name)
+        state = resume or _new_state(experiment, run_id, name, _active_run(self._uri))
         self._header = _header(state, self._uri)
         self._facts: dict[str, str] = {}
         self._writer = Writer(self._header, self._uri)
@@ -115,14 +116,24 @@ class Recorder:
 
 
 _SAVED = ("trunk", "experiment", "experiment_id", "run_id", "name")
+# A run holds one size and one curve, so a ladder inside one `start_run` must not pile into it.
+_joined: set[str] = set()
 
 
-def _new_state(experiment: str | None, run_id: str | None, name: str | None) -> dict[str, Any]:
-    unplaced = not (experiment or run_id)
+def _new_state(experiment: str | None, run_id: str | None, name: str | None, active: Any) -> dict[str, Any]:
+    experiment_id = ""
+    if active and not run_id and active.run_id not in _joined:
+        run_id = active.run_id
+        _joined.add(active.run_id)
+    elif active and not (experiment or run_id):
+        experiment_id = active.experiment_id
+    elif not (experiment or run_id):
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID", "")
     return {
         "trunk": uuid.uuid4().hex,
-        "experiment": os.environ.get("MLFLOW_EXPERIMENT_NAME", "") if unplaced else experiment or "",
-        "experiment_id": os.environ.get("MLFLOW_EXPERIMENT_ID", "") if unplaced else "",
+        "experiment": experiment or "",
+        "experiment_id": experiment_id,
         "run_id": run_id or "",
         "name": name or "",
         "ends_run": not run_id,
@@ -136,8 +147,8 @@ def _header(state: Mapping[str, Any], uri: str) -> Header:
     return Header(**saved, tracking_uri=public_uri(uri), ends_run=bool(state.get("ends_run")), time=now())
 
 
-def _active_run_id(uri: str) -> str | None:
-    """The calling thread's active run, if it is in the same store. There is none unless MLflow is loaded."""
+def _active_run(uri: str) -> Any:
+    """The info of this thread's active run, if in the same store. There is none unless MLflow is loaded."""
     mlflow = sys.modules.get("mlflow")
     run = mlflow and mlflow.active_run()
-    return str(run.info.run_id) if run and public_uri(resolve_uri(None)) == public_uri(uri) else None
+    return run.info if run and public_uri(resolve_uri(None)) == public_uri(uri) else None

@@ -94,14 +94,16 @@ def test_a_side_job_adds_its_point_without_ending_the_trunk(store):
     trunk.close()
 
 
-def test_the_active_run_is_joined_and_left_running(store, active_run):
+def test_the_active_run_is_joined_by_one_trunk_and_left_running(store, active_run):
     for loss in (3.0, 2.0):
         recorder = Recorder()
+        recorder.log(1, {"loss": loss})
         recorder.point(point(loss=loss))
         recorder.close()
 
-    [trunk] = store.runs("trunk", "mine")
-    assert (trunk.info.run_id, trunk.info.status) == (active_run.info.run_id, "RUNNING")
+    trunks = {run.data.metrics["sl/trunk/loss"]: run.info for run in store.runs("trunk", "mine")}
+    assert (trunks[3.0].run_id, trunks[3.0].status) == (active_run.info.run_id, "RUNNING")
+    assert trunks[2.0].status == "FINISHED"
     points = store.points("mine")
     assert sorted(points["loss"]) == [2.0, 3.0]
     assert points["run"].nunique() == 2
