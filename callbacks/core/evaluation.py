@@ -22,7 +22,7 @@ def evaluate_everywhere(evaluate: Callable[[], Any], ranks: Ranks, trunk: Snapsh
         with trunk.keeping_additions():
             returned = evaluate()
         mine = Result({} if returned is None and ranks.rank else read_metrics(returned))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         mine = Result({}, f"evaluate raised {describe_error(error)}")
     results = ranks.gather(mine)
     if problem := next((result.problem for result in results if result.problem), ""):

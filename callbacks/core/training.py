@@ -1,7 +1,7 @@
 """What a front end hands to the core: the model, its optimizers, and a way to repeat a step."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,10 +64,10 @@ class Training:
         """Those that the step seems to take from."""
         return IteratorWalk(self._roots, self.functions, self.avoid).advanced
 
-    def stand_in(self, found: Found) -> str:
-        """A copy of the model that `evaluate` uses instead of anything that a branch changes, if any."""
+    def stand_in(self, changed: Container[int]) -> str:
+        """The copy of the model that `evaluate` uses, if it uses none of the tensors with these ids."""
         read = discover({}, {"evaluate": self.evaluate}, self.avoid)
-        if any(id(each) in found.paths for each in read.tensors.values()):
+        if any(id(each) in changed for each in read.tensors.values()):
             return ""
         copies = (module for module in read.modules if _shapes(module) == _shapes(self.model))
         return next((read.paths[id(module)] for module in copies), "")

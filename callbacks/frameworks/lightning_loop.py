@@ -82,10 +82,13 @@ class Loop:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Else epoch means would absorb a branch's losses, and optimizer hooks would fire again."""
+        """Else epoch means would absorb a branch's losses, hooks fire again, and a branch stop the trunk."""
         place = None if self.obstacle else self._place()
         try:
-            with swapped(self._trainer, callbacks=[]), swapped(self._module, log=ignore):
+            with (
+                swapped(self._trainer, callbacks=[], should_stop=self._trainer.should_stop),
+                swapped(self._module, log=ignore),
+            ):
                 yield
         finally:
             if place is not None:

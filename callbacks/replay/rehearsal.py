@@ -1,7 +1,7 @@
 """Two early steps are replayed with no decay. If that does not give the trunk, no branch can be trusted."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import nn
@@ -35,7 +35,11 @@ def refuse_unreplayable(training: Training, found: Found) -> None:
         raise InputError(
             f"the step takes from the iterator {name}, so a branch would use up the trunk's data. {_RULE}"
         )
-    if name := training.stand_in(found):
+    _refuse_stand_in(training, found.paths)
+
+
+def _refuse_stand_in(training: Training, changed: Container[int]) -> None:
+    if name := training.stand_in(changed):
         raise InputError(
             f"evaluate scores {readable(name)}, a copy of the model that the step never updates, so a "
             "branch's decay would not reach it; update the copy inside the step, or evaluate the model"
@@ -82,10 +86,12 @@ class Rehearsal:
             )
         if moved and not any(step["rates"] for step in window.steps):
             raise InputError(f"the weights change without optimizer.step(), so no rate can decay. {_RULE}")
+        if others > tolerance:
+            _refuse_stand_in(self._training, set(map(id, self._training.model.parameters())))
         if others > tolerance and self._ranks.rank == 0:
             warn(
-                "an average or other model in state= is updated outside the step function, so in a branch it "
-                "stays as it was at the fork; update it inside the step if evaluate uses it"
+                "an average, a buffer or another model is updated outside the step function, so in a branch "
+                "it stays as it was at the fork; update it inside the step if evaluate uses it"
             )
         return bool(moved)
 
@@ -103,7 +109,8 @@ def _compare(window: Window, trunk: Snapshot, training: Training) -> tuple[float
     others = [
         path
         for path, tensor in tensors
-        if id(tensor) not in owned and (isinstance(tensor, nn.Parameter) or path.startswith("state["))
+        if id(tensor) not in owned
+        and (isinstance(tensor, nn.Parameter) or path.startswith("state[") or "._buffers." in path)
     ]
     (weight_drift, moved), (moment_drift, _), (other_drift, _) = (
         _drift(paths, found, window, trunk) for paths in (weights, moments, others)

@@ -137,7 +137,8 @@ class Replayer:
                     repeat(player.prepare(call))
         except Postponed:
             raise
-        except Exception as error:
+        # Many steps exit on a loss that is not finite, and a branch's must not end the trunk.
+        except (Exception, SystemExit) as error:
             problem = f"the step raised {describe_error(error)}"
         finally:
             self.position = None

@@ -200,3 +200,16 @@ def test_lightning_with_manual_optimization(offline):
     (point,) = offline.points
     assert (point.step, point.flops, point.metrics["rows"]) == (20, 40 * ROWS * 352, (6 * 6 + 2 * 2) / 8)
     assert point.loss == pytest.approx(train(schedule(window=(16, 20)))[1], rel=1e-6)
+
+
+def test_a_lightning_module_that_asks_to_stop_in_a_branch_does_not_stop_the_trunk(offline, monkeypatch):
+    training_step = fronts.Module.training_step
+
+    def stopping(self, batch, batch_idx):
+        self.trainer.should_stop |= not self.trainer.callbacks  # as in a branch
+        return training_step(self, batch, batch_idx)
+
+    monkeypatch.setattr(fronts.Module, "training_step", stopping)
+    job = Job("gpt2", 12, {"budgets": [400]}).train("lightning")
+    assert [point.problem for point in job.points] == [""]
+    assert offline.logs[-1]["step"] == 12

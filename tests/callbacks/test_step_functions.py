@@ -8,6 +8,7 @@ import copy
 import functools
 import itertools
 import random
+import sys
 from collections import deque, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -581,12 +582,42 @@ def test_an_average_updated_by_the_loop_is_pointed_out(offline, caplog):
     assert "updated outside the step function" in caplog.text
 
 
-def test_scoring_a_copy_that_no_branch_reaches_is_refused(offline):
+@pytest.mark.parametrize("registered", [False, True])
+def test_scoring_a_copy_that_no_branch_reaches_is_refused(registered, offline):
     job = toy.Job()
     averaged = torch.optim.swa_utils.AveragedModel(job.model)
-    run = job.run(budgets=[160], evaluate=lambda: toy.validation_loss(averaged))
+    run = job.run(
+        budgets=[160], evaluate=lambda: toy.validation_loss(averaged), state=[averaged] * registered
+    )
     with pytest.raises(InputError, match=r"scores evaluate\.averaged, a copy"):
+        for _ in range(3):
+            run.step(make_batch())
+            averaged.update_parameters(job.model)
+
+
+def test_an_average_kept_in_buffers_by_the_loop_is_pointed_out(offline, caplog):
+    job = toy.Job()
+    job.model.register_buffer("shadow", torch.zeros(16, 4))
+    run = job.run(budgets=[160])
+    for _ in range(3):
         run.step(make_batch())
+        job.model.shadow.lerp_(job.model[0].weight.detach(), 0.1)
+    assert "updated outside the step function" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["step", "evaluate"])
+def test_an_exit_in_a_branch_ends_only_the_branch(where, offline):
+    class Strict(toy.Job):
+        def step(self, batch):
+            if where == "step" and run.in_branch and run.steps > 3:
+                sys.exit(1)
+            return super().step(batch)
+
+    job = Strict()
+    run = job.run(budgets=[160], evaluate=lambda: sys.exit(1))
+    job.train(STEPS, run)
+    assert f"{where} raised SystemExit: 1" in run.points[0].problem
+    assert_same(job.state(), toy.alone(STEPS).state())
 
 
 def test_a_badly_behaved_evaluate_leaves_no_trace(offline):
