@@ -24,6 +24,7 @@ class Rates:
         self.recorded: dict[int, list[Rate]] = {}  # in a replay, what the trunk used on this step
         self.used: dict[int, list[Rate]] = {}  # by optimizer, before `factor`
         self._unscaled: dict[int, list[Rate]] = {}
+        self._nested: list[Optimizer] = []  # a subclass's `super().step()` runs the hooks again
         self._index: dict[int, int] = {}
         self._hooks: list[Any] = []
         self.add(optimizers)
@@ -38,6 +39,7 @@ class Rates:
     def reset(self, factor: float, recorded: dict[int, list[Rate]] | None = None) -> None:
         """Get ready for one step."""
         self.factor, self.recorded, self.used, self._unscaled = factor, recorded or {}, {}, {}
+        self._nested.clear()
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -45,6 +47,9 @@ class Rates:
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self.factor == 1 and not self.recorded:
+            return None
+        if self._index[id(optimizer)] in self._unscaled:
+            self._nested.append(optimizer)
             return None
         self._scale(optimizer)
         if kwargs.get("closure") is not None:
@@ -65,6 +70,9 @@ class Rates:
         return unscaled_closure
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._nested and self._nested[-1] is optimizer:
+            self._nested.pop()
+            return
         # Left scaled, the rate would be compounded by schedulers that multiply it.
         if self._unscaled:
             self._unscale(optimizer)
