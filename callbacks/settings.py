@@ -77,7 +77,9 @@ class Settings:
             value = getattr(self, name)
             unset = value is None and name == "evaluate_every"
             self._require(
-                name, unset or (isinstance(value, int) and value > 0), "a whole number of steps, 1 or more"
+                name,
+                unset or (isinstance(value, Integral) and int(value) > 0),
+                "a whole number of steps, 1 or more",
             )
         self._require("evaluate", self.evaluate is None or callable(self.evaluate), "a function")
         self._require("decay_shape", self.decay_shape in DECAY_SHAPES, f"one of {', '.join(DECAY_SHAPES)}")

@@ -86,7 +86,7 @@ class Training:
                 # Persistent workers draw a seed as they start, and serve one pass at a time.
                 for loader in trunk.found.loaders.values():
                     loader._iterator = None
-                with self.aside():
+                with self.aside(), torch.set_grad_enabled(torch.is_grad_enabled()):
                     yield signals
             finally:
                 signals.hold_interrupts()

@@ -69,12 +69,15 @@ def discover(state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iter
 
 
 class Walk:
+    _longest = LONGEST_WALKED
+
     def __init__(self, state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any]) -> None:
         self.found = Found()
         self._registered = set(map(id, state.values()))
         self._packages = frozenset(map(package_of, functions.values()))
         self._seen = {id(each): each for each in (*avoid, *self.found.generators.values())}
         self._names = set(IMPLICIT)
+        self._used: set[str] = set()  # those of the names that are more than text
         self._queue: deque[tuple[str, Any]] = deque()
         self._by_name: list[tuple[str, Any, set[str]]] = []
         self._iterators: list[str] = []
@@ -136,7 +139,7 @@ class Walk:
     def _container(self, path: str, value: Any) -> None:
         if not isinstance(value, tuple):
             self.found.holders[path] = Entries(value) if isinstance(value, dict) else Items(value)
-        if len(value) <= LONGEST_WALKED and not isinstance(value, set):
+        if len(value) <= self._longest and not isinstance(value, set):
             self._add_all(path, list(value.items() if isinstance(value, dict) else enumerate(value)))
 
     def _array(self, path: str, array: np.ndarray[Any, Any]) -> None:
@@ -149,7 +152,8 @@ class Walk:
         if not is_users(function.__globals__.get("__name__"), self._packages):
             return
         names = names_in(function.__code__)
-        self._names |= names.mentioned
+        self._used |= names.used
+        self._names |= names.used | names.texts
         self._hold(path, Variables(function.__globals__, names.variables))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._hold(f"{path}.{name}", Variables(Attributes(cell), ["cell_contents"]))
@@ -184,6 +188,9 @@ class Walk:
             self.found.modules.append(value)
         elif isinstance(value, Optimizer):
             self.found.optimizers.append(value)
+            # Its state is keyed by them, so those that are not the model's need their paths first.
+            owned = (param for group in value.param_groups for param in group["params"])
+            self._add_all(f"{path}.params", enumerate(owned))
         if not hasattr(value, "__dict__"):
             self._by_name.append((path, value, set()))
             return

@@ -19,6 +19,8 @@ _PARTS_OF_LOADERS = ("dataset", "datasets", "collate_fn", "transform", "transfor
 class LoaderWalk(Walk):
     """Goes on into loaders, whose generators, data sets and collators may serve the training loop too."""
 
+    _longest = 100  # rows of data hold no generators, and going through them would take seconds
+
     def _enters(self, name: str, value: Any) -> bool:
         feeds = name in _PARTS_OF_LOADERS or isinstance(value, (DataLoader, Dataset, Sampler, *GENERATORS))
         return feeds or super()._enters(name, value)
@@ -41,7 +43,7 @@ class IteratorWalk(Walk):
     def _may_run(self, name: str, method: Any) -> bool:
         # `model.train()` does not call the user's `Trainer.train`, and no step calls the loop around it.
         elsewhere = name in _TORCH_METHODS or getattr(method, "__code__", None) in self._running
-        return name in IMPLICIT or not elsewhere
+        return name in IMPLICIT or (name in self._used and not elsewhere)
 
 
 def _last_name(path: str) -> str:

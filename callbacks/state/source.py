@@ -15,18 +15,21 @@ _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "transformers", "accel
 
 class Names(NamedTuple):
     variables: frozenset[str]  # globals
-    mentioned: frozenset[str]  # variables of any kind, attributes, and text that may be a key
+    used: frozenset[str]  # variables of any kind, and attributes
+    texts: frozenset[str]  # which may be keys
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     variables = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    mentioned = {*code.co_names, *code.co_freevars, *(x for x in code.co_consts if isinstance(x, str))}
+    used = {*code.co_names, *code.co_freevars}
+    texts = {each for each in code.co_consts if isinstance(each, str)}
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             variables |= names_in(inner).variables
-            mentioned |= names_in(inner).mentioned
-    return Names(frozenset(variables), frozenset(mentioned))
+            used |= names_in(inner).used
+            texts |= names_in(inner).texts
+    return Names(frozenset(variables), frozenset(used), frozenset(texts))
 
 
 def package_of(function: Any) -> str:

@@ -359,10 +359,14 @@ def method_of_a_trainer_whose_loop_takes_from_an_iterator(model, optimizer, shar
             self.model.train()
             update(model, optimizer, batch)
             scheduler.step()
+            return {"load": next(model.parameters()).device}
+
+        def load(self):
+            return next(self.batches)
 
         def train(self, call):
             for _ in range(STEPS):
-                call(next(self.batches))
+                call(self.load())
 
     scheduler, trainer = scheduled(optimizer, share), Trainer()
     return trainer.update, trainer.train, list
@@ -435,6 +439,19 @@ def loop_unfreezes_fills_and_resets_in_the_window(model, optimizer, share):
             call(make_batch())
 
     return step, loop, list
+
+
+@style
+def trains_a_tensor_outside_the_model(model, optimizer, share):
+    gain = torch.ones(ROWS, 4, requires_grad=True)
+    optimizer.add_param_group({"params": [gain]})
+    scheduler = scheduled(optimizer, share)
+
+    def step(batch):
+        update(model, optimizer, (batch[0] * gain, batch[1]))
+        scheduler.step()
+
+    return step, each_batch, lambda: [gain.detach()]
 
 
 def start(build, share):
@@ -572,6 +589,19 @@ def test_needs_no_replay_to_decay_in_the_trunk(build, offline):
     assert [point.problem for point in run.points] == [""]
 
 
+def test_an_optimizer_that_calls_its_parents_step_is_decayed_once(offline):
+    class Own(torch.optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    scratch, job = toy.alone(WINDOW[1], WINDOW), toy.Job()
+    job.optimizer = Own(job.model.parameters(), lr=RATE)
+    job.scheduler = scheduled(job.optimizer, schedule())
+    job.train(WINDOW[1], job.run(budgets=[WINDOW[1] * ROWS], decay_last=True))
+    assert [point.problem for point in offline.points] == [""]
+    assert_same(weights_of(job.model), weights_of(scratch.model))
+
+
 def test_an_average_updated_by_the_loop_is_pointed_out(offline, caplog):
     job = toy.Job()
     averaged = torch.optim.swa_utils.AveragedModel(job.model)
@@ -630,6 +660,7 @@ def test_a_badly_behaved_evaluate_leaves_no_trace(offline):
             toy.next_random_numbers()
             job.model[0].weight.data.zero_()
             job.model.eval()
+            torch.set_grad_enabled(False)
             return loss
 
         call = job.run(evaluate=evaluate, **keywords).step if keywords else job.step
