@@ -7,7 +7,6 @@ thread's own CPU time replaces the wall clock, for a machine that is busy with o
 
 import contextlib
 import io
-import itertools
 import logging
 import os
 import statistics
@@ -33,7 +32,8 @@ from sl_tracker.callbacks.core.trunk import Trunk
 
 STEP_SECONDS, EVALUATION_SECONDS = 0.010, 0.050
 ROWS, CONTEXT = 4, 16
-SKIPPED, DECAY_STEPS, REPEATS = 20, 100, 3
+# The machine's speed drifts by more than is being measured, so runs are paired and the median is taken.
+SKIPPED, DECAY_STEPS, PAIRS = 20, 100, 11
 thread_clock = time.thread_time if "--cpu" in sys.argv else time.perf_counter
 
 
@@ -167,12 +167,13 @@ def padding_for(front, layers):
 
 
 def loop_overhead(front):
-    """The share that logging adds to half a second of steps, which is how often the writer wakes."""
-    padding, block, times = padding_for(front, 1), 50, {False: [], True: []}
-    for logs in [False, True] * REPEATS:
-        stamps = stamps_of(front, SKIPPED + 3 * block + 1, 1, padding, **{"log_every": 10} if logs else {})
-        times[logs] += [end - start for start, end in itertools.pairwise(stamps[SKIPPED::block])]
-    return min(times[True]) / min(times[False]) - 1
+    """The share that logging adds to a second of steps, in which the writer wakes twice."""
+    padding, steps = padding_for(front, 1), 100
+
+    def seconds(**keywords):
+        return span(stamps_of(front, SKIPPED + steps + 1, 1, padding, **keywords), steps)
+
+    return statistics.median(seconds(log_every=10) / seconds() - 1 for _ in range(PAIRS))
 
 
 def branch_overhead(front):
@@ -183,13 +184,13 @@ def branch_overhead(front):
         "decay": DECAY_STEPS / steps,
         "evaluate": lambda: spin(EVALUATION_SECONDS) or 1.0,
     }
-    plain, branched = [], []
-    for _ in range(REPEATS):
+    shares = []
+    for _ in range(PAIRS):
         # Both from the step before the fork to the step after the branch.
-        plain.append(span(stamps_of(front, steps + 1, 12, padding), DECAY_STEPS + 1))
-        branched.append(span(stamps_of(front, steps + 1, 12, padding, **branch), 2 * DECAY_STEPS + 1))
-    own = min(plain) * DECAY_STEPS / (DECAY_STEPS + 1) + EVALUATION_SECONDS
-    return (min(branched) - min(plain)) / own - 1
+        plain = span(stamps_of(front, steps + 1, 12, padding), DECAY_STEPS + 1)
+        branched = span(stamps_of(front, steps + 1, 12, padding, **branch), 2 * DECAY_STEPS + 1)
+        shares.append((branched - plain) / (plain * DECAY_STEPS / (DECAY_STEPS + 1) + EVALUATION_SECONDS) - 1)
+    return statistics.median(shares)
 
 
 def memory_growth():
