@@ -43,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A pipe with a narrow encoding must not turn a finished answer into a traceback.
         sys.stdout.reconfigure(errors="replace")
     args = build_parser(argv[0] if argv else None).parse_args(argv)
+    if hasattr(args, "tracking_uri") and sys.stderr.isatty() and getattr(args, "experiment", True):
+        # Importing MLflow takes two seconds, before any progress bar can start.
+        print("Loading MLflow…", file=sys.stderr)
     try:
         return int(args.run(args) or 0)
     except (SlTrackerError, OSError) as error:
