@@ -99,10 +99,6 @@ class Sampling:
         return list(forecast / self.points.attrs["scale"]), curve.refusal
 
 
-def has_pass_at_k(fit: Fit) -> bool:
-    return bool(pass_columns(fit))
-
-
 def fit_sampling(fit: Fit, task: str | None = None) -> Sampling:
     """Fit the columns named like pass@1, pass@8, pass@64. `task` is their prefix; the first by default."""
     require_fit(fit)
