@@ -10,7 +10,8 @@ OLDEST := "mlflow[auth]==2.22.0" "sqlalchemy<2.1"
 demo: .venv/demo-ready
 	$(BIN)/sl-tracker demo
 
-test: lint system-packages test-oldest
+test: .venv/dev-ready
+	$(MAKE) -j2 lint test-oldest
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-oldest: .venv-oldest/ready system-packages
