@@ -42,7 +42,7 @@ class Verdict:
         return tuple(found for found in self.warnings if found.serious or found.name == BET)
 
     def __str__(self) -> str:
-        warnings = [f"{'Warning' if found.serious else 'Note'}: {found}" for found in self.warnings]
+        warnings = [f"{found.label}: {found}" for found in self.warnings]
         return "\n".join([self.headline, *self.lines, *warnings])
 
 

@@ -3,7 +3,7 @@
 import argparse
 
 from sl_tracker.cli.output import emit
-from sl_tracker.cli.sources import columns_of
+from sl_tracker.cli.sources import add_column_argument, columns_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,12 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--experiment", required=True, metavar="NAME", help="created if it does not exist")
     parser.add_argument("--tracking-uri", metavar="URI", help="default: $MLFLOW_TRACKING_URI")
     parser.add_argument("--study", metavar="NAME", help="the study of the rows that name none")
-    parser.add_argument(
-        "--column",
-        action="append",
-        metavar="OURS=THEIRS",
-        help="where to find params, tokens or loss; repeatable",
-    )
+    add_column_argument(parser.add_argument)
 
 
 def run(args: argparse.Namespace) -> None:

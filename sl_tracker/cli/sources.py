@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sl_tracker.errors import InputError
@@ -30,12 +31,7 @@ def add_source_arguments(
     parser.set_defaults(csv=None, fit=None, published=None, coefficients=None)
     group.add_argument("--tracking-uri", metavar="URI", help="default: $MLFLOW_TRACKING_URI")
     group.add_argument("--study", metavar="NAME", help="the study to use, where there are several")
-    group.add_argument(
-        "--column",
-        action="append",
-        metavar="OURS=THEIRS",
-        help="where to find params, tokens or loss; repeatable",
-    )
+    add_column_argument(group.add_argument)
     fitting = parser.add_argument_group("fitting")
     fitting.add_argument(
         "--law", metavar="NAME", help="default, chinchilla, tied, kaplan, coupled, params, tokens or flops"
@@ -49,6 +45,16 @@ def add_source_arguments(
     fitting.add_argument("--residuals", choices=RESIDUALS, help="default: log")
     fitting.add_argument("--draws", type=int, help=f"resamples (default: {Settings.draws})")
     fitting.add_argument("--seed", type=int, help=f"default: {Settings.seed}")
+
+
+def add_column_argument(add: Callable[..., object]) -> None:
+    """The flag that `columns_of` reads."""
+    add(
+        "--column",
+        action="append",
+        metavar="OURS=THEIRS",
+        help="where to find params, tokens or loss; repeatable",
+    )
 
 
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:

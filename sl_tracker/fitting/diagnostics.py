@@ -11,5 +11,9 @@ class Diagnostic:
     finding: str
     advice: str
 
+    @property
+    def label(self) -> str:
+        return "Warning" if self.serious else "Note"
+
     def __str__(self) -> str:
         return f"{self.finding} {self.advice}"

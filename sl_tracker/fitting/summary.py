@@ -65,16 +65,14 @@ def warnings_on(fit: Fit) -> list[str]:
 def as_text(fit: Fit) -> str:
     parts = ["\n".join([fit.formula, *_facts(fit)])]
     parts += [table.to_string(index=False) for table in _tables(fit)]
-    parts += [f"{'Warning' if found.serious else 'Note'}: {found}" for found in fit.diagnostics]
+    parts += [f"{found.label}: {found}" for found in fit.diagnostics]
     return "\n\n".join(parts)
 
 
 def as_html(fit: Fit) -> str:
     parts = [f"<p><b>{escape(fit.formula)}</b><br>{'<br>'.join(map(escape, _facts(fit)))}</p>"]
     parts += [table.to_html(index=False, border=0) for table in _tables(fit)]
-    parts += [
-        f"<p><b>{'Warning' if d.serious else 'Note'}:</b> {escape(str(d))}</p>" for d in fit.diagnostics
-    ]
+    parts += [f"<p><b>{d.label}:</b> {escape(str(d))}</p>" for d in fit.diagnostics]
     return "\n".join(parts)
 
 

@@ -35,7 +35,7 @@ def describe(analysis: Analysis, run: Run, previous: Run | None) -> str:
     forecast, *rest = map(as_text, verdict.lines)
     items = [
         forecast,
-        *(f"**{'Warning' if d.serious else 'Note'}:** {as_text(str(d))}" for d in shown),
+        *(f"**{d.label}:** {as_text(str(d))}" for d in shown),
         *rest,
     ]
     if len(analysis.ledger):
