@@ -27,7 +27,7 @@ from benchmarks.timing import print_table
 from sl_tracker.callbacks import ScalingRun
 from sl_tracker.callbacks import huggingface as for_transformers
 from sl_tracker.callbacks import lightning as for_lightning
-from sl_tracker.callbacks.core.rates import Rates
+from sl_tracker.callbacks.core.learning_rates import Rates
 from sl_tracker.callbacks.core.trunk import Trunk
 
 STEP_SECONDS, EVALUATION_SECONDS = 0.010, 0.050

@@ -8,7 +8,7 @@ import tempfile
 import time
 from functools import partial
 
-from sl_tracker.tracking.recorder import Recorder
+from sl_tracker.tracking.spool.recorder import Recorder
 
 METRICS = {"tokens": 1e9, "flops": 6e18, "lr": 3e-4, "tokens_per_second": 123456.7, "mfu": 0.4123}
 

@@ -69,7 +69,7 @@ class ScalingCallback(Adapter, TrainerCallback):
         trunk = self._open(training, settings, state.global_step, obstacle)
         own_schedule = getattr(trainer, "_created_lr_scheduler", False)
         if trunk.branches.unfinished and own_schedule and args.lr_scheduler_type not in _CONSTANT_SCHEDULES:
-            trunk.journal.warn(
+            trunk.run_log.warn(
                 f"lr_scheduler_type is {args.lr_scheduler_type.value!r}, so no budget will give a point; "
                 'a trunk needs "constant_with_warmup"'
             )

@@ -86,7 +86,7 @@ class ScalingCallback(Adapter, Callback):
         if trunk.ranks.size == 1 or not trunk.branches.recording():
             self._drop_files(keep=0)
             return trunk.state_dict()
-        name = f"{trunk.journal.identity['trunk']}-{trunk.meter.steps}"
+        name = f"{trunk.run_log.identity['trunk']}-{trunk.meter.steps}"
         stem = Path(self._trainer.default_root_dir, "sl_tracker", name).absolute()
         path = _own_file(stem, trunk.ranks.rank)
         try:

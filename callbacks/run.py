@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from sl_tracker.callbacks.core.checkpoints import load_fork, read_fork
 from sl_tracker.callbacks.core.evaluation import judge, read_metrics
-from sl_tracker.callbacks.core.outlook import steps_taken
+from sl_tracker.callbacks.core.preflight import steps_taken
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.settings import Folder, Settings, Size, read_size
 from sl_tracker.errors import InputError
-from sl_tracker.tracking.recorder import Point
+from sl_tracker.tracking.spool.recorder import Point
 
 
 class ScalingRun:
@@ -34,7 +34,7 @@ class ScalingRun:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         optimizer: Optimizer | Sequence[Optimizer],
         train_step: Callable[[Any], Any] | None = None,
         *,
@@ -46,7 +46,7 @@ class ScalingRun:
             raise InputError(f"train_step must be a function of one batch, not {train_step!r:.80}")
         self._train_step = train_step
         training = Training(
-            model=model,
+            model=nn.ModuleList(model) if isinstance(model, list | tuple) else model,  # type: ignore[arg-type]
             optimizers=list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer],  # type: ignore[list-item]
             evaluate=settings.evaluate,
             repeat=train_step,
@@ -58,7 +58,7 @@ class ScalingRun:
             Trunk(training, settings, fixed) if fork is None else _decay_job(training, settings, fixed, fork)
         )
         if train_step is None:
-            self._trunk.counter.watch([model])
+            self._trunk.counter.watch([training.model])
 
     def step(self, batch: Any = None) -> Any:
         """Call `train_step(batch)` and return its result; a branch that is due runs before that."""
@@ -87,7 +87,7 @@ class ScalingRun:
         each = self.flops / self.tokens if self.tokens else trunk.counter.guess_per_token()
         spent = count * each if flops is None else read_size("flops", flops)
         trunk.history.settle()
-        trunk.journal.point(count, (self.steps, count, spent), result)
+        trunk.run_log.point(count, (self.steps, count, spent), result)
 
     @property
     def steps(self) -> int:
@@ -105,12 +105,12 @@ class ScalingRun:
     @property
     def params(self) -> int:
         """The N of this run's points: all parameters, or the active ones of a mixture of experts."""
-        return self._trunk.journal.params
+        return self._trunk.run_log.params
 
     @property
     def points(self) -> list[Point]:
         """Those that this process has recorded, by budget; one with a `problem` is not annealed."""
-        return self._trunk.journal.points
+        return self._trunk.run_log.points
 
     @property
     def done(self) -> bool:
@@ -156,7 +156,7 @@ class ScalingRun:
         if not trunk.started:
             taken = steps_taken(trunk.rates.optimizers[0])
             if taken > (self._train_step is None) and not trunk.meter.steps:
-                trunk.journal.warn(
+                trunk.run_log.warn(
                     f"the optimizer has already taken {taken} steps, whose tokens are not counted; "
                     "when resuming, restore this run too with load_state_dict()"
                 )
@@ -169,7 +169,7 @@ def _decay_job(training: Training, settings: Settings, fixed: bool, folder: Fold
     saved = read_fork(folder)
     decay = {"budgets": [saved["budget"]], "decay": saved["decay"], "decay_shape": saved["shape"]}
     trunk = Trunk(training, replace(settings, **decay, decay_last=True, fork_dir=None), fixed)
-    trunk.journal.logs_trunk = False
+    trunk.run_log.logs_trunk = False
     saved["trunk"][0]["identity"]["ends_run"] = 0
     load_fork(training, folder, saved["ranks"], trunk.ranks)
     trunk.load_state_dict(saved)

@@ -7,10 +7,10 @@ from typing import Any
 
 from sl_tracker.callbacks.core.checkpoints import save_fork, save_weights
 from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
-from sl_tracker.callbacks.core.journal import Journal
-from sl_tracker.callbacks.core.outlook import batches_too_large
+from sl_tracker.callbacks.core.learning_rates import RateHistory
+from sl_tracker.callbacks.core.preflight import batches_too_large
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.rates import RateHistory
+from sl_tracker.callbacks.core.run_log import RunLog
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.counting.meter import Meter
 from sl_tracker.callbacks.notices import describe_error, tell, warn
@@ -18,8 +18,8 @@ from sl_tracker.callbacks.replay.replayer import BranchFailed, Postponed, Replay
 from sl_tracker.callbacks.replay.window import Window
 from sl_tracker.callbacks.schedule import DECAY_SHAPES
 from sl_tracker.callbacks.settings import Settings
-from sl_tracker.callbacks.state.shelf import unshelve, wait_for_copies
 from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import wait_for_copies, with_host_tensors
 from sl_tracker.points.sizes import format_size
 
 _IN_WARMUP = "its decay would start inside the warm-up"
@@ -33,7 +33,7 @@ class Branches:
         settings: Settings,
         meter: Meter,
         history: RateHistory,
-        journal: Journal,
+        run_log: RunLog,
         ranks: Ranks,
     ) -> None:
         self.waiting = list(settings.token_budgets)
@@ -43,7 +43,7 @@ class Branches:
         self._settings = settings
         self._meter = meter
         self._history = history
-        self._journal = journal
+        self._run_log = run_log
         self._ranks = ranks
         self._decay = DECAY_SHAPES[settings.decay_shape]
 
@@ -81,7 +81,7 @@ class Branches:
         """After a step, with the meter settled; every rank takes the same turns."""
         history, meter = self._history, self._meter
         if self._decayed == meter.steps - 1:
-            self._journal.warn(
+            self._run_log.warn(
                 "the last budget has decayed, so the learning rate is zero from here on; stop training"
             )
         if history.fell:
@@ -108,7 +108,7 @@ class Branches:
                 batches_too_large(self._settings, budget, bytes_per_token)
             ):
                 self.waiting.remove(budget)
-                self._journal.point(budget, self._meter.position, Result({}, problem))
+                self._run_log.point(budget, self._meter.position, Result({}, problem))
 
     def close(self, replayer: Replayer | None) -> None:
         """Training is over. Open windows are kept, since a checkpoint taken now may yet be resumed."""
@@ -119,7 +119,7 @@ class Branches:
                 self._finish(window, replayer)  # type: ignore[arg-type]
         problem = f"training ended before it, at {format_size(meter.tokens)} {self._settings.unit}"
         for budget in self.unfinished:
-            self._journal.point(budget, self._meter.position, Result({}, problem))
+            self._run_log.point(budget, self._meter.position, Result({}, problem))
 
     def state_dict(self, forks: bool) -> dict[str, Any]:
         wait_for_copies()
@@ -128,14 +128,16 @@ class Branches:
             "finished": sorted(set(self._settings.token_budgets) - set(self.unfinished)),
             "decayed": self._decayed,
             "open": [
-                unshelve(vars(window) | {"data": {}} | ({} if forks else {"fork": None, "steps": []}))
+                with_host_tensors(
+                    vars(window) | {"data": {}} | ({} if forks else {"fork": None, "steps": []})
+                )
                 for window in self.open
             ],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         budgets = [budget for budget in self._settings.token_budgets if budget not in state["finished"]]
-        saved = {window["budget"]: Window(**unshelve(window)) for window in state["open"]}
+        saved = {window["budget"]: Window(**with_host_tensors(window)) for window in state["open"]}
         self._decayed = None if budgets else state["decayed"]
         self.waiting = [
             b for b in budgets if b not in saved and self._settings.fork_tokens(b) > self._meter.tokens
@@ -154,7 +156,7 @@ class Branches:
 
     def _finish(self, window: Window, replayer: Replayer) -> None:
         window.end = window.end or self._meter.position
-        with self._journal.clock_stopped():
+        with self._run_log.clock_stopped():
             try:
                 self._end(window, self._result(window, replayer))
             except BranchFailed as error:
@@ -197,23 +199,23 @@ class Branches:
         if self._history.steady_since >= self._meter.steps:
             problem = _IN_WARMUP
         else:
-            with self._journal.clock_stopped():
+            with self._run_log.clock_stopped():
                 problem = save_fork(self._training, trunk | decay, folder, self._ranks)
             problem = problem and f"its fork could not be saved ({problem})"
         if not problem and self._ranks.rank == 0:
             tell(f"budget {format_size(window.budget)}: run the decay with fork={str(folder)!r}")
         waits = Result({}, problem or f"waiting for the decay job of {folder}")
-        self._journal.point(window.budget, self._meter.position, waits, expected=not problem)
+        self._run_log.point(window.budget, self._meter.position, waits, expected=not problem)
 
     def _give_up(self, problem: str) -> None:
         for budget in self.unfinished:
-            self._journal.point(budget, self._meter.position, Result({}, problem))
+            self._run_log.point(budget, self._meter.position, Result({}, problem))
         self.waiting, self.open = [], []
 
     def _end(self, window: Window, result: Result) -> None:
         self.open.remove(window)
-        self._journal.point(window.budget, window.end or self._meter.position, result)
+        self._run_log.point(window.budget, window.end or self._meter.position, result)
 
     def _file_name(self, window: Window) -> str:
         """The runs of a ladder can share a folder."""
-        return f"{self._journal.identity['trunk'][:8]}-{window.budget}"
+        return f"{self._run_log.identity['trunk'][:8]}-{window.budget}"

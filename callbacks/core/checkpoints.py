@@ -11,7 +11,7 @@ from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, reshard, unwrap
 from sl_tracker.callbacks.settings import Folder
 from sl_tracker.callbacks.state.randomness import read_states, write_states
-from sl_tracker.callbacks.state.snapshot import local
+from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.errors import InputError
 
 # Written last, so a fork that has it is whole.

@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sl_tracker.callbacks.core.signals import HeldSignals
+from sl_tracker.callbacks.state.containers import Variables
 from sl_tracker.callbacks.state.discovery import Found, discover
 from sl_tracker.callbacks.state.feeds import IteratorWalk, LoaderWalk
-from sl_tracker.callbacks.state.holders import Variables
-from sl_tracker.callbacks.state.shelf import Shelf
 from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import TensorStore
 from sl_tracker.errors import InputError
 
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
@@ -96,7 +96,7 @@ class Training:
     @contextmanager
     def weights_kept(self) -> Iterator[Snapshot]:
         """As `undone`, at little cost, around work that leaves parameters and optimizers alone."""
-        trunk = Snapshot(self.find(), Shelf(), weights=False)
+        trunk = Snapshot(self.find(), TensorStore(), weights=False)
         with self.undone(trunk):
             yield trunk
 

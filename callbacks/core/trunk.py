@@ -8,23 +8,22 @@ from torch import nn
 
 from sl_tracker.callbacks.core.branches import Branches
 from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
-from sl_tracker.callbacks.core.journal import Journal
-from sl_tracker.callbacks.core.outlook import foresee, state_cost
+from sl_tracker.callbacks.core.learning_rates import RateHistory, Rates
+from sl_tracker.callbacks.core.preflight import foresee, state_cost
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.rates import RateHistory, Rates
-from sl_tracker.callbacks.core.saved import Saved, pack, unpacked
+from sl_tracker.callbacks.core.run_log import RunLog
+from sl_tracker.callbacks.core.run_state import Saved, pack, unpacked
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter
-from sl_tracker.callbacks.counting.params import count_params
 from sl_tracker.callbacks.notices import tell
 from sl_tracker.callbacks.replay.rehearsal import Rehearsal, refuse_unreplayable
 from sl_tracker.callbacks.replay.replayer import Replayer
 from sl_tracker.callbacks.replay.window import Window
 from sl_tracker.callbacks.schedule import WARMUP_STEPS
 from sl_tracker.callbacks.settings import Settings
-from sl_tracker.callbacks.state.shelf import Shelf
 from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import TensorStore
 from sl_tracker.errors import InputError
 
 
@@ -39,10 +38,9 @@ class Trunk:
         self.ranks = Ranks(settings.data_group, training.device)
         self.meter = Meter(self.ranks, training.device, fixed_tokens)
         self.history = RateHistory()
-        params = count_params(unwrap(training.model), settings.size("active_params"))
-        self.counter = Counter(training, settings, params)
-        self.journal = Journal(settings, params, self.meter, self.history, self.ranks)
-        self.branches = Branches(training, settings, self.meter, self.history, self.journal, self.ranks)
+        self.counter = Counter(training, settings, self.ranks)
+        self.run_log = RunLog(settings, self.counter, self.meter, self.history, self.ranks)
+        self.branches = Branches(training, settings, self.meter, self.history, self.run_log, self.ranks)
         self.rates = Rates(training.optimizers)
         self.replayer = Replayer(training, self.rates, self.ranks, settings.snapshot_dir)
         self.started = self.closed = False
@@ -66,7 +64,7 @@ class Trunk:
                 if self.ranks.rank == 0:
                     tell(cost)
             self.rates.add(found.optimizers)
-        self.journal.open(self.training.device, self.counter.meaning)
+        self.run_log.open()
         self.counter.watch(modules)
         known = (WARMUP_STEPS.get(optimizer, 0) for optimizer in self.rates.optimizers)
         self._planned = max(warmup_steps, *known), total_steps
@@ -104,13 +102,13 @@ class Trunk:
         steps = meter.steps
         logs = steps % self.settings.log_every == 0
         # An ordinary step ends within these few lines.
-        eventful = self.journal.logs_trunk and self.history.add(
+        eventful = self.run_log.logs_trunk and self.history.add(
             steps, rates.used, rates.on_device and not logs
         )
         rates.used = {}
         if logs:
             meter.settle()
-            self.journal.progress(rates.factor)
+            self.run_log.progress(rates.factor)
         if eventful or steps >= self._next_look or (meter.tokens >= self._next_event and not meter.lags):
             self._look()
         if steps >= self._next_evaluation:
@@ -123,11 +121,11 @@ class Trunk:
             raise InputError("there is nothing to evaluate with; pass evaluate=")
         self.meter.settle()
         self._evaluated = self.meter.steps
-        with self.journal.clock_stopped():
+        with self.run_log.clock_stopped():
             trunk = self._set_aside()
             with self.training.undone(trunk):
                 result = evaluate_everywhere(self.training.evaluate, self.ranks, trunk)
-            self.journal.evaluation(result, decayed=self.rates.factor < 1)
+            self.run_log.evaluation(result, decayed=self.rates.factor < 1)
         return result
 
     def close(self, failed: bool = False) -> None:
@@ -140,7 +138,7 @@ class Trunk:
                 self.meter.settle()
                 self.history.settle()
                 if self.meter.steps % self.settings.log_every and not self._first_step:
-                    self.journal.progress(self.rates.factor)
+                    self.run_log.progress(self.rates.factor)
                 self._evaluate_if_new()
             if self.started:
                 self.branches.close(None if failed else self.replayer)
@@ -148,17 +146,17 @@ class Trunk:
             self.counter.close()
             self.rates.close()
             self.replayer.stop()
-            self.journal.close(failed)
+            self.run_log.close(failed)
 
     def state_dict(self, forks: bool = True) -> dict[str, Any]:
         """Involves no other rank."""
         if self.replayer.in_branch:
             raise InputError("state_dict() was called in a branch; checkpoint in the loop, not in the step")
         self.meter.settle()
-        self.journal.flush()
+        self.run_log.flush()
         saved = Saved(
-            identity=dict(self.journal.identity),
-            facts=dict(self.journal.facts),
+            identity=dict(self.run_log.identity),
+            facts=dict(self.run_log.facts),
             rates=self.history.state_dict(),
             rehearsed=self._rehearsal.passed,
         )
@@ -166,7 +164,7 @@ class Trunk:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with unpacked(state) as (counters, saved, branches):
-            self.journal.resume(saved.identity, saved.facts)
+            self.run_log.resume(saved.identity, saved.facts)
             self.meter.settle()
             vars(self.meter).update(counters)
             self.history.load_state_dict(saved.rates)
@@ -189,7 +187,7 @@ class Trunk:
             if self._first_step:
                 self._after_first_step()
             elif self._rehearsal.is_due(meter.steps):
-                with self.journal.clock_stopped():
+                with self.run_log.clock_stopped():
                     self._rehearsal.hold(meter.steps, again=bool(self.branches.unfinished))
             self.branches.advance(self.replayer, self.state_dict)
         finally:
@@ -201,22 +199,20 @@ class Trunk:
             self._next_look = meter.steps + int(distance // (2 * meter.largest + 1))
 
     def _after_first_step(self) -> None:
-        meter, cost = self.meter, self.counter.cost
+        meter = self.meter
         self._first_step = False
-        if cost is not None:
-            per_token = (cost.dense + cost.attention) / max(cost.tokens, 1)
-            self.journal.describe({"flops_formula": cost.formula, "flops_per_token": per_token})
+        self.run_log.describe(self.counter.flops_facts())
         each = meter.tokens / meter.steps
         warmup, total = self._planned
         for message in foresee(
             self.settings, self.branches.waiting, (warmup - 1) * each, (total + 1) * each - 1
         ):
-            self.journal.warn(message)
+            self.run_log.warn(message)
         if self.settings.replayed_budgets:
             self.branches.drop_oversized(self.counter.batch_bytes / max(each, 1))
             # Not from step 0: DDP rebuilds its buckets after the first step, which changes its rounding.
             self._rehearsal.plan(meter.steps)
-        self.journal.start_clock()
+        self.run_log.start_clock()
 
     def _prepare(self) -> None:
         """For the next step."""
@@ -226,22 +222,24 @@ class Trunk:
             self._recording.append(trial)
         if not self._recording:
             self.replayer.stop()
-        pinned: Any = None if self.journal.logs_trunk else self.history.latest
+        pinned: Any = None if self.run_log.logs_trunk else self.history.latest
         self.rates.reset(branches.trunk_factor(), pinned)
 
     def _evaluate_if_new(self) -> None:
         # Once the trunk itself has decayed, its point says all there is to say.
         new = self._evaluated < self.meter.steps and self.rates.factor > 0
-        if self.training.evaluate and new and self.journal.logs_trunk:
+        if self.training.evaluate and new and self.run_log.logs_trunk:
             self.evaluate()
 
     def _set_aside(self) -> Snapshot:
         """Weights too, where they are known to fit: `evaluate` may load an average into the model."""
         found = self.training.find()
         try:
-            return Snapshot(found, Shelf(self.settings.snapshot_dir), bool(self.settings.replayed_budgets))
+            return Snapshot(
+                found, TensorStore(self.settings.snapshot_dir), bool(self.settings.replayed_budgets)
+            )
         except (OSError, RuntimeError, MemoryError):
-            return Snapshot(found, Shelf(), weights=False)
+            return Snapshot(found, TensorStore(), weights=False)
 
 
 def _compiles(wrapper: nn.Module, model: nn.Module) -> bool:

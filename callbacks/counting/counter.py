@@ -4,26 +4,30 @@ from typing import Any
 
 from torch import nn
 
+from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting import flops
 from sl_tracker.callbacks.counting.flops import Cost, Shape
 from sl_tracker.callbacks.counting.operations import count_operations
-from sl_tracker.callbacks.counting.params import Params, head_of
+from sl_tracker.callbacks.counting.params import count_params, head_of
+from sl_tracker.callbacks.counting.peak import describe_device
 from sl_tracker.callbacks.counting.probe import Probe
 from sl_tracker.callbacks.counting.tokens import count_tokens, read_count
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.state.batches import freeze, tensors_in, thaw
-from sl_tracker.callbacks.state.shelf import Shelf
+from sl_tracker.callbacks.state.tensor_store import TensorStore
 
 _NOTHING = Shape()
 
 
 class Counter:
-    def __init__(self, training: Training, settings: Settings, params: Params) -> None:
+    def __init__(self, training: Training, settings: Settings, ranks: Ranks) -> None:
         self.cost: Cost | None = None
         self._training = training
-        self._params = params
+        self._settings = settings
+        self._ranks = ranks
+        self.params = count_params(unwrap(training.model), settings.size("active_params"))
         self._given = settings.size("flops_per_token")
         given = settings.tokens_per_step
         self._function = given if callable(given) else count_tokens
@@ -35,8 +39,24 @@ class Counter:
         self._tokens: Any = 0.0
         self._shape = _NOTHING
 
-    @property
-    def meaning(self) -> str:
+    def model_facts(self) -> dict[str, Any]:
+        """What is known before the first step. Only rank 0 asks, so this involves no other rank."""
+        return {
+            "params": self.params.active,
+            **{f"{name}_params": count for name, count in vars(self.params).items()},
+            **describe_device(self._training.device, self._settings.size("peak_flops")),
+            "devices": self._ranks.size,
+            "token_meaning": self._meaning(),
+        }
+
+    def flops_facts(self) -> dict[str, Any]:
+        """How FLOPs are counted, which is known after the first step."""
+        if (cost := self.cost) is None:
+            return {}
+        per_token = (cost.dense + cost.attention) / max(cost.tokens, 1)
+        return {"flops_formula": cost.formula, "flops_per_token": per_token}
+
+    def _meaning(self) -> str:
         if self._each is None and self._function is count_tokens:
             return "input ids, less the padding that an attention mask shows"
         return "as tokens_per_step gives them"
@@ -58,7 +78,7 @@ class Counter:
             ids = (each for each in tensors_in(batch) if each.dim() > 1 and not each.is_floating_point())
             self._context = next((each.shape[-1] for each in ids), 0)
             if self._training.forward is not None and self._given is None:
-                self._calls.append(freeze(call, Shelf()))
+                self._calls.append(freeze(call, TensorStore()))
 
     def forget(self) -> None:
         """The step under way has failed."""
@@ -76,7 +96,7 @@ class Counter:
 
     def guess_per_token(self) -> float:
         """For a model whose steps were never seen."""
-        return self._given or flops.dense_per_token(self._params)
+        return self._given or flops.dense_per_token(self.params)
 
     def close(self) -> None:
         if self._probe is not None:
@@ -97,11 +117,11 @@ class Counter:
         if reason:
             known = "dense layers and attention" if attention else "dense layers only"
             warn(f"FLOPs could not be counted ({reason}), so they cover {known}; or pass flops_per_token=")
-            dense = tokens * flops.dense_per_token(self._params)
+            dense = tokens * flops.dense_per_token(self.params)
             return Cost(dense, attention, tokens, Shape(), flops.FORMULA)
         # Fused kernels for attention, or for the head and its loss, are invisible to the counter.
         head = head_of(model)
-        unseen = 6 * tokens * self._params.head if head and head.out_features not in counted.widths else 0
+        unseen = 6 * tokens * self.params.head if head and head.out_features not in counted.widths else 0
         return Cost(counted.dense + unseen, counted.attention or attention, tokens, shape, flops.COUNTED)
 
     def _forward(self) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from sl_tracker.callbacks.torch_internals import TorchDispatchMode, in_custom_function
 
 # The position of the first of the two operands.
 _PRODUCTS = {"mm": 0, "addmm": 1, "_scaled_mm": 0, "_grouped_mm": 0, "grouped_mm_fallback": 0}
@@ -66,6 +67,6 @@ def _product(left: torch.Tensor, right: torch.Tensor) -> float:
 
 def _passes(*operands: torch.Tensor) -> int:
     # Inside an autograd.Function, such as reentrant checkpointing, nothing is marked as needing a gradient.
-    if not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled():
+    if in_custom_function():
         return 1 + len(operands)
     return 1 + sum(operand.requires_grad for operand in operands) * torch.is_grad_enabled()

@@ -9,7 +9,8 @@ from torch import nn
 
 from sl_tracker.callbacks.core.training import unwrap
 from sl_tracker.callbacks.state.batches import freeze, thaw
-from sl_tracker.callbacks.state.shelf import Shelf
+from sl_tracker.callbacks.state.tensor_store import TensorStore
+from sl_tracker.callbacks.torch_internals import compiled_inner, in_backward_pass
 
 
 class Probe:
@@ -51,12 +52,11 @@ class Probe:
         if torch.compiler.is_compiling() or module not in self._watched:
             return
         self._depth += 1
-        recomputing = torch._C._current_graph_task_id() != -1
-        if self._depth == 1 and torch.is_grad_enabled() and not recomputing:
+        if self._depth == 1 and torch.is_grad_enabled() and not in_backward_pass():
             mixed = torch.is_autocast_enabled(self._device)
             precision = torch.get_autocast_dtype(self._device) if mixed else None
             try:
-                frozen = freeze((args, kwargs), Shelf())
+                frozen = freeze((args, kwargs), TensorStore())
             except Exception:  # arguments that cannot be copied must not stop the step; the formula serves
                 self._depth = sys.maxsize
                 self._calls.clear()
@@ -69,7 +69,7 @@ class Probe:
 
 
 def _watchable(module: nn.Module) -> Iterator[nn.Module]:
-    compiled = "_orig_mod" in module._modules
+    compiled = compiled_inner(module) is not None
     if not isinstance(module, nn.parallel.DistributedDataParallel | torch.jit.ScriptModule):
         yield module
     if not compiled:

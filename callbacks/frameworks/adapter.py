@@ -11,7 +11,7 @@ from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.errors import InputError
-from sl_tracker.tracking.recorder import Point
+from sl_tracker.tracking.spool.recorder import Point
 
 
 class Adapter:
@@ -24,7 +24,7 @@ class Adapter:
     @property
     def points(self) -> list[Point]:
         """Those that this process has recorded, by budget; one with a `problem` is not annealed."""
-        return self._trunk.journal.points if self._trunk else []
+        return self._trunk.run_log.points if self._trunk else []
 
     def _open(self, training: Training, settings: Settings, steps_done: int, obstacle: str) -> Trunk:
         """With an `obstacle` to replay, the callback says so now and does what it can without."""

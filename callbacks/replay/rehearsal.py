@@ -12,8 +12,9 @@ from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.replay.replayer import BranchFailed, Postponed, Replayer, StepFailed
 from sl_tracker.callbacks.replay.window import Window
 from sl_tracker.callbacks.state.discovery import Found, readable
-from sl_tracker.callbacks.state.shelf import take
-from sl_tracker.callbacks.state.snapshot import Snapshot, local
+from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import take
+from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.errors import InputError
 
 # Two, so that whatever the loop does between steps is put to the test.

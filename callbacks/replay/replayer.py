@@ -3,17 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from sl_tracker.callbacks.core.learning_rates import Rates
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.rates import Rates
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.notices import describe_error, warn
-from sl_tracker.callbacks.replay.tape import Call, Player, Tape
+from sl_tracker.callbacks.replay.recording import Call, Player, Tape
 from sl_tracker.callbacks.replay.window import Window
 from sl_tracker.callbacks.settings import Folder
 from sl_tracker.callbacks.state.discovery import readable
-from sl_tracker.callbacks.state.shelf import Shelf, wait_for_copies
 from sl_tracker.callbacks.state.snapshot import Snapshot, rewind
+from sl_tracker.callbacks.state.tensor_store import TensorStore, wait_for_copies
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.progress import progress
 
@@ -52,9 +52,9 @@ class Replayer:
             fresh = [window for window in windows if window.fork is None]
             if fresh or tape is None:
                 found, resumed = self._training.find(), tape is None and len(fresh) < len(windows)
-                self._tape = Tape(found, Shelf(self._folder, waits=False), resumed)
+                self._tape = Tape(found, TensorStore(self._folder, waits=False), resumed)
             if fresh:
-                snapshot = Snapshot(found, Shelf(self._folder))
+                snapshot = Snapshot(found, TensorStore(self._folder))
                 fork, data = snapshot.portable(), snapshot.data()
                 for window in fresh:
                     window.fork, window.data = fork, data
@@ -93,7 +93,7 @@ class Replayer:
         """Repeat the window with its rates decayed, or as they were; `then` sees the outcome."""
         problem = window.problem
         try:
-            trunk = None if problem else Snapshot(self._training.find(), Shelf(self._folder))
+            trunk = None if problem else Snapshot(self._training.find(), TensorStore(self._folder))
         except Exception as error:
             problem = f"the trunk could not be set aside ({describe_error(error)})"
         if problem := self._ranks.first_problem(problem):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sl_tracker.callbacks.state.shelf import Shelf, take
+from sl_tracker.callbacks.state.tensor_store import TensorStore, take
 from sl_tracker.errors import InputError
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
@@ -20,37 +20,37 @@ _SHARED = (type, FunctionType, MethodType, ModuleType, Enum, torch.nn.Module)
 _CLASSES: dict[str, type] = {f"builtins.{kind.__name__}": kind for kind in (list, tuple, dict)}
 
 
-def freeze(batch: Any, shelf: Shelf) -> Any:
+def freeze(batch: Any, store: TensorStore) -> Any:
     """A copy that later edits of the batch do not reach."""
     if type(batch) in SCALARS:
         return batch
     if isinstance(batch, Tensor):
-        return ("tensor", shelf.put(batch), str(batch.device), batch.requires_grad)
+        return ("tensor", store.put(batch), str(batch.device), batch.requires_grad)
     if isinstance(batch, np.ndarray | np.generic) and batch.dtype.kind in "biuf":
-        return ("array", shelf.put(torch.from_numpy(np.array(batch))), isinstance(batch, np.generic))
+        return ("array", store.put(torch.from_numpy(np.array(batch))), isinstance(batch, np.generic))
     if isinstance(batch, Iterator):
         raise InputError(
             f"the batch holds an iterator ({type(batch).__name__}), which a branch cannot read twice; "
             "pass a list of the micro-batches"
         )
     if isinstance(batch, list | tuple):
-        return ("sequence", _name(batch), [freeze(item, shelf) for item in batch])
+        return ("sequence", _name(batch), [freeze(item, store) for item in batch])
     if isinstance(batch, dict):
-        return ("dict", _name(batch), {key: freeze(item, shelf) for key, item in batch.items()})
+        return ("dict", _name(batch), {key: freeze(item, store) for key, item in batch.items()})
     if isinstance(batch, _SHARED):
         return ("shared", batch)
     if getattr(batch, "__dict__", None) and type(batch).__new__ is object.__new__:  # type: ignore[comparison-overlap]
-        return ("object", _name(batch), {key: freeze(item, shelf) for key, item in vars(batch).items()})
+        return ("object", _name(batch), {key: freeze(item, store) for key, item in vars(batch).items()})
     return ("other", copy.deepcopy(batch))
 
 
 def thaw(frozen: Any) -> Any:
     """A fresh batch, on the devices where it was."""
     match frozen:
-        case ("tensor", shelved, device, needs_grad):
-            return take(shelved).to(device, copy=True, non_blocking=True).requires_grad_(needs_grad)
-        case ("array", shelved, is_scalar):
-            array = take(shelved).numpy().copy()
+        case ("tensor", stored, device, needs_grad):
+            return take(stored).to(device, copy=True, non_blocking=True).requires_grad_(needs_grad)
+        case ("array", stored, is_scalar):
+            array = take(stored).numpy().copy()
             return array[()] if is_scalar else array
         case ("sequence", name, items):
             return getattr(_CLASSES[name], "_make", _CLASSES[name])([thaw(item) for item in items])

@@ -31,9 +31,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from sl_tracker.callbacks.state.batches import SCALARS
-from sl_tracker.callbacks.state.holders import Attributes, Entries, Holder, Items, Variables
+from sl_tracker.callbacks.state.containers import Attributes, Entries, Holder, Items, Variables
 from sl_tracker.callbacks.state.randomness import GENERATORS, global_generators
-from sl_tracker.callbacks.state.source import is_ours, is_users, names_in, package_of
+from sl_tracker.callbacks.state.user_code import is_ours, is_users, names_in, package_of
 
 # A longer container is a data set or a history: it is put back, but its items are not looked into.
 LONGEST_WALKED = 20_000

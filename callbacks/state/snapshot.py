@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.batches import SCALARS
+from sl_tracker.callbacks.state.containers import ABSENT, Entries, Holder, Items
 from sl_tracker.callbacks.state.discovery import LONGEST_WALKED, Found
-from sl_tracker.callbacks.state.holders import ABSENT, Entries, Holder, Items
 from sl_tracker.callbacks.state.randomness import read_states, write_states
-from sl_tracker.callbacks.state.shelf import Shelf, take
+from sl_tracker.callbacks.state.tensor_store import TensorStore, take
+from sl_tracker.callbacks.torch_internals import local
 
 # A loose tensor above this size, and larger than any parameter, is taken for data and not copied.
 _DATA_ELEMENTS = 2**22
@@ -22,20 +23,20 @@ _ROOTS = ("model", "optimizer[", "state[")
 class Snapshot:
     """Restores in place, so optimizers, DDP and compiled graphs keep their references."""
 
-    def __init__(self, found: Found, shelf: Shelf, weights: bool = True) -> None:
+    def __init__(self, found: Found, store: TensorStore, weights: bool = True) -> None:
         """Without `weights`, leaves out what is as large as the model: parameters, gradients, moments."""
         self.found = found
         self._weights = weights
         self._contents = {path: holder.read() for path, holder in found.holders.items()}
         self._random = read_states(found.generators)
-        self.values = {path: shelf.put(local(found.tensors[path])) for path in _to_copy(found, weights)}
+        self.values = {path: store.put(local(found.tensors[path])) for path in _to_copy(found, weights)}
         live = {path: found.tensors[path].grad for path in self.values} if weights else {}
         # Only their values: holding the tensors would keep a second set on the GPU during a branch.
-        self._grads = {path: shelf.put(local(grad)) for path, grad in live.items() if grad is not None}
+        self._grads = {path: store.put(local(grad)) for path, grad in live.items() if grad is not None}
         rest = {path: each for path, each in found.tensors.items() if weights and path not in self.values}
         # Such as a sum of losses that were not detached, which a step adds to in place.
         self._results = {
-            path: shelf.put(local(each))
+            path: store.put(local(each))
             for path, each in rest.items()
             if not each.is_leaf and each.numel() <= _DATA_ELEMENTS and each.is_contiguous()
         }
@@ -166,11 +167,6 @@ def _rewind_grad(tensor: Tensor, saved: Any) -> None:
         if tensor.grad is None:
             tensor.grad = torch.empty_like(tensor, dtype=take(saved).dtype)
         _overwrite(tensor.grad, take(saved))
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's shard, if the tensor is sharded."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _entries(contents: Any) -> dict[Any, Any]:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sl_tracker.tracking.sync import sync
+    from sl_tracker.tracking.spool.sync import sync
 
     synced = sync(args.spool, tracking_uri=args.tracking_uri)
     emit(args, vars(synced), str(synced))

@@ -9,7 +9,7 @@ from torch import nn
 from sl_tracker.callbacks import ScalingRun, warmup_constant
 from sl_tracker.demo.corpus import CONTEXT, SYMBOLS, Corpus
 from sl_tracker.progress import progress
-from sl_tracker.tracking.recorder import Point
+from sl_tracker.tracking.spool.recorder import Point
 
 # Only the width changes, by equal factors, so that the sizes lie on one curve.
 WIDTHS = (16, 32, 64, 128, 256)

@@ -17,12 +17,13 @@ from sl_tracker.points.left_out import DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPE
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import Source, read_points
 from sl_tracker.progress import progress
-from sl_tracker.tracking import keys, spool
+from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import public_uri, redact
 from sl_tracker.tracking.client import all_runs, connect, find_experiment
 from sl_tracker.tracking.own_runs import PointRun, write_point
 from sl_tracker.tracking.rows import by_kind
-from sl_tracker.tracking.writer import now
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool.writer import now
 
 # Judged anew at each read, since they depend on the other rows or on the metric that is fitted.
 _RELATIVE_REASONS = (DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from sl_tracker import SlTrackerError
-from sl_tracker.callbacks.core import journal
+from sl_tracker.callbacks.core import run_log
 from tests.callbacks import fronts, toy
 from tests.callbacks.toy import ROWS, assert_same, make_batch, schedule
 
@@ -205,7 +205,7 @@ def lightning_with_ddp():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     if dist.get_rank():
-        journal.Recorder = None  # only rank 0 may talk to MLflow
+        run_log.Recorder = None  # only rank 0 may talk to MLflow
     verdicts, path = {}, Path(f"verdicts-{dist.get_rank()}.json")
     for name in sys.argv[2:] or CASES:
         try:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import BatchEncoding
 
 from sl_tracker.callbacks.state.batches import freeze, thaw
-from sl_tracker.callbacks.state.shelf import Shelf, unshelve
+from sl_tracker.callbacks.state.tensor_store import TensorStore, with_host_tensors
 from tests.callbacks.toy import ROWS, Job, assert_same
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64]
@@ -31,20 +31,22 @@ trees = st.recursive(
 @given(batch=trees, on_disk=st.booleans())
 def test_any_nesting_survives_a_checkpoint(batch, on_disk, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
-    torch.save(unshelve(freeze(batch, Shelf(folder if on_disk else None))), folder / "batch.pt")
+    torch.save(
+        with_host_tensors(freeze(batch, TensorStore(folder if on_disk else None))), folder / "batch.pt"
+    )
     assert_same(thaw(torch.load(folder / "batch.pt")), batch)
 
 
 @pytest.mark.parametrize("kind", [OrderedDict, lambda items: defaultdict(list, items), BatchEncoding])
 def test_mappings_keep_their_kind(kind):
     batch = kind({"b": torch.ones(2), "a": np.arange(3)})
-    back = thaw(freeze(batch, Shelf()))
+    back = thaw(freeze(batch, TensorStore()))
     assert (type(back), list(back), back["a"].tolist()) == (type(batch), ["b", "a"], [0, 1, 2])
 
 
 def test_layout_and_attributes_are_kept():
     images = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    back = thaw(freeze(SimpleNamespace(images=images), Shelf("shelf"))).images
+    back = thaw(freeze(SimpleNamespace(images=images), TensorStore("store"))).images
     assert torch.equal(back, images)
     assert back.stride() == images.stride()
     assert back.data_ptr() != images.data_ptr()

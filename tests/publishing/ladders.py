@@ -4,9 +4,9 @@ import math
 import random
 import uuid
 
-from sl_tracker.tracking.destination import Destination
-from sl_tracker.tracking.spool import Header
-from sl_tracker.tracking.writer import now
+from sl_tracker.tracking.spool.destination import Destination
+from sl_tracker.tracking.spool.files import Header
+from sl_tracker.tracking.spool.writer import now
 
 SIZES = (1e7, 3e7, 1e8, 3e8, 1e9)
 BUDGETS = (1e9, 2e9, 4e9, 8e9)

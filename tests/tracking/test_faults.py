@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sl_tracker.tracking import sender_link, spool
-from sl_tracker.tracking.recorder import Point, Recorder
-from sl_tracker.tracking.sync import sync
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool import sender_link
+from sl_tracker.tracking.spool.recorder import Point, Recorder
+from sl_tracker.tracking.spool.sync import sync
 from tests.flaky_proxy import FlakyProxy
 from tests.real_stores import PASSWORD, USER
 from tests.stores import free_port
@@ -82,7 +83,7 @@ def test_a_server_killed_midway_and_down_for_another_run_from_its_start(server, 
 def start_trainer(script, store, **options):
     prelude = f"""
 import json, sys, time
-from sl_tracker.tracking.recorder import Point, Recorder
+from sl_tracker.tracking.spool.recorder import Point, Recorder
 {inspect.getsource(train)}
 recorder = Recorder(experiment={store.experiment!r}, tracking_uri={store.uri!r})
 """
@@ -180,7 +181,7 @@ def test_a_killed_trainer_with_a_torn_spool_is_completed_by_its_successor(served
 
 FULL_DISK = """
 import resource
-from sl_tracker.tracking.sender_link import shared_link
+from sl_tracker.tracking.spool.sender_link import shared_link
 shared_link()
 # The kernel now refuses to let this process grow a file past the limit, and cuts a line in two.
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
@@ -258,8 +259,8 @@ def test_a_sender_that_dies_is_replaced(store):
 
 
 def test_records_of_a_deleted_run_wait_until_it_is_restored(store, cli, monkeypatch):
-    monkeypatch.setattr("sl_tracker.tracking.sync.PATIENCE_SECONDS", 0)
-    monkeypatch.setattr("sl_tracker.tracking.writer.CLOSE_SECONDS", 0)
+    monkeypatch.setattr("sl_tracker.tracking.spool.sync.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("sl_tracker.tracking.spool.writer.CLOSE_SECONDS", 0)
     run_id = store.client.create_run(store.client.create_experiment(store.experiment)).info.run_id
     store.client.delete_run(run_id)
     recorder = Recorder(run_id=run_id, tracking_uri=store.uri)

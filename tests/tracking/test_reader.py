@@ -5,10 +5,10 @@ from sl_tracker.points.table import one_study
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import connect
 from sl_tracker.tracking.curves import read_curves
-from sl_tracker.tracking.destination import Destination
 from sl_tracker.tracking.reader import read_experiments
 from sl_tracker.tracking.search import search
-from sl_tracker.tracking.spool import Header
+from sl_tracker.tracking.spool.destination import Destination
+from sl_tracker.tracking.spool.files import Header
 from tests.flaky_proxy import FlakyProxy
 
 

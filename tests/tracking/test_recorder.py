@@ -7,8 +7,8 @@ import mlflow
 import pytest
 
 from sl_tracker.errors import InputError
-from sl_tracker.tracking import spool
-from sl_tracker.tracking.recorder import Point, Recorder
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool.recorder import Point, Recorder
 
 
 def point(budget=1000, loss=2.5, **more):
@@ -159,7 +159,7 @@ def test_bad_arguments_are_refused_at_construction(store, options):
 
 CRASH = """
 import sys
-from sl_tracker.tracking.recorder import Point, Recorder
+from sl_tracker.tracking.spool.recorder import Point, Recorder
 
 recorder = Recorder(experiment="ladder")
 recorder.point(Point(1000, 10, 1e6, 1000, 6e9, 2.5))

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sl_tracker.errors import InputError
-from sl_tracker.tracking import spool, upload
-from sl_tracker.tracking.appender import Appender
-from sl_tracker.tracking.recorder import Recorder
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool import upload
+from sl_tracker.tracking.spool.appender import Appender
+from sl_tracker.tracking.spool.recorder import Recorder
 from tests.stores import free_port
 
 HEADER = spool.Header("abc123", "sqlite:///unused.db", "ladder", "", "", "small", True, 1)
@@ -156,7 +157,7 @@ def test_a_folder_that_is_not_there_is_an_error(cli):
 
 
 def test_records_are_not_kept_in_memory_while_the_server_is_away(monkeypatch):
-    monkeypatch.setattr("sl_tracker.tracking.writer.CLOSE_SECONDS", 0)
+    monkeypatch.setattr("sl_tracker.tracking.spool.writer.CLOSE_SECONDS", 0)
     recorder = Recorder(experiment="ladder", tracking_uri=f"http://127.0.0.1:{free_port()}")
     tracemalloc.start()
     for step in range(30_000):

@@ -9,7 +9,7 @@ from mlflow.exceptions import MlflowException
 from sl_tracker.tracking.client import end_run
 from sl_tracker.tracking.publishing.description import point_to
 from sl_tracker.tracking.publishing.series import ALIAS, Series
-from sl_tracker.tracking.writer import now
+from sl_tracker.tracking.spool.writer import now
 
 
 def settle(client: MlflowClient, series: Series, experiments: Sequence[Experiment]) -> None:

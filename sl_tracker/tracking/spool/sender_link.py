@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from sl_tracker.tracking.spool import Record, encode
+from sl_tracker.tracking.spool.files import Record, encode
 
 Listener = Callable[[str, str], None]
 
@@ -19,7 +19,7 @@ class SenderLink:
         self._listeners: dict[str, Listener] = {}
         self._writing = threading.Lock()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sl_tracker.tracking.sender"],
+            [sys.executable, "-P", "-m", "sl_tracker.tracking.spool.sender"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # MLflow's own log lines can hold the password; failures come back as news instead.

@@ -9,11 +9,11 @@ from filelock import Timeout
 
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.progress import progress
-from sl_tracker.tracking import spool
 from sl_tracker.tracking.address import public_uri, resolve_uri
 from sl_tracker.tracking.client import NO_RETRIES, Denied, StoreError, Unreachable, connect
-from sl_tracker.tracking.spool import Bookmark, Header, Record
-from sl_tracker.tracking.upload import PATIENCE_SECONDS, QUICK_PAUSE_SECONDS, Upload, damage_notice
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool.files import Bookmark, Header, Record
+from sl_tracker.tracking.spool.upload import PATIENCE_SECONDS, QUICK_PAUSE_SECONDS, Upload, damage_notice
 
 
 @dataclass

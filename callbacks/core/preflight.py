@@ -10,7 +10,7 @@ from torch.optim import SGD, Optimizer
 
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.settings import Settings
-from sl_tracker.callbacks.state.snapshot import local
+from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.errors import InputError
 from sl_tracker.points.sizes import format_size
 

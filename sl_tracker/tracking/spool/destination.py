@@ -12,7 +12,7 @@ from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import end_run, find_experiment
 from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, write_point
-from sl_tracker.tracking.spool import Header, Record
+from sl_tracker.tracking.spool.files import Header, Record
 
 
 class Destination:

@@ -9,28 +9,27 @@ from typing import Any
 import torch
 
 from sl_tracker.callbacks.core.evaluation import Result
+from sl_tracker.callbacks.core.learning_rates import RateHistory
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.rates import RateHistory
+from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter, Position
-from sl_tracker.callbacks.counting.params import Params
-from sl_tracker.callbacks.counting.peak import describe_device
 from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.points.sizes import format_size
-from sl_tracker.tracking.recorder import Point, Recorder
+from sl_tracker.tracking.spool.recorder import Point, Recorder
 
 
-class Journal:
+class RunLog:
     def __init__(
-        self, settings: Settings, params: Params, meter: Meter, history: RateHistory, ranks: Ranks
+        self, settings: Settings, counter: Counter, meter: Meter, history: RateHistory, ranks: Ranks
     ) -> None:
         self._points: dict[int, Point] = {}
         self.logs_trunk = True  # a decay job's steps are not the trunk's
         self.identity: dict[str, Any] = {}  # the recorder's state, known to every rank
         self.facts: dict[str, Any] = {}
-        self.params = params.active
-        self._counts = params
+        self.params = counter.params.active
+        self._counter = counter
         self._settings = settings
         self._meter = meter
         self._history = history
@@ -44,7 +43,7 @@ class Journal:
     def points(self) -> list[Point]:
         return [self._points[budget] for budget in sorted(self._points)]
 
-    def open(self, device: torch.device, token_meaning: str) -> None:
+    def open(self) -> None:
         settings, problem = self._settings, ""
         if self._ranks.rank == 0:
             try:
@@ -66,9 +65,9 @@ class Journal:
             raise SlTrackerError(problem)
         if self._recorder is not None:
             self._recorder.describe(self.facts)
-            hardware = describe_device(device, settings.size("peak_flops"))
-            self._peak = float(hardware["peak_flops"]) * self._ranks.size  # type: ignore[arg-type]
-            self.describe({**self._first_facts(), **hardware, "token_meaning": token_meaning})
+            counts = self._counter.model_facts()
+            self._peak = counts["peak_flops"] * counts["devices"]
+            self.describe(self._first_facts() | counts)
 
     def resume(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         """Take up an earlier run. One that is already open, and only rolls back, stays the same run."""
@@ -161,12 +160,9 @@ class Journal:
         settings = self._settings
         given = ("data", "tokenizer", "validation_set", "unit")
         facts = {name: getattr(settings, name) for name in given}
-        facts |= {f"{name}_params": count for name, count in vars(self._counts).items()}
         if settings.token_budgets:
             facts |= {"decay": settings.decay, "decay_shape": settings.decay_shape}
         return facts | {
-            "params": self.params,
             "unique_tokens": settings.size("unique_tokens"),
             "seed": torch.initial_seed() if settings.seed is None else int(settings.seed),
-            "devices": self._ranks.size,
         }

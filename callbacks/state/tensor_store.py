@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 _COPYING: set[torch.device] = set()  # GPUs that copies may still be on their way from
 
 
-class Shelf:
+class TensorStore:
     """Its file has no name, so it goes when the last copy on it does, even after `kill -9`."""
 
     def __init__(self, folder: Folder | None = None, waits: bool = True) -> None:
@@ -26,7 +26,7 @@ class Shelf:
         self._size = 0
         self._mapped: mmap.mmap | None = None
 
-    def put(self, tensor: Tensor) -> "Tensor | Shelved":
+    def put(self, tensor: Tensor) -> "Tensor | StoredTensor":
         tensor = tensor.detach()
         if self._folder is None or tensor.layout != torch.strided or tensor.numel() == 0:
             if later := tensor.is_cuda and not self._waits:
@@ -40,7 +40,7 @@ class Shelf:
         self._size += self._file.write(host.as_strided([host.numel()], [1]).view(torch.uint8).numpy())
         self._size += self._file.write(bytes(-self._size % _ALIGNMENT))
         self._file.flush()
-        return Shelved(self, offset, host.to("meta"))
+        return StoredTensor(self, offset, host.to("meta"))
 
     def read(self, offset: int, like: Tensor) -> Tensor:
         if self._mapped is None or len(self._mapped) < self._size:
@@ -50,26 +50,26 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class Shelved:
-    shelf: Shelf
+class StoredTensor:
+    store: TensorStore
     offset: int
     like: Tensor
 
 
-def take(copy: Tensor | Shelved) -> Tensor:
-    return copy.shelf.read(copy.offset, copy.like) if isinstance(copy, Shelved) else copy
+def take(copy: Tensor | StoredTensor) -> Tensor:
+    return copy.store.read(copy.offset, copy.like) if isinstance(copy, StoredTensor) else copy
 
 
-def unshelve(tree: Any) -> Any:
+def with_host_tensors(tree: Any) -> Any:
     """Nested dicts, lists and tuples again, with tensors that `torch.save` can write.
 
     They are on the host even if they come from a checkpoint that was loaded straight onto a GPU.
     """
     if type(tree) is dict:
-        return {key: unshelve(value) for key, value in tree.items()}
+        return {key: with_host_tensors(value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(map(unshelve, tree))
-    return take(tree).cpu() if isinstance(tree, Tensor | Shelved) else tree
+        return type(tree)(map(with_host_tensors, tree))
+    return take(tree).cpu() if isinstance(tree, Tensor | StoredTensor) else tree
 
 
 def wait_for_copies() -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 from filelock import FileLock
 from mlflow import MlflowClient
 
-from sl_tracker.tracking import spool
 from sl_tracker.tracking.address import public_uri
-from sl_tracker.tracking.destination import Destination
-from sl_tracker.tracking.spool import Bookmark, Header, Record
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool.destination import Destination
+from sl_tracker.tracking.spool.files import Bookmark, Header, Record
 
 METRICS_PER_REQUEST = 1000
 # A server that has failed for this long is not about to recover.

@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from sl_tracker.tracking import spool
-from sl_tracker.tracking.appender import Appender
-from sl_tracker.tracking.sender_link import SenderLink, shared_link
-from sl_tracker.tracking.spool import Header, Record
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool.appender import Appender
+from sl_tracker.tracking.spool.files import Header, Record
+from sl_tracker.tracking.spool.sender_link import SenderLink, shared_link
 
 FLUSH_SECONDS = 0.5
 # Leaves a second of the promised ten for the interpreter to exit.

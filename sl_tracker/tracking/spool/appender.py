@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from sl_tracker.tracking.spool import Header, Record, encode, encode_header
+from sl_tracker.tracking.spool.files import Header, Record, encode, encode_header
 
 MOST_HELD_BYTES = 16 << 20
 

@@ -1,4 +1,4 @@
-"""The process that talks to MLflow for a trainer: `python -m sl_tracker.tracking.sender`.
+"""The process that talks to MLflow for a trainer: `python -m sl_tracker.tracking.spool.sender`.
 
 In a thread of the trainer, MLflow's client would hold the GIL for milliseconds at a time, draw from the
 global `random` when it retries, and print. Orders come as JSON lines on standard input and news goes back
@@ -17,10 +17,16 @@ from pathlib import Path
 from typing import Any
 
 from sl_tracker.errors import InputError, SlTrackerError
-from sl_tracker.tracking import spool
 from sl_tracker.tracking.client import NO_RETRIES, Denied, connect, explain
-from sl_tracker.tracking.spool import Header, Record
-from sl_tracker.tracking.upload import PATIENCE_SECONDS, QUICK_PAUSE_SECONDS, Upload, batches, damage_notice
+from sl_tracker.tracking.spool import files as spool
+from sl_tracker.tracking.spool.files import Header, Record
+from sl_tracker.tracking.spool.upload import (
+    PATIENCE_SECONDS,
+    QUICK_PAUSE_SECONDS,
+    Upload,
+    batches,
+    damage_notice,
+)
 
 POLL_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 30.0

@@ -12,8 +12,8 @@ from typing import Any
 from sl_tracker.errors import InputError
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import public_uri, redact, resolve_uri
-from sl_tracker.tracking.spool import Header, Record
-from sl_tracker.tracking.writer import Logged, Writer, close, now
+from sl_tracker.tracking.spool.files import Header, Record
+from sl_tracker.tracking.spool.writer import Logged, Writer, close, now
 
 # A loop that logs faster than the writer wakes pays for the writing itself, and memory stays flat.
 MOST_QUEUED = 5000

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.batches import SCALARS, freeze, thaw
+from sl_tracker.callbacks.state.containers import ABSENT, Items, Variables
 from sl_tracker.callbacks.state.discovery import Found
-from sl_tracker.callbacks.state.holders import ABSENT, Items, Variables
 from sl_tracker.callbacks.state.randomness import StateReader, write_states
-from sl_tracker.callbacks.state.shelf import Shelf, take
+from sl_tracker.callbacks.state.tensor_store import TensorStore, take
 
 Call = dict[str, Any]  # one call of the step function, or one micro-batch of a framework
 _LARGEST_WATCHED = 200
@@ -22,8 +22,8 @@ class Tape:
     """Besides its batch, a call is given random states and whatever the loop changed since the last one:
     a step number, a rate or momentum set by hand, gradients cleared."""
 
-    def __init__(self, found: Found, shelf: Shelf, resumed: bool = False) -> None:
-        self._shelf = shelf
+    def __init__(self, found: Found, store: TensorStore, resumed: bool = False) -> None:
+        self._store = store
         self._random = StateReader(found.generators)
         self._params = _parameters(found)
         self._places: list[tuple[str, Any]] = []
@@ -51,12 +51,12 @@ class Tape:
             if _is_setting(now[index])
         ]
         settings += [
-            (path, None, self._shelf.put(dial))
+            (path, None, self._store.put(dial))
             for (path, dial), version in zip(self._dials.items(), self._versions, strict=True)
             if dial._version != version
         ]
         return {
-            "batch": freeze(batch, self._shelf),
+            "batch": freeze(batch, self._store),
             "random": self._random.read(),
             "settings": settings,
             "cleared": all(param.grad is None for param in self._params),
