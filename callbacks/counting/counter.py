@@ -56,6 +56,12 @@ class Counter:
         per_token = (cost.dense + cost.attention) / max(cost.tokens, 1)
         return {"flops_formula": cost.formula, "flops_per_token": per_token}
 
+    def head_and_embeddings(self) -> set[int]:
+        """The ids of this rank's embedding and head parameters; all others make up the body."""
+        model = unwrap(self._training.model)
+        layers = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        return {id(param) for each in (*layers, head_of(model)) if each for param in each.parameters()}
+
     def _meaning(self) -> str:
         if self._each is None and self._function is count_tokens:
             return "input ids, less the padding that an attention mask shows"
