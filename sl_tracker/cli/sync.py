@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import asdict
 
 from sl_tracker.cli.output import emit
 
@@ -15,13 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tracking-uri", metavar="URI", help="send everything to this store, not to the trainer's"
     )
+    parser.add_argument(
+        "--workspace", metavar="NAME", help="send everything to this workspace ('' is the server's default)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from sl_tracker.tracking.spool.sync import sync
 
-    synced = sync(args.spool, tracking_uri=args.tracking_uri)
-    emit(args, vars(synced), str(synced))
+    synced = sync(args.spool, tracking_uri=args.tracking_uri, workspace=args.workspace)
+    emit(args, asdict(synced), str(synced))
     for problem in synced.problems:
         print(f"sl-tracker: {problem}", file=sys.stderr)
     return 1 if synced.problems else 0

@@ -1,48 +1,80 @@
-"""Which store to talk to, and how to name it without its password. Loads no MLflow."""
+"""Decides which store to talk to, and tells whether two addresses name the same one. Loads no MLflow."""
 
 import os
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s:@]*(?::\S*)?@")
-_SECRET_FIELD = re.compile(r"(?i)([?&;][\w.-]*(?:password|pwd|secret|token|key|sig|signature)=)[^\s&;'\"]+")
-_SECRET_VARIABLE = re.compile(r"(MLFLOW|DATABRICKS)_\w*(PASSWORD|TOKEN|SECRET)")
+from sl_tracker.tracking.credentials import escape_credentials, public_uri, redact, without_masked_fields
+
+__all__ = ["needs_global_uri", "public_uri", "redact", "resolve_uri", "same_store", "with_credentials"]
+
 _RELATIVE_FOLDER = re.compile(r"(?:file:|(?!databricks))([^/:][^:]*)")
-# Anything shorter would match ordinary words.
-_SHORTEST_SECRET = 6
+_DEFAULT_PORTS = {"http": 80, "https": 443, "postgresql": 5432, "mysql": 3306, "mssql": 1433}
+_FIRST_MLFLOW_WITH_SQLITE_DEFAULT = (3, 7)
 
 
 def resolve_uri(tracking_uri: str | None) -> str:
-    """The store that MLflow would use, named so that it is the same from any folder."""
-    uri = os.fspath(tracking_uri or _default_uri())
+    """The store that MLflow would use, named so that it is the same from any folder.
+
+    The result still holds the credentials; `public_uri` gives the form to print or to save.
+    """
+    uri = os.fspath(tracking_uri or configured_uri() or _default_uri())
     if folder := _RELATIVE_FOLDER.fullmatch(uri):
         return Path(folder[1]).absolute().as_uri()
     path = uri.removeprefix("sqlite:///")
-    return uri if path in (uri, ":memory:") else f"sqlite:///{Path(path).absolute()}"
+    return escape_credentials(uri) if path in (uri, ":memory:") else f"sqlite:///{Path(path).absolute()}"
+
+
+def configured_uri() -> str:
+    """The address from `mlflow.set_tracking_uri` or MLFLOW_TRACKING_URI, or "" if there is none."""
+    # Importing MLflow takes seconds and starts a telemetry thread that draws from the global `random`.
+    mlflow = sys.modules.get("mlflow")
+    if mlflow and mlflow.is_tracking_uri_set():
+        return str(mlflow.get_tracking_uri())
+    return os.environ.get("MLFLOW_TRACKING_URI", "")
 
 
 def _default_uri() -> str:
-    # Importing MLflow takes seconds and starts a telemetry thread that draws from the global `random`.
-    if mlflow := sys.modules.get("mlflow"):
-        return str(mlflow.get_tracking_uri())
-    return os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+    """MLflow's own rule, applied here so that the answer does not depend on whether MLflow is loaded."""
+    has_runs = any(file.parent.name.isdigit() for file in Path("mlruns").glob("*/meta.yaml"))
+    try:
+        installed = metadata.version("mlflow")
+    except metadata.PackageNotFoundError:
+        installed = metadata.version("mlflow-skinny")
+    version = tuple(map(int, re.findall(r"\d+", installed)[:2]))
+    return "mlruns" if has_runs or version < _FIRST_MLFLOW_WITH_SQLITE_DEFAULT else "sqlite:///mlflow.db"
 
 
-def public_uri(uri: str) -> str:
-    """The address without credentials. For a server it still works with MLflow's own variables."""
-    return _SECRET_FIELD.sub(r"\1***", _USER_INFO.sub("", uri))
+def same_store(first: str, second: str) -> bool:
+    """Whether two resolved addresses differ only in credentials, database driver or spelling."""
+    return _canonical(first) == _canonical(second)
 
 
-def redact(text: str, uri: str = "") -> str:
-    """Text without credentials: those in any address, in `uri`, and in MLflow's variables."""
-    secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name)]
-    if user_info := _USER_INFO.search(uri):
-        password = user_info[0][:-1].partition(":")[2]
-        secrets += [password, unquote(password)]
-    text = public_uri(text)
-    for secret in secrets:
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text
+def _canonical(uri: str) -> tuple[object, ...]:
+    base, _, query = without_masked_fields(public_uri(uri)).partition("?")
+    scheme, _, rest = (f"file://{base}" if base.startswith("/") else base).partition("://")
+    scheme = scheme.partition("+")[0].lower()
+    host, _, path = rest.partition("/")
+    if port := _DEFAULT_PORTS.get(scheme):
+        host = host.lower().removesuffix(f":{port}")
+    fields = sorted(field for field in parse_qsl(query) if field[0] != "user")
+    return scheme, host, unquote(path).rstrip("/"), fields
+
+
+def with_credentials(saved_uri: str) -> str:
+    """The address to connect to for a store that was saved without its credentials.
+
+    MLFLOW_TRACKING_URI lends its credentials if it names the same store. It never changes the store.
+    """
+    configured = configured_uri()
+    if configured and same_store(resolve_uri(public_uri(configured)), saved_uri):
+        return resolve_uri(configured)
+    return without_masked_fields(public_uri(saved_uri))
+
+
+def needs_global_uri(uri: str) -> bool:
+    """SageMaker's plugin signs and routes each request by MLflow's global address, not the client's."""
+    return uri.startswith("arn:")

@@ -4,19 +4,21 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Experiment, Run, RunStatus, ViewType
+from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.progress import progress
-from sl_tracker.tracking.address import public_uri, redact, resolve_uri
+from sl_tracker.tracking import mlflow_internals
+from sl_tracker.tracking.address import needs_global_uri, resolve_uri
+from sl_tracker.tracking.credentials import public_uri, redact
 
 PAGE_SIZE = 2000
 
@@ -29,10 +31,10 @@ SHORT_WAITS = {
 }
 # For callers that keep their records and try again themselves.
 NO_RETRIES = SHORT_WAITS | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-# The words of the innermost error, in the nest that requests and urllib3 make of it.
+# Finds the words of the innermost error in the nested messages of requests and urllib3.
 _CAUSE = re.compile(r"""(?:\[(?:Errno|SSL)[^\]]*\] |\((?:\d+, )?['"])([^'"()\[]+)(?=['"(])""")
 
-# Its news of creating tables is noise, and it logs database errors whole that we report redacted.
+# This logger announces new tables, which is noise, and logs database errors that may hold a password.
 logging.getLogger("mlflow.store.db.utils").addFilter(lambda record: record.levelno == logging.WARNING)
 
 
@@ -50,11 +52,16 @@ class Denied(StoreError):
 
 @contextmanager
 def connect(
-    tracking_uri: str | None, *, create: bool = False, waits: Mapping[str, str] = SHORT_WAITS
+    tracking_uri: str | None,
+    *,
+    create: bool = False,
+    waits: Mapping[str, str] = SHORT_WAITS,
+    workspace: str | None = None,
 ) -> Iterator[MlflowClient]:
     """A client whose failures inside the block become a StoreError that holds no password.
 
-    A SQLite file that does not exist is made only with `create`.
+    A SQLite file that does not exist is made only with `create`. `workspace` takes the place of the current
+    workspace inside the block, and "" is the server's default.
     """
     uri = resolve_uri(tracking_uri)
     if not create and uri.startswith("sqlite:///") and "?" not in uri:
@@ -67,7 +74,12 @@ def connect(
     lent = {name: value for name, value in waits.items() if name not in os.environ}
     os.environ.update(lent)
     try:
-        yield MlflowClient(uri)
+        with ExitStack() as settings:
+            if workspace is not None and workspace != mlflow_internals.current_workspace():
+                settings.enter_context(mlflow_internals.in_workspace(workspace))
+            if needs_global_uri(uri):
+                settings.enter_context(mlflow_internals.global_tracking_uri(uri))
+            yield MlflowClient(uri)
     except (MlflowException, SQLAlchemyError) as error:
         # Not chained: the original's text may hold the password.
         raise explain(error, uri) from None
@@ -78,7 +90,7 @@ def connect(
 
 def explain(error: Exception, uri: str) -> StoreError:
     """What went wrong with a request to the store at `uri`, in one line."""
-    where, text = public_uri(uri), " ".join(redact(str(error), uri).split())
+    where, text = public_uri(uri), " ".join(redact(str(error), uri, short_words=True).split())
     if isinstance(error, MlflowException) and error.get_http_status_code() in (401, 403):  # type: ignore[no-untyped-call]
         return Denied(
             f"MLflow at {where} refused the credentials; check MLFLOW_TRACKING_USERNAME and "
@@ -120,18 +132,23 @@ def find_experiment(
 
 
 def end_run(client: MlflowClient, run_id: str, status: str, time: int) -> None:
-    """Like `set_terminated`, which also prints links that hold the password and stops async logging."""
-    client._tracking_client.store.update_run_info(run_id, RunStatus.from_string(status), time, None)
+    """End a run. `set_terminated` would also print links that hold the password, and stop async logging."""
+    mlflow_internals.set_run_status(client, run_id, status, time)
 
 
 def all_runs(client: MlflowClient, experiment_ids: Sequence[str], where: str = "") -> list[Run]:
-    """Every matching run, deleted ones too, newest first. Filters cannot quote: keep users' text out."""
-    # Pages are offsets, so a run that starts meanwhile makes one come twice.
+    """Every run of these experiments that matches the filter `where`, deleted ones too, newest first.
+
+    Some servers that speak MLflow's protocol, such as GitLab's, ignore filters. What comes back is therefore
+    checked here. MLflow's filters have no way to quote text, so keep users' text out of `where`.
+    """
+    # Pages are offsets, so a run that starts meanwhile makes another come twice.
     runs: dict[str, Run] = {}
     token = None
     for _ in progress(count(), "Reading pages of runs"):
         page = client.search_runs(list(experiment_ids), where, ViewType.ALL, PAGE_SIZE, page_token=token)
-        runs.update((run.info.run_id, run) for run in page)
+        asked_for = [run for run in page if run.info.experiment_id in experiment_ids]
+        runs.update((run.info.run_id, run) for run in mlflow_internals.matching_runs(asked_for, where))
         if not (token := page.token):
             break
     return list(runs.values())

@@ -13,6 +13,9 @@ TRUNK_ID = "sl.trunk"
 TRUNK_EXPERIMENT = "sl.trunk_experiment"
 PROBLEM = "sl.problem"
 PARENT = "mlflow.parentRunId"
+# On a trunk that started from another trunk's checkpoint: that trunk's ID, and its MLflow run.
+FORKED_FROM = "sl.forked_from"
+FORKED_FROM_RUN = "sl.forked_from_run"
 
 # Values of KIND. Only points feed a law.
 TRUNK = "trunk"
@@ -69,6 +72,8 @@ NUMERIC_FACTS = (
 )
 # The facts that every point carries itself, and that become columns of the points table.
 POINT_FACTS = ("study", "run", "device", "unit", *STUDY_FACTS, *NUMERIC_FACTS)
+# Points also carry the learning rate of each parameter group, as lr_group_0, lr_group_1 and so on.
+GROUP_RATE = re.compile(r"lr_group_\d+")
 
 LONGEST_NAME = 200
 LONGEST_VALUE = 5000
@@ -80,6 +85,16 @@ _ESCAPED = re.compile(r"_x([0-9A-F]{2,5})_")
 def marks(kind: str) -> dict[str, str]:
     """The tags that say whose run this is and how to read it."""
     return {KIND: kind, SCHEMA: str(SCHEMA_VERSION)}
+
+
+def is_point_fact(name: str) -> bool:
+    """Whether each point carries this fact of its trunk."""
+    return name in POINT_FACTS or is_numeric_fact(name)
+
+
+def is_numeric_fact(name: str) -> bool:
+    """Whether this fact, which MLflow keeps as text, is read back as a number."""
+    return name in NUMERIC_FACTS or bool(GROUP_RATE.fullmatch(name))
 
 
 def escape(name: str) -> str:

@@ -1,8 +1,9 @@
 """Turns one trunk's records into MLflow runs. Sending a record twice changes nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Run, RunTag
@@ -11,11 +12,18 @@ from mlflow.exceptions import MlflowException
 from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import end_run, find_experiment
-from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, write_point
+from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, record_point
 from sl_tracker.tracking.spool.files import Header, Record
+
+_Found = TypeVar("_Found")
+_MISSING = ("RESOURCE_DOES_NOT_EXIST",)
+# A parent that this user may not see must not hold up the fork's records.
+_HIDDEN = (*_MISSING, "PERMISSION_DENIED")
 
 
 class Destination:
+    """The runs of one trunk in one store, which are found or created when they are first needed."""
+
     def __init__(self, client: MlflowClient, header: Header) -> None:
         self._client = client
         self._header = header
@@ -23,7 +31,8 @@ class Destination:
     def send(self, records: Sequence[Record]) -> bool:
         """Send any number of metrics records, or one record of another kind.
 
-        False if MLflow will never take these metrics or facts, which must not hold up the points after them.
+        The result is False if MLflow will never take these metrics or facts. That is no error, because they
+        must not hold up the points after them.
         """
         try:
             self._send(records)
@@ -44,34 +53,87 @@ class Destination:
             self._send_facts(first)
         elif first["kind"] == "point":
             self._send_point(first)
-        elif self._header.ends_run and self._is_latest(self._refreshed(), first["time"]):
+        elif self._ends_run(self._run) and self._is_latest(self._refreshed(), first["time"]):
             status = "FAILED" if first["failed"] else "FINISHED"
             end_run(self._client, self._run.info.run_id, status, first["time"])
 
     @cached_property
     def _experiment_id(self) -> str:
-        """Where the points go: the experiment that was named, else the joined run's."""
+        """Where the points go: the experiment that was named, else the parent's or the joined run's."""
         header = self._header
-        if header.run_id and not header.experiment:
-            return str(self._run.info.experiment_id)
-        if header.experiment_id and not header.experiment:
-            return header.experiment_id
+        if not header.experiment:
+            if header.experiment_id and self._has_experiment(header.experiment_id):
+                return header.experiment_id
+            if run := self._ancestor or self._joined:
+                return str(run.info.experiment_id)
         return str(find_experiment(self._client, header.experiment or "Default", create=True).experiment_id)
+
+    def _has_experiment(self, experiment_id: str) -> bool:
+        """A store that the records were redirected to may lack an id that the first store gave."""
+        return (
+            not self._header.redirected or _if_exists(self._client.get_experiment, experiment_id) is not None
+        )
+
+    @cached_property
+    def _joined(self) -> Run | None:
+        """The user's run that this trunk logs to, if it has one in this store."""
+        client, header = self._client, self._header
+        if not header.run_id:
+            return None
+        run = (
+            _if_exists(client.get_run, header.run_id) if header.redirected else client.get_run(header.run_id)
+        )
+        # A fork must not write into the run of its parent or of another fork.
+        is_taken = run and header.forked_from and run.data.tags.get(keys.ID, header.trunk) != header.trunk
+        return None if is_taken else run
+
+    @cached_property
+    def _ancestor(self) -> Run | None:
+        """The run that the parent joined, or else the nearest of its ancestors."""
+        run_id = self._header.ancestor_run_id
+        return _if_exists(self._client.get_run, run_id, _HIDDEN) if run_id else None
 
     @cached_property
     def _run(self) -> Run:
         client, header = self._client, self._header
-        tags = keys.marks(keys.TRUNK) | {keys.ID: header.trunk}
-        if header.run_id:
-            marks = [RunTag(key, value) for key, value in tags.items()]
-            client.log_batch(header.run_id, tags=marks, synchronous=True)
-            return client.get_run(header.run_id)
-        run = find_run(client, self._experiment_id, header.trunk)
+        run = self._joined or find_run(client, self._experiment_id, header.trunk)
+        tags = keys.marks(keys.TRUNK) | {keys.ID: header.trunk} | self._parent_tags()
         if run is None:
             return client.create_run(self._experiment_id, header.time, tags, header.name or None)
-        if header.ends_run and run.info.status != "RUNNING" and self._is_latest(run, header.time):
+        if missing := [RunTag(key, value) for key, value in tags.items() if run.data.tags.get(key) != value]:
+            client.log_batch(run.info.run_id, tags=missing, synchronous=True)
+        if self._ends_run(run) and run.info.status != "RUNNING" and self._is_latest(run, header.time):
             client.update_run(run.info.run_id, "RUNNING")
         return run
+
+    def _parent_tags(self) -> dict[str, str]:
+        if not self._header.forked_from:
+            return {}
+        parent = self._find_parent()
+        run_tag = {keys.FORKED_FROM_RUN: parent.info.run_id} if parent else {}
+        return {keys.FORKED_FROM: self._header.forked_from} | run_tag
+
+    def _find_parent(self) -> Run | None:
+        header, ancestor = self._header, self._ancestor
+        if ancestor and ancestor.data.tags.get(keys.ID) == header.forked_from:
+            return ancestor
+        experiment_id = header.parent_experiment_id or (ancestor.info.experiment_id if ancestor else "")
+        if header.parent_experiment or not experiment_id:
+            experiment = _if_exists(
+                self._client.get_experiment_by_name, header.parent_experiment or "Default", _HIDDEN
+            )
+            experiment_id = experiment.experiment_id if experiment else ""
+        if not experiment_id:
+            return None
+        return _if_exists(
+            lambda found: find_run(self._client, found, header.forked_from), experiment_id, _HIDDEN
+        )
+
+    def _ends_run(self, run: Run) -> bool:
+        """A trunk also ends the run that it was given in place of one that it could not join."""
+        header = self._header
+        is_substitute = header.run_id not in ("", run.info.run_id)
+        return header.ends_run or (is_substitute and not header.side_job)
 
     def _refreshed(self) -> Run:
         return self._client.get_run(self._run.info.run_id)
@@ -113,9 +175,17 @@ class Destination:
                 keys.TRUNK_EXPERIMENT: trunk.experiment_id,
             },
         )
-        run = find_run(self._client, self._experiment_id, point.id)
-        if not (point.problem and run and run.info.status == "FINISHED"):
-            write_point(self._client, self._experiment_id, point, run)
+        record_point(self._client, self._experiment_id, point)
+
+
+def _if_exists(get: Callable[[str], _Found], name: str, absent: Sequence[str] = _MISSING) -> _Found | None:
+    """What `get` finds, or None if MLflow answers with one of the error codes in `absent`."""
+    try:
+        return get(name)
+    except MlflowException as error:
+        if error.error_code not in absent:
+            raise
+        return None
 
 
 def _with_curve(metrics: dict[str, float]) -> dict[str, float]:

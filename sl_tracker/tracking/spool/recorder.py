@@ -1,9 +1,6 @@
 """What training code calls to log a trunk and its points. Loads neither MLflow nor pandas."""
 
 import math
-import os
-import sys
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from time import time_ns
@@ -11,8 +8,9 @@ from typing import Any
 
 from sl_tracker.errors import InputError
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.address import public_uri, redact, resolve_uri
-from sl_tracker.tracking.spool.files import Header, Record
+from sl_tracker.tracking.credentials import redact
+from sl_tracker.tracking.spool.files import Record
+from sl_tracker.tracking.spool.identity import Identity, choose_store, is_abandoned, new_trunk, resumed_trunk
 from sl_tracker.tracking.spool.writer import Logged, Writer, close, now
 
 # A loop that logs faster than the writer wakes pays for the writing itself, and memory stays flat.
@@ -41,11 +39,31 @@ class Point:
 
 
 class Recorder:
-    """Logs one trunk. After construction no method raises or waits for the network, but `close`.
+    """Logs one trunk. After construction no method raises, and only `close` waits for the network.
 
-    The MLflow run is that of `resume`, an earlier `state_dict()`; else `run_id`; else the caller's active
-    run, unless another trunk has joined it; else a new one. A side job that must not end the trunk's run
-    resumes with "ends_run" set to 0.
+    A new trunk joins the run `run_id`, else the caller's active run unless another trunk has joined it, and
+    else gets a run of its own. A joined run is ended by its owner. Only when a trunk is resumed and that
+    owner is gone does the recorder end it.
+
+    Args:
+        experiment: The experiment of the trunk and its points.
+        tracking_uri: The store. With `resume` or `parent`, only this argument overrides the saved store.
+        run_id: An MLflow run to join. With `resume`, it says which run the caller holds now.
+        name: The trunk's name.
+        study: The study that the points belong to.
+        resume: An earlier `state_dict()`, whose run is continued. A side job, which adds points but must not
+            end the trunk's run, sets "ends_run" in it to 0.
+        parent: An earlier `state_dict()` to fork from. The new trunk names that one in its tags, and takes
+            its store, workspace, experiment and study unless others are given.
+
+    Raises:
+        InputError: An argument or a saved state is not valid.
+
+    Example:
+        >>> recorder = Recorder(experiment="ladder", name="small")
+        >>> recorder.log(100, {"loss": 3.4, "tokens": 1e6})
+        >>> recorder.point(Point(budget=10**6, step=100, params=2e6, tokens=1e6, flops=1.2e13, loss=3.2))
+        >>> recorder.close()
     """
 
     def __init__(
@@ -57,21 +75,30 @@ class Recorder:
         name: str | None = None,
         study: str | None = None,
         resume: Mapping[str, Any] | None = None,
+        parent: Mapping[str, Any] | None = None,
     ) -> None:
         for word, text in {"experiment": experiment, "run_id": run_id, "name": name, "study": study}.items():
             if text is not None and (not isinstance(text, str) or len(text) > keys.LONGEST_NAME):
                 raise InputError(f"{word} must be text of at most {keys.LONGEST_NAME} characters: {text!r}")
-        self._uri = resolve_uri(tracking_uri)
-        state = resume or _new_state(experiment, run_id, name, _active_run(self._uri))
-        self._header = _header(state, self._uri)
+        if resume and parent:
+            raise InputError("a recorder takes either resume or parent, not both")
+        saved = Identity.load(state) if (state := resume or parent) else None
+        self._uri, workspace = choose_store(tracking_uri, saved)
+        if saved and resume:
+            self._identity = resumed_trunk(saved, self._uri, workspace, run_id or "", bool(tracking_uri))
+        else:
+            name = redact(name or "", self._uri)
+            self._identity = new_trunk(self._uri, workspace, experiment or "", run_id or "", name, saved)
+        abandoned = bool(resume) and is_abandoned(self._identity, run_id or "")
+        self._header = self._identity.header(ends_joined_run=abandoned, time=now())
         self._facts: dict[str, str] = {}
         self._writer = Writer(self._header, self._uri)
-        self.describe({"study": study or state.get("study") or None})
+        self.describe({"study": study or self._identity.study or None})
 
     def describe(self, facts: Mapping[str, object]) -> None:
         """Record fixed facts of the trunk. None means unknown."""
         texts = {str(name): redact(str(fact), self._uri) for name, fact in facts.items() if fact is not None}
-        self._facts |= {name: text for name, text in texts.items() if name in keys.POINT_FACTS}
+        self._facts |= {name: text for name, text in texts.items() if keys.is_point_fact(name)}
         self._put({"kind": "facts", "time": now(), "facts": texts})
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -80,7 +107,11 @@ class Recorder:
         self._put((step, time_ns(), {**metrics}))
 
     def point(self, point: Point) -> None:
-        """Record a point, on disk before this returns. A budget has one run however often it is recorded."""
+        """Record a point, which is on disk when this returns.
+
+        Recording it again changes nothing. If the budget already has a finished point with another result,
+        that one stands, and this one is kept beside it and left out of fits.
+        """
         sizes = {"params": point.params, "tokens": point.tokens, "flops": point.flops}
         diverged = "" if math.isfinite(point.loss) else "diverged"
         self._put(
@@ -97,13 +128,12 @@ class Recorder:
         self._writer.flush()
 
     def state_dict(self) -> dict[str, str | int]:
-        """What `resume` needs. All that was logged before a checkpoint is on disk once it is taken."""
+        """What `resume` and `parent` need, without secrets. All that was logged is now on disk."""
         self._writer.flush()
-        state: dict[str, str | int] = {name: getattr(self._header, name) for name in _SAVED}
-        return state | {"ends_run": int(self._header.ends_run), "study": self._facts.get("study", "")}
+        return replace(self._identity, study=self._facts.get("study", "")).save()
 
     def close(self, failed: bool = False) -> None:
-        """Wait up to ten seconds for the records to arrive. A run that was joined is not ended."""
+        """End the run, unless it has another owner, and wait up to ten seconds for the records to arrive."""
         if not self._writer.closed:
             close([self._writer], failed)
 
@@ -113,42 +143,3 @@ class Recorder:
         self._writer.queue.append(record)
         if len(self._writer.queue) > MOST_QUEUED:
             self._writer.flush()
-
-
-_SAVED = ("trunk", "experiment", "experiment_id", "run_id", "name")
-# A run holds one size and one curve, so a ladder inside one `start_run` must not pile into it.
-_joined: set[str] = set()
-
-
-def _new_state(experiment: str | None, run_id: str | None, name: str | None, active: Any) -> dict[str, Any]:
-    experiment_id = ""
-    if active and not run_id and active.run_id not in _joined:
-        run_id = active.run_id
-        _joined.add(active.run_id)
-    elif active and not (experiment or run_id):
-        experiment_id = active.experiment_id
-    elif not (experiment or run_id):
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME")
-        experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID", "")
-    return {
-        "trunk": uuid.uuid4().hex,
-        "experiment": experiment or "",
-        "experiment_id": experiment_id,
-        "run_id": run_id or "",
-        "name": name or "",
-        "ends_run": not run_id,
-    }
-
-
-def _header(state: Mapping[str, Any], uri: str) -> Header:
-    saved: dict[str, Any] = {name: state.get(name) for name in _SAVED}
-    if not all(isinstance(text, str) for text in saved.values()) or not saved["trunk"].isalnum():
-        raise InputError(f"resume takes what state_dict() gave, with the text of {', '.join(_SAVED)}")
-    return Header(**saved, tracking_uri=public_uri(uri), ends_run=bool(state.get("ends_run")), time=now())
-
-
-def _active_run(uri: str) -> Any:
-    """The info of this thread's active run, if in the same store. There is none unless MLflow is loaded."""
-    mlflow = sys.modules.get("mlflow")
-    run = mlflow and mlflow.active_run()
-    return run.info if run and public_uri(resolve_uri(None)) == public_uri(uri) else None

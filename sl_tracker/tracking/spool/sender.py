@@ -2,7 +2,8 @@
 
 In a thread of the trainer, MLflow's client would hold the GIL for milliseconds at a time, draw from the
 global `random` when it retries, and print. Orders come as JSON lines on standard input and news goes back
-on standard output; sender_link.py is the other end.
+on standard output; sender_link.py is the other end. One process serves one workspace, which it takes from its
+environment.
 """
 
 import json
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from sl_tracker.errors import InputError, SlTrackerError
+from sl_tracker.tracking.address import same_store
 from sl_tracker.tracking.client import NO_RETRIES, Denied, connect, explain
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.files import Header, Record
@@ -60,6 +62,10 @@ class Job:
         self._closing = True
         self._wake.set()
 
+    def retry(self) -> None:
+        """Cut short the pause after a failure."""
+        self._wake.set()
+
     def _follow(self) -> None:
         while True:
             self._wake.clear()
@@ -92,7 +98,7 @@ class Job:
         # Earlier files of the trunk come from attempts that were killed before all was sent.
         for path in spool.files(self._path.parent, self._header.trunk):
             try:
-                if damaged := upload.send_file(path):
+                if self._is_meant_for_us(path) and (damaged := upload.send_file(path)):
                     self._tell("damaged", damage_notice(path, damaged))
             except InputError as error:
                 if path == self._path:
@@ -106,11 +112,24 @@ class Job:
             for _ in records:
                 self._handed.popleft()
 
+    def _is_meant_for_us(self, path: Path) -> bool:
+        """Files for another store are left to `sync`, unless the user has redirected the trunk since."""
+        ours = self._header
+        try:
+            header = path != self._path and spool.read_header(path)
+        except FileNotFoundError:
+            return False  # Another process has just finished sending it.
+        if not header:
+            return path == self._path
+        uri, workspace = spool.destination_of(path, header)
+        is_here = same_store(uri, self._uri) and workspace in (None, ours.workspace)
+        return is_here or (ours.redirected and not ours.side_job and path < self._path)
+
     def _open(self) -> Upload:
         local = self._uri.startswith("sqlite:")
         try:
             with _opening_database if local else nullcontext(), connect(self._uri, create=True) as client:
-                return Upload(client, on_sent=self._note_progress)
+                return Upload(client, self._header.workspace or "", on_sent=self._note_progress)
         finally:
             self._tell("ready", "")
 
@@ -133,8 +152,11 @@ def serve() -> None:
         if not line.endswith(b"\n"):
             break
         order = json.loads(line)
-        if order["order"] == "open":
+        if order["order"] == "follow":
             _follow_trainer(order["environment"], order["cwd"])
+            for job in jobs.values():
+                job.retry()
+        elif order["order"] == "open":
             jobs[order["job"]] = Job(order, teller(order["job"]))
         elif order["order"] == "hand":
             jobs[order["job"]].hand(order["records"])

@@ -1,4 +1,4 @@
-"""The trainer's end of the sender process, of which each training process has one."""
+"""Starts the sender process from the trainer, gives it orders and listens to its news."""
 
 import json
 import os
@@ -7,24 +7,32 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
+from sl_tracker.tracking.address import needs_global_uri
 from sl_tracker.tracking.spool.files import Record, encode
 
 Listener = Callable[[str, str], None]
 
 
 class SenderLink:
-    def __init__(self) -> None:
+    """One sender process. `fixed` holds the variables that it does not take from the trainer."""
+
+    def __init__(self, fixed: dict[str, str]) -> None:
+        self._fixed = fixed
+        self._followed: Record = {}
         self._owner = os.getpid()
         self._listeners: dict[str, Listener] = {}
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "sl_tracker.tracking.spool.sender"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # MLflow's own log lines can hold the password; failures come back as news instead.
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
+            env=os.environ
+            | fixed
+            | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
             # Ctrl-C is for the trainer, which then closes its runs through this process.
             start_new_session=True,
         )
@@ -39,7 +47,22 @@ class SenderLink:
 
     def open(self, job: str, order: Record, listener: Listener) -> None:
         self._listeners[job] = listener
+        self.share_environment()
         self.order(job, "open", order)
+
+    def share_environment(self) -> None:
+        """Pass on the trainer's variables and folder when they change, as when a token is refreshed."""
+        folder = "."
+        with suppress(OSError):
+            folder = str(Path.cwd())
+        # Another thread may remove a variable while they are copied. The next call sees the outcome.
+        with self._writing, suppress(KeyError):
+            variables = os.environ | self._fixed
+            variables = {name: value for name, value in variables.items() if value or name not in self._fixed}
+            current = {"environment": variables, "cwd": folder}
+            if current != self._followed:
+                self._followed = current
+                self.order("", "follow", current)
 
     def order(self, job: str, order: str, details: Record) -> None:
         assert self._process.stdin
@@ -60,14 +83,20 @@ class SenderLink:
                 listener(news["event"], news["text"])
 
 
-_link: SenderLink | None = None
+_links: dict[tuple[str, str], SenderLink] = {}
 _starting = threading.Lock()
 
 
-def shared_link() -> SenderLink:
-    """The running sender, started anew if it has died or belongs to the process that forked this one."""
-    global _link
+def shared_link(uri: str = "", workspace: str = "") -> SenderLink:
+    """The sender for a store, started anew if it has died or belongs to the process that forked this one.
+
+    MLflow keeps the workspace and the global address for a whole process, so only runs that agree on them
+    share a sender.
+    """
+    global_uri = uri if needs_global_uri(uri) else ""
     with _starting:
-        if _link is None or not _link.is_usable():
-            _link = SenderLink()
-        return _link
+        link = _links.get((global_uri, workspace))
+        if link is None or not link.is_usable():
+            link = SenderLink({"MLFLOW_TRACKING_URI": global_uri, "MLFLOW_WORKSPACE": workspace})
+            _links[global_uri, workspace] = link
+        return link

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
 
-from sl_tracker.tracking.address import public_uri
+from sl_tracker.tracking.address import same_store
+from sl_tracker.tracking.credentials import public_uri
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.destination import Destination
 from sl_tracker.tracking.spool.files import Bookmark, Header, Record
@@ -28,20 +29,25 @@ class Upload:
     """Delivers records of one trunk to one store. After a failure, call again."""
 
     client: MlflowClient
+    workspace: str
     on_sent: Callable[[list[Record]], object]
     _destinations: dict[Header, Destination] = field(default_factory=dict)
-    # Also in memory, because a full disk cannot hold them.
+    # Bookmarks are also kept in memory, because a full disk cannot hold them.
     _bookmarks: dict[Path, Bookmark] = field(default_factory=dict)
 
     def send(self, header: Header, records: list[Record]) -> int:
-        """Gives the number of records that MLflow refuses for good."""
-        if self._destinations.setdefault(header, Destination(self.client, header)).send(records):
+        """Send one request's records, and return how many of them MLflow refuses for good."""
+        if header not in self._destinations:
+            is_home = self._is_here(header.tracking_uri, header.workspace)
+            meant = header if is_home else replace(header, redirected=True)
+            self._destinations[header] = Destination(self.client, meant)
+        if self._destinations[header].send(records):
             self.on_sent(records)
             return 0
         return 1 if len(records) == 1 else sum(self.send(header, [record]) for record in records)
 
     def send_file(self, path: Path) -> int:
-        """Gives the number of damaged lines; a file that has any is kept as NAME.damaged."""
+        """Send the rest of a file, and return its number of damaged lines. With any, the file is kept."""
         trunk = spool.trunk_of(path)
         lock = path.with_name(f"{trunk}.lock")
         with FileLock(lock, timeout=LOCK_SECONDS):
@@ -60,7 +66,7 @@ class Upload:
                 mark.offset, mark.damaged = offset, mark.damaged + damaged
                 mark.save(path)
         if mark.ended or time.time() - path.stat().st_mtime > KEEP_UNENDED_SECONDS:
-            # The bookmark first: one that outlived its file would be litter, a lost one is harmless.
+            # The bookmark goes first: losing it is harmless, but nothing would remove it after its file.
             path.with_suffix(".sent").unlink(missing_ok=True)
             del self._bookmarks[path]
             if mark.damaged:
@@ -69,12 +75,17 @@ class Upload:
                 path.unlink()
         return mark.damaged
 
+    def _is_here(self, uri: str, workspace: str | None) -> bool:
+        return same_store(uri, self.client.tracking_uri) and workspace in (None, self.workspace)
+
     def _bookmark(self, path: Path) -> Bookmark:
-        uri = public_uri(self.client.tracking_uri)
-        fresh = Bookmark(uri)
-        known = [self._bookmarks.get(path, fresh), Bookmark.load(path)]
-        self._bookmarks[path] = max((m for m in known if m.tracking_uri == uri), key=lambda m: m.offset)
-        return self._bookmarks[path]
+        """How far the file has come in this store. What another store has received does not count."""
+        known = [self._bookmarks.get(path, Bookmark()), Bookmark.load(path)]
+        here = (mark for mark in known if self._is_here(mark.tracking_uri, mark.workspace))
+        mark = max(here, key=lambda mark: mark.offset, default=Bookmark())
+        mark.tracking_uri, mark.workspace = public_uri(self.client.tracking_uri), self.workspace
+        self._bookmarks[path] = mark
+        return mark
 
 
 def batches(lines: Iterable[tuple[Record | None, int]]) -> Iterator[tuple[list[Record], int, int]]:

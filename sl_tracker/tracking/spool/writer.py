@@ -9,11 +9,9 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 
 from sl_tracker.tracking.spool import files as spool
-from sl_tracker.tracking.spool.appender import Appender
-from sl_tracker.tracking.spool.files import Header, Record
+from sl_tracker.tracking.spool.files import Appender, Header, Record
 from sl_tracker.tracking.spool.sender_link import SenderLink, shared_link
 
 FLUSH_SECONDS = 0.5
@@ -30,20 +28,17 @@ _unclosed: set["Writer"] = set()
 
 
 class Writer:
+    """The queue, the spool file and the background thread of one recorder."""
+
     def __init__(self, header: Header, tracking_uri: str) -> None:
         self.queue: deque[Record | Logged] = deque()
         self.closed = False
         self.pid = os.getpid()
         self._file = Appender(spool.new_file(spool.default_folder(), header.trunk), header)
         self._job = self._file.path.name
+        self._uri, self._workspace = tracking_uri, header.workspace or ""
         # The address may hold a password, so it goes through the pipe and never to the disk.
-        self._order = {
-            "tracking_uri": tracking_uri,
-            "path": str(self._file.path),
-            "header": asdict(header),
-            "environment": dict(os.environ),
-            "cwd": str(Path.cwd()),
-        }
+        self._order = {"tracking_uri": tracking_uri, "path": str(self._file.path), "header": asdict(header)}
         self._unspooled: deque[Record] = deque()
         self._flushing = threading.RLock()
         self._warned: set[str] = set()
@@ -75,7 +70,7 @@ class Writer:
 
     def wait_until_started(self) -> None:
         """A local file cannot be down, but a run of a few steps can end before MLflow has even loaded."""
-        if str(self._order["tracking_uri"]).startswith("sqlite:"):
+        if self._uri.startswith(("sqlite:", "file:", "/")):
             self._ready.wait(LOCAL_START_SECONDS)
 
     def wait_until_sent(self, deadline: float) -> None:
@@ -97,7 +92,7 @@ class Writer:
             _log.warning("sl-tracker: %s.", text)
 
     def _checked(self, record: Record | Logged) -> Record:
-        """Converted here and not where it is logged, which would cost the training thread."""
+        """Turn what was logged into a record of plain numbers. Doing so here spares the training thread."""
         if isinstance(record, tuple):
             step, nanoseconds, metrics = record
             record = {
@@ -119,7 +114,7 @@ class Writer:
     def _work(self) -> None:
         for _ in range(MOST_SENDER_STARTS):
             with suppress(OSError):
-                if self._work_with(shared_link()):
+                if self._work_with(shared_link(self._uri, self._workspace)):
                     return
         self.warn_once("sender", "the process that sends to MLflow keeps stopping; records stay in the spool")
         self._ready.set()
@@ -129,13 +124,14 @@ class Writer:
             self._unspooled.clear()
 
     def _work_with(self, link: SenderLink) -> bool:
-        """False if the sender died before it had finished."""
+        """Keep the sender supplied until the run is closed. The result is False if it dies before that."""
         self.flush()
         link.open(self._job, self._order, self._hear)
         closed = False
         while link.is_usable() and not closed:
             self._wake.wait(FLUSH_SECONDS)
             closed = self.closed
+            link.share_environment()
             self.flush()
             if records := [self._unspooled.popleft() for _ in range(len(self._unspooled))]:
                 link.order(self._job, "hand", {"records": records})
@@ -158,6 +154,7 @@ class Writer:
 
 
 def now() -> int:
+    """The time as MLflow keeps it, in milliseconds since 1970."""
     return time.time_ns() // 1_000_000
 
 

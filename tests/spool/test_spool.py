@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool import upload
-from sl_tracker.tracking.spool.appender import Appender
+from sl_tracker.tracking.spool.files import Appender
 from sl_tracker.tracking.spool.recorder import Recorder
 from tests.stores import free_port
 
@@ -102,7 +102,7 @@ def test_sync_sends_around_a_damaged_or_refused_line_and_keeps_the_file(store, c
 
 @pytest.mark.parametrize(
     ("first_line", "message"),
-    [({"spool": 2}, "has format 2.*upgrade"), ({"spool": 1}, "damaged in its first line"), ([], "damaged")],
+    [({"spool": 3}, "has format 3.*upgrade"), ({"spool": 1}, "damaged in its first line"), ([], "damaged")],
 )
 def test_a_newer_or_headless_file_is_named_and_kept_while_others_are_sent(store, cli, first_line, message):
     good = written(spool.default_folder(), [metrics(1), END])

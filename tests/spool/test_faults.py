@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from sl_tracker.tracking.spool.recorder import Point, Recorder
 from sl_tracker.tracking.spool.sync import sync
 from tests.flaky_proxy import FlakyProxy
 from tests.real_stores import PASSWORD, USER
+from tests.spool.helpers import eventually, synced
 from tests.stores import free_port
 
 WRONG = "tr0ub4dor-and-3"
@@ -38,19 +40,6 @@ def assert_arrived_once(store, last=40, status="FINISHED"):
     assert store.history(trunk, "loss") == [(step, 1 / step) for step in range(1, last + 1)]
     points = [(run.info.status, run.data.metrics["sl/point/loss"]) for run in store.runs("point")]
     assert sorted(points, reverse=True) == [("FINISHED", 2 / step) for step in range(20, last + 1, 20)]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def synced(cli, *words):
-    result = cli("sync", "--json", *words)
-    assert (result.code, result.json["problems"]) == (0, [])
-    return result.json
 
 
 def test_a_server_killed_midway_and_down_for_another_run_from_its_start(server, served_store, cli, caplog):
@@ -228,17 +217,14 @@ def test_a_spool_folder_that_cannot_be_made_loses_nothing(store, tmp_path, monke
     assert_arrived_once(store)
 
 
-def test_the_spool_of_a_node_with_no_network_is_sent_from_elsewhere_by_two_at_once(
-    served_store, tmp_path, monkeypatch
-):
+def test_the_spool_of_a_node_with_no_network_is_sent_from_elsewhere_by_two_at_once(served_store, tmp_path):
     recorder = Recorder(experiment=served_store.experiment, tracking_uri=f"http://127.0.0.1:{free_port()}")
     train(recorder)
     recorder.close()
     carried = shutil.move(spool.default_folder(), tmp_path / "carried")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", served_store.uri)
 
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(sync, [carried, carried]))
+        results = list(pool.map(partial(sync, tracking_uri=served_store.uri), [carried, carried]))
 
     assert [result.problems for result in results] == [[], []]
     assert sorted(result.points for result in results) == [0, 2]

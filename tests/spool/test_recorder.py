@@ -8,22 +8,8 @@ import pytest
 
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool import files as spool
-from sl_tracker.tracking.spool.recorder import Point, Recorder
-
-
-def point(budget=1000, loss=2.5, **more):
-    return Point(budget, budget // 10, 1e6, budget, 6e6 * budget, loss, **more)
-
-
-def recorder_for(store, **options):
-    return Recorder(**{"experiment": store.experiment, "tracking_uri": store.uri, **options})
-
-
-@pytest.fixture
-def active_run(store, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
-    with mlflow.start_run(experiment_id=store.client.create_experiment("mine")) as run:
-        yield run
+from sl_tracker.tracking.spool.recorder import Recorder
+from tests.spool.helpers import point, recorder_for
 
 
 def test_a_trunk_and_its_point_arrive_and_leave_the_spool_empty(store):
