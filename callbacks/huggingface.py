@@ -1,6 +1,7 @@
 """The front end for the Transformers Trainer: `ScalingCallback(...).attach(trainer)`."""
 
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,111 +14,162 @@ except ImportError as error:
 
 from sl_tracker.callbacks.core.checkpoints import save_whole
 from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.frameworks import transformers_internals as internals
 from sl_tracker.callbacks.frameworks.adapter import Adapter
-from sl_tracker.callbacks.frameworks.huggingface_loop import Loop
+from sl_tracker.callbacks.frameworks.patching import missing_internal, users_hooks
+from sl_tracker.callbacks.frameworks.transformers_validation import (
+    VALIDATION_METHODS,
+    Validation,
+    can_validate,
+)
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.errors import InputError
 
-_CONSTANT_SCHEDULES = ("constant", "constant_with_warmup", "warmup_stable_decay")
-_SAVE, _LOAD = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
+_SCHEDULES_OF_A_TRUNK = ("constant", "constant_with_warmup", "warmup_stable_decay")
 
 
 class ScalingCallback(Adapter, TrainerCallback):
-    """Logs the trunk to MLflow and gets an annealed point for each budget. Takes ScalingRun's keywords."""
+    """Logs a Transformers run to MLflow, and gets an annealed point for each token budget from it.
+
+    Add it with `attach`, not with `callbacks=`. The learning rate must be constant after its warm-up until
+    the last budget ends, as with "constant_with_warmup" or "warmup_stable_decay". The loss of a point comes
+    from the Trainer's own `evaluate`, weighted by tokens, unless `evaluate` is given here. The callback's
+    state is saved in the Trainer's checkpoints, so `resume_from_checkpoint=` resumes it.
+
+    Args:
+        The keywords are those of `ScalingRun`. `Settings` and docs/training.md describe each of them. A
+        number for `tokens_per_step` is for a whole optimizer step, and a function gets each micro-batch.
+
+    Raises:
+        InputError: A keyword has a wrong value. During `train`: the callback was not attached, there are
+            budgets but no `eval_dataset`, the step cannot be replayed, or the checkpoint lacks this
+            callback's state and `tokens_seen` is not given.
+
+    Example:
+        arguments = TrainingArguments(lr_scheduler_type="constant_with_warmup", warmup_steps=100)
+        trainer = Trainer(model, arguments, train_dataset=training, eval_dataset=validation)
+        callback = ScalingCallback(experiment="ladder", budgets=["100M", "200M"]).attach(trainer)
+        trainer.train()
+        print([(point.tokens, point.loss) for point in callback.points])
+    """
 
     _trainer: Any = None
 
     def attach(self, trainer: Any) -> Self:
-        """Needed because a Trainer shows its callbacks neither itself nor its batches."""
+        """Add this callback to a Trainer, which shows ordinary callbacks neither itself nor its batches.
+
+        Args:
+            trainer: A `Trainer`, or an instance of a subclass such as TRL's `SFTTrainer`.
+
+        Returns:
+            This callback.
+
+        Raises:
+            InputError: The callback is already attached.
+
+        Example:
+            callback = ScalingCallback(experiment="ladder", budgets=["100M"]).attach(trainer)
+        """
         if self._trainer is not None:
             raise InputError("this callback is already attached; make one for each Trainer")
-        self._trainer, self._loop = trainer, Loop(trainer, self._settings)
-        # Last, so that MLflowCallback has opened its run by the time that this one looks for it.
+        self._trainer, self._own_training_step = trainer, trainer.training_step
+        # It goes last, so that MLflowCallback has opened its run by the time that this one looks for it.
         trainer.pop_callback(self)
         trainer.add_callback(self)
         trainer.training_step = self._training_step
-        trainer.train = self._closing(trainer.train)
-        if hasattr(trainer, _SAVE) and hasattr(trainer, _LOAD):
-            setattr(trainer, _SAVE, _followed_by(getattr(trainer, _SAVE), self._save))
-            setattr(trainer, _LOAD, _followed_by(getattr(trainer, _LOAD), self._load))
-        else:
-            warn(f"this Transformers has no Trainer.{_SAVE}, so its checkpoints cannot resume this callback")
+        trainer.train = self._closing_on_failure(trainer.train)
+        if missing := internals.follow_checkpoints(trainer, self._save, self._load):
+            warn(f"checkpoints cannot resume this callback: {missing}")
         return self
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer, settings = self._trainer, self._settings
+        """Open the run, or resume the one that the checkpoint names."""
+        trainer, settings = self._trainer, self._settings()
         if trainer is None:
             raise InputError(
                 "add this callback with ScalingCallback(...).attach(trainer), not with callbacks="
             )
         if settings.data_group is None and getattr(args.parallelism_config, "non_data_parallel_size", 1) > 1:
             raise InputError("ranks that share a batch would count it twice; pass data_group=")
-        loop, obstacle = self._loop, self._loop.obstacle
-        validates = trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict)
-        functions = {"training_step": loop.training_step, "compute_loss": trainer.compute_loss}
+        validates = settings.evaluate is None and can_validate(trainer)
+        missing = (
+            missing_internal(trainer, internals.VALIDATION_INTERNALS, "Transformers") if validates else ""
+        )
+        validates = validates and not missing
+        handler = trainer.callback_handler
+        callbacks = [each for each in handler.callbacks if users_hooks(each, internals.STEP_EVENTS)]
+        self._loop = loop = internals.TrainingLoop(trainer, self._own_training_step, callbacks)
+        functions = {"training_step": self._own_training_step, "compute_loss": trainer.compute_loss}
+        functions |= users_hooks(trainer, ["compute_loss_func", *(VALIDATION_METHODS if validates else ())])
+        for index, callback in enumerate(callbacks):
+            hooks = users_hooks(callback, internals.STEP_EVENTS)
+            functions |= {f"callbacks[{index}].{name}": hook for name, hook in hooks.items()}
         training = Training(
             model=trainer.model_wrapped,
             optimizers=[trainer.optimizer],
-            evaluate=settings.evaluate or (loop.evaluate if validates else None),
-            repeat=None if obstacle else loop.repeat,
-            forward=None if obstacle else loop.forward,
-            state=[*settings.state, trainer.accelerator.scaler],
-            functions=functions | {"compute_loss_func": trainer.compute_loss_func},
+            evaluate=Validation(trainer, settings) if validates else settings.evaluate,
+            repeat=None if loop.obstacle else loop.repeat,
+            forward=None if loop.obstacle else loop.forward,
+            state=[*settings.state, trainer.accelerator.scaler, *callbacks],
+            functions=functions,
             feeds=[trainer.data_collator, trainer.eval_dataset],
+            avoid=[self, handler, args, state, control, trainer.accelerator, trainer.train_dataset],
             aside=loop.aside,
         )
-        trunk = self._open(training, settings, state.global_step, obstacle)
-        own_schedule = getattr(trainer, "_created_lr_scheduler", False)
-        if trunk.branches.unfinished and own_schedule and args.lr_scheduler_type not in _CONSTANT_SCHEDULES:
+        trunk = self._open(training, settings, state.global_step, loop.obstacle or missing)
+        schedule = args.lr_scheduler_type if internals.made_its_own_scheduler(trainer) else None
+        if trunk.branches.unfinished and schedule not in (None, *_SCHEDULES_OF_A_TRUNK):
             trunk.run_log.warn(
                 f"lr_scheduler_type is {args.lr_scheduler_type.value!r}, so no budget will give a point; "
-                'a trunk needs "constant_with_warmup"'
+                'a trunk needs "constant_with_warmup" or "warmup_stable_decay"'
             )
-        warms_up = own_schedule and args.lr_scheduler_type != "constant"
-        # Transformers' warm-up starts from zero, and so reaches the peak one step later.
-        trunk.start(args.get_warmup_steps(state.max_steps) + 1 if warms_up else 0, state.max_steps)
+        # The warm-up of Transformers starts from zero, so it reaches the peak one step later.
+        warmup = 0 if schedule in (None, "constant") else args.get_warmup_steps(state.max_steps) + 1
+        uncounted = state.global_step - trunk.meter.steps
+        self._start(trunk, warmup - uncounted, state.max_steps - uncounted)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Note that the part of the step which a branch repeats is over."""
         if self._trunk is not None:
             self._trunk.pause()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        """Count the step, and run the branch of a budget that it has reached."""
         if self._trunk is not None:
             self._trunk.end()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # By `on_train_end`, `load_best_model_at_end` may have replaced the trunk.
+        """Close the run after the last epoch, before `load_best_model_at_end` can replace the weights."""
         if control.should_training_stop:
             self.on_train_end()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._trunk is not None:
-            self._trunk.close()
+        """Evaluate the trunk once more and close the run."""
+        self._close(failed=False)
 
     def _training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         trunk = self._trunk
         if trunk is None or trunk.closed:
-            return self._loop.training_step(model, inputs, num_items_in_batch)
-        share = 1 / self._trainer.args.gradient_accumulation_steps
-        trunk.begin((inputs, num_items_in_batch, self._loop.place()), inputs, share)
-        loss = self._loop.training_step(model, inputs, num_items_in_batch)
+            return self._own_training_step(model, inputs, num_items_in_batch)
+        call = inputs, num_items_in_batch, self._loop.position() if trunk.records else None
+        trunk.begin(call, inputs, 1 / self._trainer.args.gradient_accumulation_steps)
+        loss = self._own_training_step(model, inputs, num_items_in_batch)
         trunk.pause()
         return loss
 
-    def _closing(self, train: Callable[..., Any]) -> Callable[..., Any]:
-        """The Trainer has no hook for a failure."""
+    def _closing_on_failure(self, train: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `Trainer.train`, since the Trainer tells its callbacks nothing when it fails."""
 
+        @wraps(train)
         def closing_train(*args: Any, **kwargs: Any) -> Any:
             try:
                 return train(*args, **kwargs)
             finally:
-                if self._trunk is not None:
-                    self._trunk.close(failed=True)
+                self._close(failed=True)
 
         return closing_train
 
     def _save(self, checkpoint: str) -> None:
-        """Before trainer_state.json, so that a checkpoint which can be resumed has this file too."""
         trunk = self._trunk
         if trunk is not None:
             try:
@@ -127,16 +179,9 @@ class ScalingCallback(Adapter, TrainerCallback):
                 save_whole(trunk.state_dict(forks=False), self._file(checkpoint))
 
     def _load(self, checkpoint: str | None) -> None:
+        # A run that resumes with more ranks than before takes its counts from the file of any rank.
         files = [self._file(checkpoint), *Path(checkpoint).glob("sl_tracker-*.pt")] if checkpoint else []
         self._saved = next((torch.load(file) for file in files if file.exists()), None)
 
     def _file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"sl_tracker-{self._trainer.args.process_index}.pt")
-
-
-def _followed_by(method: Callable[[Any], None], ours: Callable[[Any], None]) -> Callable[[Any], None]:
-    def both(checkpoint: Any) -> None:
-        method(checkpoint)
-        ours(checkpoint)
-
-    return both

@@ -11,75 +11,111 @@ import torch
 
 try:
     from lightning.pytorch import Callback
-    from lightning.pytorch.loggers import MLFlowLogger
 except ImportError as error:
     raise ImportError('this callback needs Lightning: pip install "sl-tracker[lightning]"') from error
 
 from sl_tracker.callbacks.core.checkpoints import save_whole
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.core.trunk import Trunk
+from sl_tracker.callbacks.frameworks import lightning_internals as internals
 from sl_tracker.callbacks.frameworks.adapter import Adapter
-from sl_tracker.callbacks.frameworks.lightning_loop import STEP_HOOKS, Loop
-from sl_tracker.callbacks.frameworks.lightning_validation import Validation, can_validate
+from sl_tracker.callbacks.frameworks.lightning_hooks import INSIDE_STEP, Hooks
+from sl_tracker.callbacks.frameworks.lightning_validation import Validation
+from sl_tracker.callbacks.frameworks.patching import missing_internal, swapped
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.settings import Settings
 
-# A kill between our file and Lightning's checkpoint leaves the one before as the latest.
+# If the process is killed between writing our file and Lightning's checkpoint, the older file is needed.
 _FILES_KEPT = 2
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", *INSIDE_STEP)
 
 
 class ScalingCallback(Adapter, Callback):
-    """Logs the trunk to MLflow and gets an annealed point for each budget. Takes ScalingRun's keywords."""
+    """Logs a Lightning run to MLflow, and gets an annealed point for each token budget from it.
+
+    The learning rate must be constant after its warm-up until the last budget ends. The loss of a point
+    comes from the module's own validation, weighted by tokens, unless `evaluate` is given. The callback's
+    state is saved in Lightning's checkpoints, so `ckpt_path=` resumes it.
+
+    Args:
+        The keywords are those of `ScalingRun`. `Settings` and docs/training.md describe each of them. A
+        number for `tokens_per_step` is for a whole optimizer step, and a function gets each micro-batch.
+
+    Raises:
+        InputError: A keyword has a wrong value. During `fit`: there are budgets but no validation, the
+            step cannot be replayed, or the checkpoint lacks this callback's state and `tokens_seen` is
+            not given.
+
+    Example:
+        callback = ScalingCallback(experiment="ladder", budgets=["100M", "200M"])
+        trainer = lightning.Trainer(max_steps=4000, callbacks=[callback])
+        trainer.fit(module, train_loader, validation_loader)
+        print([(point.tokens, point.loss) for point in callback.points])
+    """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        # Not sooner: autolog opens its run around `fit`, and the optimizers must exist.
-        loop, settings = Loop(trainer), _settings_for(trainer, self._settings)
-        evaluate = Validation(trainer, settings) if can_validate(trainer) else None
+        """Open the run. Any sooner, the optimizers and the run of `autolog` would not exist yet."""
+        settings = _settings_for(trainer, self._settings())
+        validates = settings.evaluate is None and trainer.enable_validation
+        missing = missing_internal(trainer, internals.VALIDATION_INTERNALS, "Lightning") if validates else ""
+        validates = validates and not missing
+        hooks = Hooks(trainer, validates)
+        loop = internals.TrainingLoop(trainer, hooks.step_callbacks, hooks.update_averages)
+        validation = Validation(
+            trainer, hooks.validation_callbacks, settings.tokens_per_step, lambda: training.weights_kept()
+        )
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        training = Training(
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._automatic = pl_module.automatic_optimization
+        training: Training = Training(
             model=trainer.model,
             optimizers=trainer.optimizers,
-            evaluate=settings.evaluate or evaluate,
+            evaluate=validation if validates else settings.evaluate,
             repeat=None if loop.obstacle else loop.repeat,
-            forward=loop.forward if pl_module.automatic_optimization and not loop.obstacle else None,
-            state=[*settings.state, *schedulers, getattr(trainer.precision_plugin, "scaler", None)],
-            functions={name: getattr(pl_module, name) for name in STEP_HOOKS},
-            feeds=[evaluate.source] if evaluate else [],
-            avoid=[trainer],
+            forward=loop.forward if self._automatic and not loop.obstacle else None,
+            state=[*settings.state, *schedulers, scaler, *hooks.callbacks],
+            functions=hooks.functions,
+            feeds=[internals.ValidationLoop.data_source(trainer)] if validates else [],
+            avoid=[trainer, self],
             aside=loop.aside,
         )
-        self._trainer, self._tapped, self._fresh = trainer, not loop.obstacle, True
+        self._trainer, self._in_step = trainer, False
         self._files: list[Path] = []
-        trunk = self._open(training, settings, trainer.global_step, loop.obstacle)
+        self._patches = ExitStack()
+        trunk = self._open(training, settings, trainer.global_step, loop.obstacle or missing)
         if training.forward is None and trainer.model is not pl_module:
-            # Under DDP the module's own `forward` is a passing stand-in for `training_step`.
+            # Under DDP, Lightning replaces the module's `forward` during a step, so its children are watched.
             trunk.counter.watch(list(pl_module.children()))
-        total = trainer.estimated_stepping_batches if pl_module.automatic_optimization else -1
-        trunk.start(total_steps=total if total > 0 else math.inf)
-        self._undo = ExitStack()
-        if self._tapped:
-            self._undo.enter_context(loop.tapped(self._begin, trunk.pause, lambda: trunk.records))
+        total = trainer.estimated_stepping_batches if self._automatic else -1
+        self._start(trunk, 0, total - trainer.global_step + trunk.meter.steps if total > 0 else math.inf)
+        if not loop.obstacle:
+            self._patches.enter_context(loop.reporting(self._begin, self._end, lambda: trunk.records))
+            # Lightning times each hook that it calls, even an empty one, but skips those that are None.
+            self._patches.enter_context(swapped(self, **dict.fromkeys(_BATCH_HOOKS)))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        """Count a batch. This hook and the next are called only where steps cannot be replayed."""
         self._global_step = trainer.global_step
-        if not self._tapped:
-            self._begin(None, batch)
+        self._begin(None, batch)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        # Lightning calls checkpoint callbacks last, so they see this step and its branch as done.
-        trunk = self._running()
-        if not self._fresh and (trainer.global_step != self._global_step or trunk.rates.used):
-            self._fresh = True
-            trunk.end()
+        """End the step, if an optimizer has taken one."""
+        self._end(trainer.global_step != self._global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Evaluate the trunk once more and close the run."""
         self._close(failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Close the run as failed."""
         self._close(failed=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning keeps only rank 0's state, so each rank's open branches go to a file of their own."""
+        """Give the state that Lightning saves in a checkpoint.
+
+        Lightning keeps only the state of rank 0, so with several ranks each saves its open branches to a
+        file of its own, and the state names those files.
+        """
         trunk = self._trunk
         if trunk is None or not trunk.started:
             return dict(self._saved or {})
@@ -88,7 +124,7 @@ class ScalingCallback(Adapter, Callback):
             return trunk.state_dict()
         name = f"{trunk.run_log.identity['trunk']}-{trunk.meter.steps}"
         stem = Path(self._trainer.default_root_dir, "sl_tracker", name).absolute()
-        path = _own_file(stem, trunk.ranks.rank)
+        path = _file_of_rank(stem, trunk.ranks.rank)
         try:
             save_whole(trunk.state_dict(), path)
             self._files = [*(file for file in self._files if file != path), path]
@@ -98,17 +134,26 @@ class ScalingCallback(Adapter, Callback):
         return trunk.state_dict(forks=False) | {"files": str(stem)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take the state of a checkpoint, which the run continues from when training starts."""
         self._saved = state_dict
         if "files" in state_dict and torch.distributed.is_initialized():
-            path = _own_file(Path(state_dict["files"]), torch.distributed.get_rank())
+            path = _file_of_rank(Path(state_dict["files"]), torch.distributed.get_rank())
             if path.exists():
                 self._saved = torch.load(path)
 
     def _begin(self, call: Any, batch: Any) -> None:
-        automatic = self._trainer.lightning_module.automatic_optimization
-        share = 1 / self._trainer.accumulate_grad_batches if automatic else float(self._fresh)
-        self._fresh = False
+        # With manual optimization the number of micro-batches is unknown, so the first stands for the step.
+        share = 1 / self._trainer.accumulate_grad_batches if self._automatic else float(not self._in_step)
+        self._in_step = True
         self._running().begin(call, batch, share)
+
+    def _end(self, stepped: bool) -> None:
+        trunk = self._running()
+        trunk.pause()
+        # Lightning does not count the steps of an optimizer that the module uses without its wrapper.
+        if stepped or trunk.rates.used:
+            self._in_step = False
+            trunk.end()
 
     def _running(self) -> Trunk:
         assert self._trunk is not None
@@ -116,9 +161,8 @@ class ScalingCallback(Adapter, Callback):
 
     def _close(self, failed: bool) -> None:
         if self._trunk is not None and not self._trunk.closed:
-            if self._trunk.started:
-                self._undo.close()
-            self._trunk.close(failed)
+            self._patches.close()
+            super()._close(failed)
             if not self._trunk.branches.open:
                 self._drop_files(keep=0)
 
@@ -129,14 +173,15 @@ class ScalingCallback(Adapter, Callback):
 
 def _settings_for(trainer: Any, settings: Settings) -> Settings:
     """Share the run of an MLFlowLogger, and count tokens over the data-parallel ranks alone."""
-    mesh = getattr(trainer.strategy, "_device_mesh", None)
+    mesh = internals.device_mesh(trainer)
     if mesh is not None and settings.data_group is None and "data_parallel" in (mesh.mesh_dim_names or ()):
         settings = replace(settings, data_group=mesh.get_group("data_parallel"))
-    logger = next((each for each in trainer.loggers if isinstance(each, MLFlowLogger)), None)
-    if logger is None or settings.run_id or settings.tracking_uri not in (None, logger._tracking_uri):
+    logger = next((each for each in trainer.loggers if internals.is_a(each, "MLFlowLogger")), None)
+    address = internals.mlflow_address(logger)
+    if logger is None or settings.run_id or settings.tracking_uri not in (None, address):
         return settings
-    return replace(settings, run_id=logger.run_id, tracking_uri=logger._tracking_uri)
+    return replace(settings, run_id=logger.run_id, tracking_uri=address)
 
 
-def _own_file(stem: Path, rank: int) -> Path:
+def _file_of_rank(stem: Path, rank: int) -> Path:
     return stem.with_name(f"{stem.name}-rank-{rank}.pt")

@@ -1,74 +1,91 @@
-"""What the Lightning and Transformers callbacks have in common."""
+"""What the Lightning and Transformers callbacks share: opening, resuming and closing a trunk."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
-from operator import attrgetter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
 from typing import Any
 
-from sl_tracker.callbacks.core.training import Training
+from torch import nn
+
+from sl_tracker.callbacks.core.evaluation import Result
+from sl_tracker.callbacks.core.ranks import Ranks
+from sl_tracker.callbacks.core.training import Training, reshard
 from sl_tracker.callbacks.core.trunk import Trunk
-from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool.recorder import Point
 
 
-class Adapter:
-    def __init__(self, **keywords: Any) -> None:
-        """The keywords are those of ScalingRun."""
-        self._settings = Settings.of(keywords)
-        self._trunk: Trunk | None = None
-        self._saved: Mapping[str, Any] | None = None
+class Adapter(Settings):
+    """The base of both callbacks. It inherits its constructor, and so its keywords, from `Settings`."""
+
+    _trunk: Trunk | None = None
+    _saved: Mapping[str, Any] | None = None  # This callback's part of the checkpoint that is being resumed.
+    _last_weights = ""  # A sample of the weights with which the last training ended.
 
     @property
     def points(self) -> list[Point]:
-        """Those that this process has recorded, by budget; one with a `problem` is not annealed."""
+        """The points of this run, in the order of their budgets.
+
+        A point whose `problem` is not empty has no usable loss, and fits leave it out. For example:
+
+            losses = {point.tokens: point.loss for point in callback.points if not point.problem}
+        """
         return self._trunk.run_log.points if self._trunk else []
 
+    def _settings(self) -> Settings:
+        """The keywords alone, which the core can copy and keep without the callback around them."""
+        return Settings(**{each.name: getattr(self, each.name) for each in fields(Settings) if each.init})
+
     def _open(self, training: Training, settings: Settings, steps_done: int, obstacle: str) -> Trunk:
-        """With an `obstacle` to replay, the callback says so now and does what it can without."""
-        if obstacle and settings.replayed_budgets:
-            warn(f"no decay branch will be replayed, and the trunk is only logged: {obstacle}")
-            settings = replace(settings, budgets=settings.token_budgets[-1:] if settings.decay_last else ())
-        earlier, saved, self._saved = self._trunk, self._saved, None
-        if earlier is not None:
-            earlier.close(failed=True)
-            saved = saved or earlier.state_dict()
-        if steps_done and saved is None:
+        """Make the trunk, and give it the history of the weights that training starts from.
+
+        `obstacle` is the reason why no branch can be run, if there is one. `_start` marks their budgets.
+        """
+        self._lost = {budget: obstacle for budget in settings.replayed_budgets if obstacle}
+        if obstacle and training.evaluate is None:
+            self._lost = dict.fromkeys(settings.token_budgets, obstacle)
+        if self._lost:
+            kept = [budget for budget in settings.token_budgets if budget not in self._lost]
+            settings = replace(settings, budgets=kept, decay_last=settings.decay_last and bool(kept))
+        saved = self._history_of(training, steps_done)
+        if steps_done and saved is None and getattr(settings, "tokens_seen", None) is None:
             raise InputError(
                 f"training resumes at step {steps_done} from a checkpoint that this callback did not write "
-                "to, so the tokens seen so far are unknown; resume without the callback, or start anew"
+                "to, so the tokens seen so far are unknown; pass them as tokens_seen=, or start anew"
             )
         self._trunk = Trunk(training, settings)
-        if steps_done and saved is not None:
+        self._model = training.model
+        if saved is not None:
             self._trunk.load_state_dict(saved)
         return self._trunk
 
+    def _start(self, trunk: Trunk, warmup_steps: int, total_steps: float) -> None:
+        trunk.start(warmup_steps, total_steps)
+        for budget, obstacle in self._lost.items():
+            trunk.run_log.point(budget, trunk.meter.position, Result({}, obstacle))
 
-def lacking(owner: object, paths: tuple[str, ...], framework: str) -> str:
-    """Names the first of these private attributes that this version of the framework does not have."""
-    for path in paths:
-        try:
-            attrgetter(path)(owner)
-        except AttributeError:
-            return f"{framework} has no trainer.{path}; docs/frameworks.md lists the tested versions"
-    return ""
+    def _close(self, failed: bool) -> None:
+        if self._trunk is not None and not self._trunk.closed:
+            with suppress(RuntimeError):  # After a failure the GPU may refuse all work.
+                self._last_weights = _sample_weights(self._model)
+            self._trunk.close(failed)
+
+    def _history_of(self, training: Training, steps_done: int) -> Mapping[str, Any] | None:
+        """The state to resume: that of the checkpoint, or else that of this callback's last training."""
+        self._close(failed=True)
+        earlier, saved, self._saved = self._trunk, self._saved, None
+        if steps_done and saved is not None:
+            return saved
+        if earlier is None:
+            return None
+        # A trainer that is called again may count its steps from zero, though the model keeps its weights.
+        same_weights = _sample_weights(training.model) == self._last_weights
+        goes_on = steps_done or all(Ranks(device=training.device).gather(same_weights))
+        return earlier.state_dict() if goes_on else None
 
 
-@contextmanager
-def swapped(owner: object, **values: Any) -> Iterator[None]:
-    """Give an object's own attributes other values for a while."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            own.pop(name, None)
-        own.update(before)
-
-
-def ignore(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a framework's logging during a branch."""
+def _sample_weights(model: nn.Module) -> str:
+    reshard(model)
+    return repr([local(weight.detach()).flatten()[:4].tolist() for weight in model.parameters()])

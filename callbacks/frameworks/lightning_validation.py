@@ -1,97 +1,174 @@
-"""Validate inside Lightning's `fit`: `trainer.validate` would crash it, and give a mean of batch means."""
+"""Run Lightning's own validation loop inside `fit`, and weight what it logs by tokens."""
 
-import copy
-import inspect
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+import torch
+from torch.utils.data import DataLoader
 
-from sl_tracker.callbacks.core.evaluation import read_numbers
-from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.frameworks.adapter import lacking, swapped
-from sl_tracker.callbacks.frameworks.validation import scored_tokens, share_of, validate
-from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.core.evaluation import FrameworkValidation, Metrics, combine, read_numbers
+from sl_tracker.callbacks.frameworks.lightning_internals import ValidationLoop, hidden
+from sl_tracker.callbacks.frameworks.patching import swapped
+from sl_tracker.callbacks.frameworks.validation_batches import (
+    count_labels,
+    drop_repeated_example,
+    estimate_targets,
+)
+from sl_tracker.callbacks.state.batches import tensors_in
+from sl_tracker.errors import InputError
 
-_SOURCE = "fit_loop.epoch_loop.val_loop._data_source"
 _LOSS_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", "validation/loss", "loss")
-_COVER_THE_DATASET = (SequentialSampler, RandomSampler, DistributedSampler)
+_COUNTS = ("tokens", "bytes")
+Undo = Callable[[], AbstractContextManager[Any]]
 
 
-def can_validate(trainer: Any) -> bool:
-    if lacking(trainer, (_SOURCE,), "Lightning") or not trainer.limit_val_batches:
-        return False
-    source = trainer.fit_loop.epoch_loop.val_loop._data_source
-    return bool(source.is_defined() and is_overridden("validation_step", trainer.lightning_module))
+class Validation(FrameworkValidation):
+    """The `evaluate` of a Lightning run. It is called with the trunk set aside."""
 
-
-class Validation:
-    """Runs `validation_step` over the first validation loader."""
-
-    def __init__(self, trainer: Any, settings: Settings) -> None:
+    def __init__(self, trainer: Any, callbacks: list[Any], tokens_per_step: Any, undo: Undo) -> None:
+        """Only `callbacks` see the validation. `undo` gives a context whose effects are all taken back."""
         self._trainer = trainer
-        self._settings = settings
-        self._loader: Any = None
+        self._callbacks = callbacks
+        self._tokens_per_step = tokens_per_step
+        self._undo = undo
 
-    @property
-    def source(self) -> Any:
-        """The validation loaders, or the user's method that makes them."""
-        source = self._trainer.fit_loop.epoch_loop.val_loop._data_source
-        return getattr(source.instance, source.name, source.instance)
-
-    def __call__(self) -> dict[str, float]:
-        self._trainer.lightning_module.eval()
-        numbered = (((batch, index), counts) for index, (batch, counts) in enumerate(self._batches()))
-        return validate(numbered, lambda pair: self._score(*pair))
-
-    def _batches(self) -> Iterator[tuple[Any, bool]]:
-        if self._loader is None:
-            # Not `trainer.val_dataloaders`, which may not exist until the first validation of the trunk.
-            loaders = self._trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
-            combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
-            self._loader = combined.flattened[0]
-        loader, ranks, limit = self._loader, Ranks(self._settings.data_group), self._trainer.limit_val_batches
-        if type(loader) is DataLoader and loader.batch_size and type(loader.sampler) in _COVER_THE_DATASET:
-            batches, sharers = share_of(loader, loader.dataset, loader.batch_size, ranks), ranks.data_size
+    def __call__(self) -> dict[str, Any] | None:
+        trainer, loop = self._trainer, ValidationLoop(self._trainer)
+        with hidden(trainer, self._callbacks), loop.in_place():
+            fillers = [drop_repeated_example(x) if isinstance(x, DataLoader) else None for x in loop.loaders]
+            observer = _Observer(trainer, self._tokens_per_step, fillers, self._undo)
+            observer.watch(loop)
+            sets, overall = observer.results()
+            names = _loader_names(trainer.val_dataloaders, len(sets))
+        if len(sets) == 1:
+            result: dict[str, Any] = _name_loss(sets[0] | overall)
         else:
-            batches, sharers = ((batch, True) for batch in _own_copy(loader)), 1
-        if isinstance(limit, float):
-            limit = None if limit == 1 else max(1, int(limit * len(loader) / sharers))
-        return islice(batches, limit)
-
-    def _score(self, batch: Any, index: int) -> dict[str, float]:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        batch = module.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
-        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-        tokens = scored_tokens(batch, self._settings.tokens_per_step)
-        logged: dict[str, Any] = {}
-        arguments = (batch, index, 0)[: _arguments_of(module.validation_step)]
-        with (
-            swapped(module, log=lambda name, value, *args, **kwargs: logged.update({name: value})),
-            trainer.precision_plugin.val_step_context(),
-        ):
-            returned = module.validation_step(*arguments)
-        metrics = read_numbers(logged) | read_numbers(returned)
-        name = next((name for name in _LOSS_NAMES if name in metrics), None)
-        if name is None:
-            raise ValueError(
-                'validation_step must return its loss or log it as "val_loss"; or pass evaluate='
-            )
-        loss = metrics.pop(name)
-        return {"tokens": tokens} | metrics | {"loss": loss}
+            counts = {name: sets[0][name] for name in _COUNTS if name in sets[0]}
+            result = _name_loss(counts | overall) | dict(zip(names, map(_name_loss, sets), strict=True))
+        if "loss" in result or "loss" in result.get(names[0], ()):
+            return result
+        if trainer.is_global_zero:
+            raise InputError('validation must log "val_loss" or return its loss; or else pass evaluate=')
+        return None  # The loss may be logged on the first rank alone.
 
 
-def _own_copy(loader: Any) -> Any:
-    """Starting a loader's persistent workers draws a seed, which the trunk must still draw for itself."""
-    if isinstance(loader, DataLoader):
-        loader = copy.copy(loader)
-        loader._iterator = None
-    return loader
+@dataclass
+class _Batch:
+    """What one validation batch gave."""
+
+    is_filler: bool
+    means: Metrics = field(default_factory=dict)
+    labels: float | None = None
+    estimate: float = 1.0  # In proportion to its targets.
+    rows: int = 0
+    batch_size: float = 0  # As it was passed to `log`.
 
 
-def _arguments_of(method: Callable[..., Any]) -> int:
-    parameters = inspect.signature(method).parameters.values()
-    return 2 if any(each.kind is each.VAR_POSITIONAL for each in parameters) else len(parameters)
+class _Observer:
+    """Notes what the hooks of one validation log and return, while Lightning gets all of it as usual."""
+
+    def __init__(self, trainer: Any, tokens_per_step: Any, fillers: list[int | None], undo: Undo) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._tokens_per_step = tokens_per_step
+        self._fillers = fillers
+        self._undo = undo
+        self._step = trainer.strategy.validation_step
+        self._batches: dict[int, list[_Batch]] = defaultdict(list)
+        self._loader: int | None = None  # None is for the hooks outside the batches.
+        # The names of the metrics that Lightning reduces in another way than by a mean over batches.
+        self._reduced: dict[int | None, set[str]] = defaultdict(set)
+
+    def watch(self, loop: ValidationLoop) -> None:
+        with swapped(self._trainer.strategy, validation_step=self._validation_step), self._logging():
+            loop.run(self._around_batch)
+
+    def results(self) -> tuple[list[Metrics], Metrics]:
+        """The metrics of each loader, and those that were logged outside the batches."""
+        table = self._trainer.callback_metrics
+
+        def reduced(loader: int | None) -> Metrics:
+            names = sorted(self._reduced[loader])
+            return read_numbers({n: table.get(f"{n}/dataloader_idx_{loader}", table.get(n)) for n in names})
+
+        sets = [reduced(index) | _weigh(self._batches[index]) for index in range(len(self._fillers))]
+        return sets, reduced(None)
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for each in (self._module, *self._trainer.callbacks):
+                stack.enter_context(swapped(each, log=self._log))
+            yield
+
+    @contextmanager
+    def _around_batch(self, loader: int, index: int) -> Iterator[None]:
+        is_filler = index == self._fillers[loader]
+        self._batches[loader].append(_Batch(is_filler))
+        self._loader, callbacks = loader, self._trainer.callbacks
+        # A filler runs like any batch, for the sake of the other ranks, and then metrics and lists forget it.
+        with self._undo() if is_filler else nullcontext(), hidden(self._trainer, callbacks), self._logging():
+            yield
+        self._loader = None
+
+    def _validation_step(self, batch: Any, *rest: Any) -> Any:
+        assert self._loader is not None
+        noted = self._batches[self._loader][-1]
+        noted.labels = count_labels(batch)
+        if noted.labels is None:
+            noted.estimate = estimate_targets(batch, self._tokens_per_step)
+            noted.rows = next((len(each) for each in tensors_in(batch) if each.dim()), 0)
+        returned = self._step(batch, *rest)
+        noted.means |= read_numbers(returned)
+        return returned
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        noted = None if self._loader is None else self._batches[self._loader][-1]
+        is_metric = isinstance(value, torch.nn.Module)
+        reduction = options.get("reduce_fx", "mean")
+        is_mean = getattr(reduction, "__name__", reduction) in ("mean", "avg")
+        if noted is None or is_metric or not (is_mean or name in _COUNTS):
+            self._reduced[self._loader].add(name)
+        else:
+            noted.means |= read_numbers({name: value})
+            noted.batch_size = max(noted.batch_size, float(options.get("batch_size") or 0))
+        if noted is not None and noted.is_filler and not is_metric:
+            options["batch_size"] = 0
+            value = value * 0 if getattr(reduction, "__name__", reduction) == "sum" else value
+        type(self._module).log(self._module, name, value, *args, **options)
+
+
+def _weigh(batches: list[_Batch]) -> Metrics:
+    """Combine the batches of one loader, each weighted by the best count of its targets that is known."""
+    real = [batch for batch in batches if not batch.is_filler]
+    # A `batch_size` above the number of rows is how Lightning's users state the tokens of a batch.
+    stated = max((batch.batch_size for batch in real), default=0) > max((b.rows for b in real), default=0)
+
+    def targets(batch: _Batch) -> float:
+        if batch.labels is not None:
+            return batch.labels
+        return batch.batch_size if stated else batch.estimate
+
+    whole = combine({"tokens": targets(batch)} | batch.means for batch in real)
+    if not all("tokens" in batch.means or batch.labels is not None for batch in real):
+        whole.pop("bytes", None)  # Bits per byte need the true number of tokens, and not an estimate.
+    return {"tokens": 0.0} | whole
+
+
+def _name_loss(metrics: Metrics) -> Metrics:
+    """Rename the validation loss to "loss". It has a usual name, or is the only one that ends in "loss"."""
+    endings = [name for name in metrics if name.endswith("loss")]
+    name = next((name for name in _LOSS_NAMES if name in metrics), endings[0] if len(endings) == 1 else None)
+    if name is None:
+        return metrics
+    return {key: value for key, value in metrics.items() if key != name} | {"loss": metrics[name]}
+
+
+def _loader_names(loaders: Any, count: int) -> list[str]:
+    if isinstance(loaders, Mapping) and len(loaders) == count:
+        return list(map(str, loaders))
+    return [f"dataloader_idx_{index}" for index in range(count)]

@@ -8,7 +8,7 @@ import transformers
 from torch.utils.data import DataLoader
 
 from sl_tracker import InputError
-from sl_tracker.callbacks.frameworks import huggingface_loop, lightning_loop
+from sl_tracker.callbacks.frameworks import lightning_internals, transformers_internals
 from tests.callbacks import fronts, toy
 from tests.callbacks.fronts import ForLightning, ForTransformers, Job, true_loss
 from tests.callbacks.toy import ROWS, assert_same, schedule, weights_of
@@ -43,15 +43,27 @@ def test_shares_its_run(neighbour, store, fluent, monkeypatch):
     assert list(store.points().left_out) == [""]
 
 
-@pytest.mark.parametrize(
-    ("front", "module"), [("lightning", lightning_loop), ("transformers", huggingface_loop)]
-)
-def test_a_version_without_the_internals_says_so_and_only_logs(front, module, offline, monkeypatch, caplog):
-    monkeypatch.setattr(module, "INTERNALS", ("renamed.away",))
-    job = Job("gpt2", 12, {"budgets": [400]}).train(front)
+INTERNALS = {"lightning": lightning_internals, "transformers": transformers_internals}
+
+
+@pytest.mark.parametrize("front", INTERNALS)
+def test_a_version_without_the_internals_marks_the_budgets_and_logs(front, offline, monkeypatch, caplog):
+    monkeypatch.setattr(INTERNALS[front], "TRAINING_INTERNALS", ("renamed.away",))
+    last = fronts.tokens_after(12)
+    job = Job("gpt2", 12, {"budgets": [400, last], "decay_last": True}).train(front)
     assert "has no trainer.renamed.away" in caplog.text
-    assert (job.points, offline.logs[-1]["tokens"]) == ([], fronts.tokens_after(12))
-    assert offline.logs[-1]["loss"] == pytest.approx(true_loss(job.model), rel=1e-6)
+    assert [point.budget for point in job.points] == [400, last]
+    assert "has no trainer.renamed.away" in job.points[0].problem
+    assert (job.points[1].problem, offline.logs[-1]["tokens"]) == ("", last)
+    assert job.points[1].loss == pytest.approx(true_loss(job.model), rel=1e-6)
+
+
+@pytest.mark.parametrize("front", INTERNALS)
+def test_a_version_without_the_internals_of_validation_marks_every_budget(front, store, monkeypatch):
+    monkeypatch.setattr(INTERNALS[front], "VALIDATION_INTERNALS", ("renamed.away",))
+    place = {"experiment": store.experiment, "tracking_uri": store.uri}
+    Job("gpt2", 4, {"budgets": [100, 160], "decay_last": True, **place}).train(front)
+    assert ["has no trainer.renamed.away" in reason for reason in store.points().left_out] == [True, True]
 
 
 @pytest.mark.parametrize("front", ["lightning", "transformers"])

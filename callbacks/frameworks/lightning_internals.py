@@ -1,0 +1,235 @@
+"""The private parts of Lightning that the callback uses, and the check that this version has them.
+
+Lightning is installed under two names, `lightning` and `pytorch_lightning`, each with its own classes. So
+the classes are taken from the trainer's objects here, and not imported.
+"""
+
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from operator import attrgetter
+from typing import Any
+
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.profilers import PassThroughProfiler
+from torch.utils.data import DataLoader
+
+from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, swapped
+
+_EPOCH = "fit_loop.epoch_loop"
+# These counters decide when gradients accumulate, and give `global_step` and `current_epoch`.
+_COUNTERS = tuple(
+    f"{progress}.{part}"
+    for progress in (
+        "fit_loop.epoch_progress",
+        f"{_EPOCH}.batch_progress",
+        f"{_EPOCH}.automatic_optimization.optim_progress.optimizer.step",
+        f"{_EPOCH}.automatic_optimization.optim_progress.optimizer.zero_grad",
+        f"{_EPOCH}.manual_optimization.optim_step_progress",
+    )
+    for part in ("total", "current")
+)
+TRAINING_INTERNALS = (
+    *_COUNTERS,
+    f"{_EPOCH}.batch_progress.is_last_batch",
+    f"{_EPOCH}.automatic_optimization.run",
+    f"{_EPOCH}.manual_optimization.run",
+    "_loggers",
+)
+_LOADED_DATA = ("_data_source", "_combined_loader", "_max_batches", "_last_val_dl_reload_epoch")
+_METRIC_TABLES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+VALIDATION_INTERNALS = (
+    *(f"{_EPOCH}.val_loop.{name}" for name in (*_LOADED_DATA, "_trainer_fn", "_stage", "_evaluation_step")),
+    *(f"_logger_connector.{name}" for name in (*_METRIC_TABLES, "_first_loop_iter", "_current_fx")),
+    "_signal_connector.received_sigterm",
+    "lightning_module._current_fx_name",
+    "_loggers",
+)
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """Whether this is an instance of one of Lightning's classes, under either name of the package."""
+    return any(
+        kind.__name__ in class_names and "lightning" in kind.__module__ for kind in type(instance).mro()
+    )
+
+
+def mlflow_address(logger: Any) -> str | None:
+    """The tracking address of an MLFlowLogger."""
+    return getattr(logger, "_tracking_uri", None)
+
+
+def device_mesh(trainer: Any) -> Any:
+    """The mesh of a ModelParallelStrategy, or None for any other strategy."""
+    return getattr(trainer.strategy, "_device_mesh", None)
+
+
+@contextmanager
+def hidden(trainer: Any, callbacks: list[Any]) -> Iterator[None]:
+    """Keep what happens inside from the trainer's loggers, its checkpoints and all but these callbacks."""
+    stand_ins = {
+        "callbacks": callbacks,
+        "_loggers": [_SilentLogger(logger) for logger in trainer.loggers],
+        "profiler": PassThroughProfiler(),
+        "save_checkpoint": ignore,
+        "should_stop": trainer.should_stop,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(swapped(trainer, **stand_ins))
+        for each in (trainer.lightning_module, *callbacks):
+            stack.enter_context(swapped(each, log=ignore))
+        yield
+
+
+class TrainingLoop:
+    """Reports the micro-batches of Lightning's training loop, and runs them again."""
+
+    def __init__(self, trainer: Any, callbacks: list[Any], after_step: Callable[[], None]) -> None:
+        """The hooks of `callbacks` are part of a micro-batch, and `after_step` is called at its end."""
+        self._trainer = trainer
+        self._callbacks = callbacks
+        self._after_step = after_step
+        self._module = module = trainer.lightning_module
+        self.obstacle = missing_internal(trainer, TRAINING_INTERNALS, "Lightning")
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            self.obstacle = "training_step takes dataloader_iter, so its batches cannot be recorded"
+        if not self.obstacle:
+            self._epoch = trainer.fit_loop.epoch_loop
+            if module.automatic_optimization:
+                self._optimization = self._epoch.automatic_optimization
+                self._steps = self._optimization.optim_progress.optimizer.step
+            else:
+                self._optimization = self._epoch.manual_optimization
+                self._steps = self._optimization.optim_step_progress
+            self._run = self._optimization.run
+            self._counters = attrgetter(*_COUNTERS)(trainer)
+
+    def reporting(
+        self, begin: Callable[[Any, Any], None], end: Callable[[bool], None], records: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
+        """A context in which the loop calls `begin` and `end` around each micro-batch.
+
+        `begin` gets what `repeat` needs, and the batch as the hooks have left it. `end` is told whether an
+        optimizer has stepped.
+        """
+
+        def run(*args: Any) -> Any:
+            arguments, steps = args[-1], self._steps.total.completed
+            begin((dict(arguments), args[1:-1], self._position() if records() else None), arguments["batch"])
+            result = self._run(*args)
+            self._after_step()
+            end(self._steps.total.completed != steps)
+            return result
+
+        return swapped(self._optimization, run=run)
+
+    def repeat(self, call: Any) -> None:
+        # Automatic optimization is given the optimizer and the batch's index, and manual is given neither.
+        arguments, index, position = call
+        self._go_to(position)
+        self._run(*self._trainer.optimizers[: len(index)], *index, OrderedDict(arguments))
+        self._after_step()
+
+    def forward(self, call: Any) -> None:
+        with self._trainer.precision_plugin.train_step_context():
+            self._module.training_step(*call[0].values())
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Hide a branch or an evaluation from Lightning, and put its counters back afterwards."""
+        position = None if self.obstacle else self._position()
+        try:
+            with hidden(self._trainer, self._callbacks):
+                yield
+        finally:
+            if position is not None:
+                self._go_to(position)
+
+    def _position(self) -> Any:
+        counts = [tuple(vars(counter).values()) for counter in self._counters]
+        return counts, self._epoch.batch_progress.is_last_batch, self._trainer.accumulate_grad_batches
+
+    def _go_to(self, position: Any) -> None:
+        counts, self._epoch.batch_progress.is_last_batch, self._trainer.accumulate_grad_batches = position
+        for counter, values in zip(self._counters, counts, strict=True):
+            vars(counter).update(zip(list(vars(counter)), values, strict=True))
+
+
+class ValidationLoop:
+    """A second copy of the validation loop of `fit`, with its own progress, results and loaders."""
+
+    def __init__(self, trainer: Any) -> None:
+        theirs = trainer.fit_loop.epoch_loop.val_loop
+        self._trainer = trainer
+        self._loop = type(theirs)(trainer, theirs._trainer_fn, theirs._stage, False, theirs.inference_mode)
+        vars(self._loop).update({name: getattr(theirs, name) for name in _LOADED_DATA})
+
+    @staticmethod
+    def data_source(trainer: Any) -> Any:
+        """The validation loaders, or the user's method that makes them."""
+        source = trainer.fit_loop.epoch_loop.val_loop._data_source
+        return getattr(source.instance, source.name, source.instance)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Put the trainer in its validating stage, with this loop and a copy of its tables of metrics."""
+        trainer, loop = self._trainer, self._loop
+        connector = copy.copy(trainer._logger_connector)
+        vars(connector).update({name: dict(getattr(connector, name)) for name in _METRIC_TABLES})
+        connector._first_loop_iter = connector._current_fx = None
+        with (
+            # The loop notes the time of its end, from which the trunk's next validation may be scheduled.
+            swapped(trainer, _logger_connector=connector, _last_val_time=None),
+            swapped(trainer.fit_loop.epoch_loop, val_loop=loop),
+            swapped(trainer.state, stage=loop._stage),
+            swapped(trainer.lightning_module, _current_fx_name=None),
+            # The trunk will act on a SIGTERM after this step, which must not cost the step its point.
+            swapped(trainer._signal_connector, received_sigterm=False),
+        ):
+            loop.setup_data()
+            loop._combined_loader = copy.copy(loop._combined_loader)
+            loop._combined_loader.flattened = list(map(_own_copy, loop._combined_loader.flattened))
+            loop._combined_loader._iterator = None
+            try:
+                yield
+            finally:
+                loop.teardown()
+
+    @property
+    def loaders(self) -> list[Any]:
+        return list(self._loop._combined_loader.flattened)
+
+    def run(self, around_batch: Callable[[int, int], AbstractContextManager[Any]]) -> None:
+        """`around_batch` gets the index of a loader and of a batch, and encloses that batch's hooks."""
+        step = self._loop._evaluation_step
+
+        def enclosed_step(batch: Any, batch_index: int, loader_index: int, *rest: Any) -> None:
+            with around_batch(loader_index, batch_index):
+                step(batch, batch_index, loader_index, *rest)
+
+        with swapped(self._loop, _evaluation_step=enclosed_step):
+            self._loop.run()
+
+
+class _SilentLogger(DummyLogger):
+    """Takes every call and logs nothing, but has the names and folders of the logger that it replaces."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__()
+        self._logger = logger
+
+    name = property(attrgetter("_logger.name"))
+    version = property(attrgetter("_logger.version"))
+    root_dir = property(attrgetter("_logger.root_dir"))
+    log_dir = property(attrgetter("_logger.log_dir"))
+    save_dir = property(attrgetter("_logger.save_dir"))
+
+
+def _own_copy(loader: Any) -> Any:
+    """Copy a loader without its persistent workers, which go on serving the trunk's own validation."""
+    if isinstance(loader, DataLoader):
+        loader = copy.copy(loader)
+        loader._iterator = None
+    return loader
