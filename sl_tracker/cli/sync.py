@@ -1,10 +1,12 @@
 """sl-tracker sync: upload what is left in the spool."""
 
 import argparse
+import os
 import sys
 from dataclasses import asdict
 
 from sl_tracker.cli.output import emit
+from sl_tracker.tracking.spool.files import stand_in_home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    os.environ.update(stand_in_home())
+    # This loads MLflow, which takes seconds that `--help` should not.
     from sl_tracker.tracking.spool.sync import sync
 
     synced = sync(args.spool, tracking_uri=args.tracking_uri, workspace=args.workspace)

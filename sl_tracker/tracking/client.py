@@ -75,6 +75,7 @@ def connect(
     os.environ.update(lent)
     try:
         with ExitStack() as settings:
+            settings.enter_context(_redacted_logs(uri))
             if workspace is not None and workspace != mlflow_internals.current_workspace():
                 settings.enter_context(mlflow_internals.in_workspace(workspace))
             if needs_global_uri(uri):
@@ -86,6 +87,27 @@ def connect(
     finally:
         for name in lent:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def _redacted_logs(uri: str) -> Iterator[None]:
+    """MLflow, its plugins and urllib3 quote the address in their own warnings."""
+
+    def clean(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redact(record.getMessage(), uri), None
+        return True
+
+    places: list[logging.Filterer] = [
+        *logging.getLogger("mlflow").handlers,
+        logging.getLogger("urllib3.connectionpool"),
+    ]
+    for place in places:
+        place.addFilter(clean)
+    try:
+        yield
+    finally:
+        for place in places:
+            place.removeFilter(clean)
 
 
 def explain(error: Exception, uri: str) -> StoreError:

@@ -8,7 +8,7 @@ import re
 from base64 import b64encode
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import SplitResult, parse_qsl, quote, quote_plus, unquote, urlencode, urlsplit
+from urllib.parse import SplitResult, quote, quote_plus, unquote, unquote_plus, urlsplit
 
 from sl_tracker.errors import InputError
 
@@ -27,7 +27,7 @@ _SECRET_VARIABLE = re.compile(
 )
 # A shorter secret would match parts of ordinary words.
 _SHORTEST_DISTINCT_SECRET = 6
-# A user name of this length is taken for a token even when a password follows it.
+# A web address may have a token as its user name. A name of this length is taken for one in any address.
 _SHORTEST_TOKEN = 20
 
 
@@ -51,6 +51,10 @@ class _Address:
         start = next((i for i in starts if _is_location(rest[i:], is_whole=i == 0)), starts[-1])
         location, _, query = rest[start:].partition("?")
         return cls(scheme, rest[:start].removesuffix("@"), location, query)
+
+    @property
+    def is_web(self) -> bool:
+        return self.scheme.lower() in ("http", "https")
 
     def join(self, user_info: str, query: str) -> str:
         return f"{self.scheme}://{user_info}{'@' * bool(user_info)}{self.location}{'?' * bool(query)}{query}"
@@ -82,15 +86,18 @@ def _masked_query(query: str) -> tuple[str, list[str]]:
     """The query with its secrets masked, and those secrets."""
     fields, secrets = [], []
     # An unescaped `&` that starts no new field is a part of the value before it.
-    whole_values = re.sub(r"&(?![\w.%+-]+=)", "%26", query)
-    for name, value in parse_qsl(whole_values, keep_blank_values=True):
-        if re.fullmatch(_SECRET_NAME, name, re.IGNORECASE):
-            secrets.append(value)
-            fields.append((name, MASK))
+    for field in re.split(r"&(?=[\w.%+-]+=)", query):
+        name, _, value = field.partition("=")
+        if value and re.fullmatch(_SECRET_NAME, unquote_plus(name), re.IGNORECASE):
+            secrets += [value, unquote_plus(value)]
+            fields.append(f"{name}={MASK}")
+        elif settings := _SECRET_SETTING.findall(unquote_plus(value)):
+            secrets += [secret.strip("{}") for _, secret in settings]
+            masked = _SECRET_SETTING.sub(rf"\1{MASK}", unquote_plus(value))
+            fields.append(f"{name}={quote_plus(masked, safe='*', errors='replace')}")
         else:
-            secrets += [secret.strip("{}") for _, secret in _SECRET_SETTING.findall(value)]
-            fields.append((name, _SECRET_SETTING.sub(rf"\1{MASK}", value)))
-    return (urlencode(fields, safe="*/:,") if secrets else query), secrets
+            fields.append(field)
+    return "&".join(fields), secrets
 
 
 def public_uri(uri: str) -> str:
@@ -115,12 +122,14 @@ def escape_credentials(uri: str) -> str:
     """Percent-encode the user name and the password, so that every library reads them as we do.
 
     A library that cut them elsewhere would look up a piece of the password as a host, and print it.
-    Raises InputError for a web address that has two valid readings with different hosts.
+    Raises InputError for an address whose credentials cannot be told from the rest.
     """
+    if "://" not in uri and "@" in uri and ":" in uri and not re.match(r"[./]|file:|\w:[/\\]", uri):
+        raise InputError("the MLflow address must start with its scheme, such as https:// or postgresql://")
     if "://" not in uri or not (address := _Address.parse(uri)).user_info:
         return uri
     as_written = _split_server(uri.partition("://")[2].rpartition("@")[0])
-    if address.scheme.startswith("http") and as_written and as_written.hostname and as_written.path:
+    if address.is_web and as_written and as_written.hostname and as_written.path.startswith("/"):
         raise InputError(
             "the MLflow address has a / before its last @, so it is unclear which part is the host; "
             "write a / in the password as %2F, and an @ in the path as %40"
@@ -135,7 +144,7 @@ def _secrets(uri: str) -> set[str]:
         address = _Address.parse(uri)
         user, _, password = address.user_info.partition(":")
         secrets |= {password, *_masked_query(address.query)[1]}
-        if not password or len(user) >= _SHORTEST_TOKEN:
+        if (address.is_web and not password) or len(user) >= _SHORTEST_TOKEN:
             secrets.add(user)
         if password:
             secrets.add(b64encode(unquote(address.user_info).encode(errors="replace")).decode())

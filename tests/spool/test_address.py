@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -7,34 +10,9 @@ from mlflow.utils.validation import _validate_metric_name
 
 from sl_tracker.errors import InputError
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.address import public_uri, redact, resolve_uri
+from sl_tracker.tracking.address import resolve_uri, same_store, with_credentials
 from sl_tracker.tracking.client import Unreachable, connect, find_experiment
 from tests.stores import free_port
-
-
-@pytest.mark.parametrize(
-    ("uri", "public"),
-    [
-        ("https://ada:secret@host/mlflow", "https://host/mlflow"),
-        ("https://a-token@host", "https://host"),
-        ("postgresql+psycopg2://ada:p@ss/w:rd@host:5432/db", "postgresql+psycopg2://host:5432/db"),
-        ("postgresql://ada:123/456@host/db", "postgresql://host/db"),
-        (
-            "postgresql://host/db?user=ada&password=secret&x=1",
-            "postgresql://host/db?user=ada&password=***&x=1",
-        ),
-        ("http://host:5000/team", "http://host:5000/team"),
-        ("sqlite:////home/ada@lab/mlflow.db", "sqlite:////home/ada@lab/mlflow.db"),
-    ],
-)
-def test_an_address_loses_its_credentials_and_nothing_else(uri, public):
-    assert public_uri(uri) == public
-
-
-def test_secrets_are_removed_from_any_text(monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "tok-123456")
-    text = "sent Bearer tok-123456 and open sesame to http://ada:other@host"
-    assert redact(text, "http://ada:open%20sesame@host") == "sent Bearer *** and *** to http://host"
 
 
 def test_a_relative_database_is_named_from_any_folder(tmp_path):
@@ -42,6 +20,46 @@ def test_a_relative_database_is_named_from_any_folder(tmp_path):
     assert resolve_uri("file:./mlruns") == resolve_uri("mlruns") == (tmp_path / "mlruns").as_uri()
     for uri in ("databricks", "databricks://team", "file:///runs", "/runs", "http://host"):
         assert resolve_uri(uri) == uri
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("https://ada:pw@Host:443/mlflow/", "https://host/mlflow", True),
+        ("postgresql+psycopg2://ada:pw@host:5432/db", "postgresql://host/db?password=***", True),
+        ("file:///my%20runs", "/my runs", True),
+        ("http://host:5000", "http://host:5001", False),
+        ("https://host/a", "https://host/b", False),
+        ("https://host", "http://host", False),
+        ("databricks://a", "databricks://b", False),
+        ("mssql:///?odbc_connect=Server%3Da%3BPWD%3Dx", "mssql:///?odbc_connect=Server%3Da%3BPWD%3Dy", True),
+        ("mssql:///?odbc_connect=PWD%3Dx%3BServer%3Da", "mssql:///?odbc_connect=PWD%3Dx%3BServer%3Db", False),
+    ],
+)
+def test_stores_are_told_apart_by_all_but_credentials_and_spelling(first, second, same):
+    assert same_store(first, second) == same
+
+
+def test_the_variable_lends_credentials_only_to_its_own_store(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://ada:pw@host/db")
+    assert with_credentials("postgresql://host/db") == "postgresql://ada:pw@host/db"
+    assert with_credentials("postgresql://other/db?password=***&user=ada") == "postgresql://other/db?user=ada"
+
+
+DEFAULTS = """
+from sl_tracker.tracking.address import resolve_uri, same_store
+before = resolve_uri(None)
+import mlflow
+assert before == resolve_uri(None) and same_store(before, mlflow.get_tracking_uri()), before
+"""
+
+
+@pytest.mark.parametrize("file", ["mlruns/1/abc/artifacts/meta.yaml", "mlruns/0/meta.yaml"])
+def test_the_default_store_is_mlflows_own_whether_or_not_it_is_loaded(file):
+    path = Path("my runs", file)
+    path.parent.mkdir(parents=True)
+    path.touch()
+    subprocess.run([sys.executable, "-c", DEFAULTS], cwd="my runs", check=True)
 
 
 def test_reading_never_creates_a_database(tmp_path):

@@ -46,16 +46,24 @@ class Header:
     ancestor_run_id: str = ""
 
 
-def default_folder() -> Path:
-    """The spool's folder: SL_TRACKER_SPOOL, else one in the user's state folder or the working directory."""
-    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
-    folder = Path(os.environ.get("SL_TRACKER_SPOOL") or f"{state}/sl-tracker/spool")
+def stand_in_home() -> dict[str, str]:
+    """The variable to set for a user who has no home, as is common in containers; empty for any other.
+
+    MLflow cannot even be imported without a home, so the working directory stands in for it. The shared
+    temporary folder would let other users plant records in the spool, and it seldom outlives the job.
+    """
     try:
-        return folder.expanduser().absolute()
+        Path.home()
     except RuntimeError:
-        # Containers often run as a user who has no home. The shared temporary folder would let other users
-        # plant records, and it seldom outlives the job.
-        return Path(".sl-tracker/spool").absolute()
+        return {"HOME": str(Path.cwd())}
+    return {}
+
+
+def default_folder() -> Path:
+    """The spool's folder: SL_TRACKER_SPOOL, else one in the user's state folder."""
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    folder = os.environ.get("SL_TRACKER_SPOOL") or f"{state}/sl-tracker/spool"
+    return Path(folder.removeprefix("~/") if stand_in_home() else folder).expanduser().absolute()
 
 
 def new_file(folder: Path, trunk: str) -> Path:

@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from sl_tracker.tracking.address import needs_global_uri
-from sl_tracker.tracking.spool.files import Record, encode
+from sl_tracker.tracking.spool.files import Record, encode, stand_in_home
 
 Listener = Callable[[str, str], None]
 
 
 class SenderLink:
-    """One sender process. `fixed` holds the variables that it does not take from the trainer."""
+    """One sender process. `fixed` holds the variables that it does not take from the trainer; "" unsets one."""
 
     def __init__(self, fixed: dict[str, str]) -> None:
         self._fixed = fixed
@@ -97,6 +97,6 @@ def shared_link(uri: str = "", workspace: str = "") -> SenderLink:
     with _starting:
         link = _links.get((global_uri, workspace))
         if link is None or not link.is_usable():
-            link = SenderLink({"MLFLOW_TRACKING_URI": global_uri, "MLFLOW_WORKSPACE": workspace})
-            _links[global_uri, workspace] = link
+            fixed = {"MLFLOW_TRACKING_URI": global_uri, "MLFLOW_WORKSPACE": workspace} | stand_in_home()
+            link = _links[global_uri, workspace] = SenderLink(fixed)
         return link
