@@ -84,6 +84,21 @@ def test_the_experiment_that_was_set_in_one_store_is_not_taken_for_another(store
     assert (len(other_store.runs(experiment="theirs")), len(other_store.runs(experiment="Default"))) == (0, 1)
 
 
+def test_redirected_records_stay_out_of_an_experiment_that_only_shares_the_id(
+    store, other_store, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", store.client.create_experiment("mine"))
+    assert other_store.client.create_experiment("theirs") == os.environ["MLFLOW_EXPERIMENT_ID"]
+    state = finish(Recorder(tracking_uri=store.uri))
+    Path("alias.db").symlink_to(store.uri.removeprefix("sqlite:///"))
+
+    for uri in (other_store.uri, "sqlite:///alias.db"):
+        finish(Recorder(resume=state, tracking_uri=uri), point())
+
+    assert [len(other_store.runs(experiment=name)) for name in ("theirs", "Default")] == [0, 2]
+    assert len(store.runs(experiment="mine")) == 2
+
+
 def without_filter(handler, body):
     if not handler.path.endswith("runs/search"):
         return body

@@ -16,7 +16,8 @@ from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, recor
 from sl_tracker.tracking.spool.files import Header, Record
 
 _Found = TypeVar("_Found")
-_MISSING = ("RESOURCE_DOES_NOT_EXIST",)
+# A store also refuses an id whose form is not that of its own ids.
+_MISSING = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 # A parent that this user may not see must not hold up the fork's records.
 _HIDDEN = (*_MISSING, "PERMISSION_DENIED")
 
@@ -38,7 +39,7 @@ class Destination:
             self._send(records)
         except MlflowException as error:
             is_minor = records[0]["kind"] in ("metrics", "facts")
-            # MLflow gives the same code for a deleted run, which can be restored.
+            # MLflow gives the same code for a deleted run, whose records must wait until it is restored.
             is_refused = is_minor and error.error_code == "INVALID_PARAMETER_VALUE"
             if not is_refused or self._refreshed().info.lifecycle_stage != "active":
                 raise
@@ -62,17 +63,19 @@ class Destination:
         """Where the points go: the experiment that was named, else the parent's or the joined run's."""
         header = self._header
         if not header.experiment:
-            if header.experiment_id and self._has_experiment(header.experiment_id):
+            if header.experiment_id and self._may_use(header.experiment_id):
                 return header.experiment_id
             if run := self._ancestor or self._joined:
                 return str(run.info.experiment_id)
         return str(find_experiment(self._client, header.experiment or "Default", create=True).experiment_id)
 
-    def _has_experiment(self, experiment_id: str) -> bool:
-        """A store that the records were redirected to may lack an id that the first store gave."""
-        return (
-            not self._header.redirected or _if_exists(self._client.get_experiment, experiment_id) is not None
-        )
+    def _may_use(self, experiment_id: str) -> bool:
+        """In a store that the records were redirected to, the same id may be somebody else's experiment."""
+        return not self._header.redirected or self._find(self._header.trunk, experiment_id) is not None
+
+    def _find(self, trunk: str, experiment_id: str) -> Run | None:
+        """A trunk's run in an experiment that may not exist here."""
+        return _if_exists(lambda found: find_run(self._client, found, trunk), experiment_id, _HIDDEN)
 
     @cached_property
     def _joined(self) -> Run | None:
@@ -123,11 +126,7 @@ class Destination:
                 self._client.get_experiment_by_name, header.parent_experiment or "Default", _HIDDEN
             )
             experiment_id = experiment.experiment_id if experiment else ""
-        if not experiment_id:
-            return None
-        return _if_exists(
-            lambda found: find_run(self._client, found, header.forked_from), experiment_id, _HIDDEN
-        )
+        return self._find(header.forked_from, experiment_id) if experiment_id else None
 
     def _ends_run(self, run: Run) -> bool:
         """A trunk also ends the run that it was given in place of one that it could not join."""

@@ -13,13 +13,27 @@ from sl_tracker.tracking.spool.files import Record
 from sl_tracker.tracking.spool.identity import Identity, choose_store, is_abandoned, new_trunk, resumed_trunk
 from sl_tracker.tracking.spool.writer import Logged, Writer, close, now
 
-# A loop that logs faster than the writer wakes pays for the writing itself, and memory stays flat.
+# Past this many queued records, the training thread writes them itself, so that memory stays flat.
 MOST_QUEUED = 5000
 
 
 @dataclass(frozen=True)
 class Point:
-    """The result of one budget. With a `problem` it is not annealed, and is left out for that reason."""
+    """The result of one token budget.
+
+    Attributes:
+        budget: The budget, in tokens.
+        step: The optimizer step at which the decay ended.
+        params: The model's size, N.
+        tokens: The tokens that the model has seen, D.
+        flops: The training compute, C.
+        loss: The validation loss after the decay.
+        metrics: The other results of the evaluation.
+        problem: Why the point is left out of fits, or "" if it counts.
+
+    Raises:
+        InputError: The budget, the step or the loss is not a number.
+    """
 
     budget: int
     step: int
@@ -103,7 +117,7 @@ class Recorder:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record the trunk's metrics at an optimizer step; "loss" is the validation loss."""
-        # A tuple is the least that can be done here; the writer thread makes a record of it.
+        # This runs in the training loop, so it only queues a tuple. The writer thread makes the record.
         self._put((step, time_ns(), {**metrics}))
 
     def point(self, point: Point) -> None:

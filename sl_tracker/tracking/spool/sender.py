@@ -47,7 +47,7 @@ class Job:
         self._header = Header(**order["header"])
         self._tell = tell
         self._upload: Upload | None = None
-        # Records that the trainer could not write to the spool.
+        # These are the records that the trainer could not write to the spool.
         self._handed: deque[Record] = deque()
         self._closing = False
         self._wake = threading.Event()
@@ -72,7 +72,7 @@ class Job:
             closing = self._closing
             try:
                 self._send_all()
-            # Whatever it is, the records are kept and the next try may succeed.
+            # After any failure the records are still in the spool, and the next try may succeed.
             except Exception as error:
                 self._wake.wait(self._note_failure(error, closing))
                 continue

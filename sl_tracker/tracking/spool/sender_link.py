@@ -16,7 +16,7 @@ Listener = Callable[[str, str], None]
 
 
 class SenderLink:
-    """One sender process. `fixed` holds the variables that it does not take from the trainer; "" unsets one."""
+    """One sender process. The variables in `fixed` override the trainer's, and "" unsets one."""
 
     def __init__(self, fixed: dict[str, str]) -> None:
         self._fixed = fixed

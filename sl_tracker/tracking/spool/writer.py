@@ -15,7 +15,7 @@ from sl_tracker.tracking.spool.files import Appender, Header, Record
 from sl_tracker.tracking.spool.sender_link import SenderLink, shared_link
 
 FLUSH_SECONDS = 0.5
-# Leaves a second of the promised ten for the interpreter to exit.
+# This leaves one of the promised ten seconds for the interpreter to exit.
 CLOSE_SECONDS = 9.0
 LOCAL_START_SECONDS = 60.0
 MOST_SENDER_STARTS = 3
@@ -69,7 +69,7 @@ class Writer:
         self._wake.set()
 
     def wait_until_started(self) -> None:
-        """A local file cannot be down, but a run of a few steps can end before MLflow has even loaded."""
+        """Wait for the sender to open a local store, since a short run can end before MLflow has loaded."""
         if self._uri.startswith(("sqlite:", "file:", "/")):
             self._ready.wait(LOCAL_START_SECONDS)
 
@@ -106,7 +106,7 @@ class Writer:
             for name, value in given.items():
                 try:
                     record["metrics"][str(name)] = float(value)
-                # Tensors raise RuntimeError.
+                # A tensor of several elements raises RuntimeError, and other types raise other errors.
                 except Exception:
                     self.warn_once(f"metric {name}", f"the metric {name!r} is not a number and is not logged")
         return record
@@ -170,5 +170,5 @@ def close(writers: list[Writer], failed: bool) -> None:
 
 @atexit.register
 def _close_at_exit() -> None:
-    # A forked child inherits the set but not the runs. Python sets last_value when an exception ends it.
+    # A forked child must not end its parent's runs. Python sets last_value when an exception ends a program.
     close([writer for writer in _unclosed if writer.pid == os.getpid()], failed=hasattr(sys, "last_value"))
