@@ -87,6 +87,7 @@ class ScalingRun:
         each = self.flops / self.tokens if self.tokens else trunk.counter.guess_per_token()
         spent = count * each if flops is None else read_size("flops", flops)
         trunk.history.settle()
+        trunk.run_log.describe(trunk.counter.flops_facts())
         trunk.run_log.point(count, (self.steps, count, spent), result)
 
     @property

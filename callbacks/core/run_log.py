@@ -28,7 +28,6 @@ class RunLog:
         self.logs_trunk = True  # a decay job's steps are not the trunk's
         self.identity: dict[str, Any] = {}  # the recorder's state, known to every rank
         self.facts: dict[str, Any] = {}
-        self.params = counter.params.active
         self._counter = counter
         self._settings = settings
         self._meter = meter
@@ -38,6 +37,10 @@ class RunLog:
         self._peak = math.nan
         self._mark: tuple[float, int, float] | None = None  # time, tokens and FLOPs at the last log
         self._timed_seconds = self._timed_flops = 0.0
+
+    @property
+    def params(self) -> int:
+        return self._counter.params.active
 
     @property
     def points(self) -> list[Point]:

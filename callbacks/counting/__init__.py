@@ -1,1 +1,1 @@
-"""Parameters, tokens, FLOPs and peak speed."""
+"""Counts the parameters, tokens and FLOPs of the whole model, as docs/counting.md describes."""

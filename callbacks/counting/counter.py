@@ -1,5 +1,6 @@
-"""The tokens and FLOPs of each step on this rank."""
+"""The tokens and FLOPs of each step, as the trunk asks for them."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -7,132 +8,255 @@ from torch import nn
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting import flops
-from sl_tracker.callbacks.counting.flops import Cost, Shape
-from sl_tracker.callbacks.counting.operations import count_operations
-from sl_tracker.callbacks.counting.params import count_params, head_of
-from sl_tracker.callbacks.counting.peak import describe_device
-from sl_tracker.callbacks.counting.probe import Probe
+from sl_tracker.callbacks.counting.census import Census, Result, Step
+from sl_tracker.callbacks.counting.flops import Cost, Extent, extents_of
+from sl_tracker.callbacks.counting.forward_calls import ForwardCalls
+from sl_tracker.callbacks.counting.meter import describe_device
+from sl_tracker.callbacks.counting.parallelism import Sample, sample_of
+from sl_tracker.callbacks.counting.params import compute_device, count_devices
 from sl_tracker.callbacks.counting.tokens import count_tokens, read_count
-from sl_tracker.callbacks.notices import describe_error, warn
+from sl_tracker.callbacks.notices import describe_error
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.state.batches import freeze, tensors_in, thaw
 from sl_tracker.callbacks.state.tensor_store import TensorStore
+from sl_tracker.errors import InputError
 
-_NOTHING = Shape()
+_FLAGS_PER_STEP = 64  # how many `requires_grad` flags are read in a step, on average
+_PIPELINE_CHECK_EVERY = 100  # steps; the stages have to agree, which makes them wait for each other
+_GROWTH = 1.5  # a sequence this much longer than any that was counted may reveal a window
+_MOST_COUNTS = 64  # a loop that freezes other layers on every step must not pay for a count each time
 
 
 class Counter:
+    """Counts the first step in full, and derives the FLOPs of later steps from the sizes of their batches.
+
+    A step is any number of calls of `add` and then one of `take`. The constructor and `take` must be called
+    on every rank. `params` is provisional until the first step has been taken.
+    """
+
     def __init__(self, training: Training, settings: Settings, ranks: Ranks) -> None:
-        self.cost: Cost | None = None
+        self.batch_bytes = 0  # of the first step
         self._training = training
         self._settings = settings
         self._ranks = ranks
-        self.params = count_params(unwrap(training.model), settings.size("active_params"))
-        self._given = settings.size("flops_per_token")
+        self._census = Census(training, settings, ranks)
+        self._result = self._census.take(Step())
+        self.params = self._result.params
         given = settings.tokens_per_step
-        self._function = given if callable(given) else count_tokens
-        self._each = None if callable(given) else settings.size("tokens_per_step")
-        self._probe: Probe | None = None
-        self._calls: list[Any] = []  # those of the first step, if the front end can repeat their forward pass
-        self.batch_bytes = 0  # of the first step
-        self._context = 0
+        self._count_tokens = given if callable(given) else count_tokens
+        self._tokens_per_step = None if callable(given) else settings.size("tokens_per_step")
+        self._token_share = 1.0  # how much of its own count this rank adds to the sum over ranks
+        self._cost: Cost | None = None
+
+        # The step under way.
+        self._begun = False
         self._tokens: Any = 0.0
-        self._shape = _NOTHING
+        self._extents: list[Extent] = []
+
+        # A step that is counted in full.
+        self._counting = True
+        self._began_late = False
+        self._modules: list[nn.Module] = []
+        self._forward_calls: ForwardCalls | None = None
+        self._framework_calls: list[Any] = []
+        self._token_problem = ""
+        self._context = 0
+        self._batch: Sample = ()
+
+        # What tells that the cost of a step has changed.
+        self._steps = 0
+        self._check_every = 1
+        self._parameters: list[nn.Parameter] = []
+        self._trainable: list[bool] = []
+        self._longest = 0
+        self._grown = False
+        self._counts = 0
 
     def model_facts(self) -> dict[str, Any]:
-        """What is known before the first step. Only rank 0 asks, so this involves no other rank."""
+        """What is known before the first step. This involves no other rank."""
+        model = self._training.model
+        default = self._tokens_per_step is None and self._count_tokens is count_tokens
+        meaning = "input ids, less the padding that an attention mask shows"
         return {
-            "params": self.params.active,
-            **{f"{name}_params": count for name, count in vars(self.params).items()},
-            **describe_device(self._training.device, self._settings.size("peak_flops")),
-            "devices": self._ranks.size,
-            "token_meaning": self._meaning(),
+            **describe_device(compute_device(model), self._settings.size("peak_flops")),
+            "devices": self._ranks.size * count_devices(model),
+            "token_meaning": meaning if default else "as tokens_per_step gives them",
         }
 
     def flops_facts(self) -> dict[str, Any]:
-        """How FLOPs are counted, which is known after the first step."""
-        if (cost := self.cost) is None:
-            return {}
-        per_token = (cost.dense + cost.attention) / max(cost.tokens, 1)
-        return {"flops_formula": cost.formula, "flops_per_token": per_token}
+        """N by each way of counting it and, after the first step, how FLOPs are counted.
+
+        Before the first step this raises InputError if N cannot be established without one.
+        """
+        self._require_params()
+        facts: dict[str, Any] = {f"{name}_params": count for name, count in vars(self.params).items()}
+        facts["params"] = self.params.active
+        if self._cost is not None:
+            per_token = sum(self._result.all_flops.values()) / (self._result.all_tokens or 1)
+            facts |= {"flops_formula": self._cost.method, "flops_per_token": per_token}
+        return facts
 
     def head_and_embeddings(self) -> set[int]:
-        """The ids of this rank's embedding and head parameters; all others make up the body."""
-        model = unwrap(self._training.model)
-        layers = [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        return {id(param) for each in (*layers, head_of(model)) if each for param in each.parameters()}
+        """The ids of this rank's embedding and head parameters. All others make up the body."""
+        names = self._result.vocabulary_weights
+        return {id(param) for name, param in self._training.model.named_parameters() if name in names}
 
-    def _meaning(self) -> str:
-        if self._each is None and self._function is count_tokens:
-            return "input ids, less the padding that an attention mask shows"
-        return "as tokens_per_step gives them"
+    def guess_per_token(self) -> float:
+        """The FLOPs of a token for a model whose steps were never seen, and so without attention."""
+        self._require_params()
+        return self._settings.size("flops_per_token") or flops.dense_per_token(self.params)
 
     def watch(self, modules: list[nn.Module]) -> None:
-        """Look at the next step, to learn what steps cost."""
-        if self._given is None and self._probe is None and self._training.forward is None:
-            self._probe = Probe(modules)
+        """Record the calls of these modules in the first step."""
+        if not self._modules:
+            self._modules = [*modules, *self._census.stage_modules()]
+            self._record()
 
     def add(self, call: Any, batch: Any, share: float) -> None:
-        """Count a batch that makes up this `share` of a full step."""
-        if self._each is None:
-            self._tokens = self._tokens + read_count(self._function(batch))
-            self._shape += Shape.of(batch)
-        else:
-            self._tokens += self._each * share
-        if self.cost is None:
-            self.batch_bytes += sum(each.numel() * each.element_size() for each in tensors_in(batch))
-            ids = (each for each in tensors_in(batch) if each.dim() > 1 and not each.is_floating_point())
-            self._context = next((each.shape[-1] for each in ids), 0)
-            if self._training.forward is not None and self._given is None:
-                self._calls.append(freeze(call, TensorStore()))
+        """Count a batch that makes up this `share` of a full step. `call` is what `forward` would take."""
+        if not self._begun:
+            self._begun = True
+            if not self._counting and self._steps % self._check_every == 0 and self._cost_has_changed():
+                self._counting = True
+                # A run that only logs hears of a step when it is over, so it has to count the next one.
+                self._began_late = self._training.repeat is None
+                self._record()
+        if self._counting:
+            self._add_in_full(call, batch, share)
+        elif self._token_share:
+            self._add(batch, share)
+
+    def take(self) -> tuple[Any, Any]:
+        """This rank's part of the tokens and FLOPs of the step. The parts of all ranks add up to the whole.
+
+        The first call raises InputError on every rank if the counts cannot be established.
+        """
+        tokens, extents = self._tokens, self._extents
+        self._begun, self._tokens, self._extents = False, 0.0, []
+        self._steps += 1
+        if self._counting:
+            self._count_in_full(float(tokens), extents)
+        if self._cost is None or not self._token_share:
+            return 0.0, 0.0
+        if extents and extents[0].length > _GROWTH * self._longest:
+            self._grown = self._ranks.size == 1  # Several ranks would not notice it on the same step.
+        tokens = tokens if self._token_share == 1 else tokens * self._token_share
+        return tokens, self._cost.of(tokens, extents)
 
     def forget(self) -> None:
         """The step under way has failed."""
-        self._tokens, self._shape, self._calls = 0.0, _NOTHING, []
-        if self._probe is not None:
-            self._probe.forget()
-
-    def take(self) -> tuple[Any, Any]:
-        """Tokens and FLOPs since the last call."""
-        tokens, shape = self._tokens, self._shape
-        self._tokens, self._shape = 0.0, _NOTHING
-        if self.cost is None:
-            self.cost = self._learn(float(tokens), shape)
-        return tokens, self.cost.of(tokens, shape)
-
-    def guess_per_token(self) -> float:
-        """For a model whose steps were never seen."""
-        return self._given or flops.dense_per_token(self.params)
+        self._tokens, self._extents, self._framework_calls, self._token_problem = 0.0, [], [], ""
+        if self._forward_calls is not None:
+            self._forward_calls.forget()
 
     def close(self) -> None:
-        if self._probe is not None:
-            self._probe.close()
+        """Take all hooks off the model."""
+        if self._forward_calls is not None:
+            self._forward_calls.close()
 
-    def _learn(self, tokens: float, shape: Shape) -> Cost:
-        if self._given is not None:
-            return Cost(self._given, 0, 1, Shape(), flops.GIVEN)
-        model = unwrap(self._training.model)
-        attention = tokens * flops.attention_per_token(model, self._context)
-        self.close()
+    def _require_params(self) -> None:
+        if self._result.params_problem:
+            raise InputError(self._result.params_problem)
+
+    def _record(self) -> None:
+        if self._training.forward is None and self._modules and self._census.needs_forward:
+            self._forward_calls = ForwardCalls(self._modules)
+
+    def _add(self, batch: Any, share: float) -> None:
+        if self._tokens_per_step is None:
+            self._tokens = self._tokens + read_count(self._count_tokens(batch))
+        else:
+            self._tokens += self._tokens_per_step * share
+        if batch is not None:
+            self._extents += extents_of(batch)
+
+    def _add_in_full(self, call: Any, batch: Any, share: float) -> None:
         try:
-            with self._training.weights_kept():
-                counted = count_operations(self._forward)
-            reason = "" if counted.dense else "no call of the model's modules could be seen"
+            self._add(batch, share)
         except Exception as error:
-            reason = describe_error(error)
-        if reason:
-            known = "dense layers and attention" if attention else "dense layers only"
-            warn(f"FLOPs could not be counted ({reason}), so they cover {known}; or pass flops_per_token=")
-            dense = tokens * flops.dense_per_token(self.params)
-            return Cost(dense, attention, tokens, Shape(), flops.FORMULA)
-        # Fused kernels for attention, or for the head and its loss, are invisible to the counter.
-        head = head_of(model)
-        unseen = 6 * tokens * self.params.head if head and head.out_features not in counted.widths else 0
-        return Cost(counted.dense + unseen, counted.attention or attention, tokens, shape, flops.COUNTED)
+            if self._ranks.size == 1:
+                raise
+            # This may be a pipeline stage that gets no batch, so the ranks decide together after the step.
+            own = isinstance(error, InputError)
+            self._token_problem = str(error) if own else f"tokens_per_step raised {describe_error(error)}"
+        tensors = list(tensors_in(batch))
+        if self._cost is None:
+            self.batch_bytes += sum(each.numel() * each.element_size() for each in tensors)
+        ids = (each for each in tensors if each.dim() > 1 and not each.is_floating_point())
+        self._context = next((each.shape[-1] for each in ids), self._context)
+        if tensors and self._ranks.size > 1:
+            self._batch = sample_of(tensors[0])
+        if self._training.forward is not None and self._census.needs_forward:
+            self._framework_calls.append(freeze(call, TensorStore()))
 
-    def _forward(self) -> None:
-        calls, self._calls = self._calls, []
-        if self._probe is not None:
-            self._probe.repeat()
-        for call in calls if self._training.forward else ():
-            self._training.forward(thaw(call))  # type: ignore[misc]
+    def _cost_has_changed(self) -> bool:
+        """Whether other layers train now, or sequences have grown. All ranks give the same answer."""
+        if self._cost is None or self._cost.method != flops.COUNTED or self._counts >= _MOST_COUNTS:
+            return False
+        changed = self._grown or [each.requires_grad for each in self._parameters] != self._trainable
+        return any(self._ranks.gather(changed)) if self._result.pipelined else changed
+
+    def _count_in_full(self, tokens: float, extents: list[Extent]) -> None:
+        first = self._cost is None
+        if self._began_late:
+            self._began_late = False
+            self.forget()
+            return
+        self.close()
+        result = self._census.take(self._step_seen(tokens))
+        self.forget()
+        self._forward_calls = None
+        if first and (problem := result.params_problem or result.step_problem):
+            self._record()  # A loop that catches the error and goes on is refused again.
+            raise InputError(problem)
+        if first:
+            self._result, self.params = result, result.params
+        if first or (result.method == flops.COUNTED and not result.step_problem):
+            self._adopt(result, tokens, extents)
+        self._counting = self._grown = False
+        self._counts += 1
+        self._longest = max(self._longest, extents[0].length if extents else 0)
+        self._parameters = list(self._training.model.parameters())
+        self._trainable = [each.requires_grad for each in self._parameters]
+        spread = -(-len(self._parameters) // _FLAGS_PER_STEP)
+        self._check_every = _PIPELINE_CHECK_EVERY if result.pipelined else spread
+
+    def _step_seen(self, tokens: float) -> Step:
+        recorded, forward = self._forward_calls, self._training.forward
+        calls = [] if recorded is None else recorded.calls
+        repeat = recorded.repeat if recorded is not None and calls else None
+        if forward is not None and self._framework_calls:
+            repeat = partial(_repeat_all, forward, self._framework_calls)
+        inputs = tensors_in(
+            [each() for call in calls[:1] for each in (*call.arguments, *call.keywords.values())]
+        )
+        first = next(inputs, None)
+        ids = first is not None and first.dim() > 1 and not first.is_floating_point()
+        return Step(
+            tokens=tokens,
+            token_problem=self._token_problem,
+            context=first.shape[-1] if first is not None and ids else self._context,
+            forward=repeat,
+            outside=() if recorded is None else recorded.outside,
+            called=frozenset(unwrap(call.module) for call in calls),
+            receives=bool(calls) and calls[0].receives,
+            batch=self._batch if first is None or self._ranks.size == 1 else sample_of(first),
+        )
+
+    def _adopt(self, result: Result, tokens: float, extents: list[Extent]) -> None:
+        extents = extents if result.method == flops.COUNTED else []
+        if self._tokens_per_step is None:
+            # One rank of each replica counts for all of it.
+            self._token_share = float(result.counts_tokens)
+            self._cost = Cost(result.flops, result.tokens, extents, result.method)
+        else:
+            # Every rank takes an equal part, so that the meter needs no collective on any step.
+            size = self._ranks.size
+            self._token_share = result.all_tokens / size / tokens if tokens else self._token_share
+            part = {window: each / size for window, each in result.all_flops.items()}
+            self._cost = Cost(part, result.all_tokens / size, extents, result.method)
+
+
+def _repeat_all(forward: Any, calls: list[Any]) -> None:
+    for call in calls:
+        forward(thaw(call))

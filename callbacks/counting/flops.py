@@ -1,49 +1,76 @@
-"""The FLOPs of a step: how they follow the size of the batch, and the formula of last resort."""
+"""How a step's FLOPs follow the size of its batches, and the formula for a step that cannot be seen."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from sl_tracker.callbacks.counting.params import Params
+from sl_tracker.callbacks.counting.attention import declared_attention
+from sl_tracker.callbacks.counting.params import Params, true_shape
 from sl_tracker.callbacks.state.batches import tensors_in
+from sl_tracker.errors import InputError
 
 COUNTED = "counted: 2 per multiply-add of products, convolutions and full attention, forward and backward"
 FORMULA = "6·(non-embedding + head) + 12·layers·width·context per token; 4 for a frozen weight"
 GIVEN = "flops_per_token, as given"
+PASS_FLOPS = "pass flops_per_token=, the FLOPs of the whole model for one token, forward and backward"
+
+# FLOPs by the window of the attention that spends them. Those of all other layers are under None.
+Flops = Mapping[float | None, float]
 
 
-@dataclass(frozen=True)
-class Shape:
-    """A batch's size, up to a constant: its slots, padding included, and the pairs of slots in a row."""
+class Extent(NamedTuple):
+    """The size of one tensor of a batch."""
 
-    slots: int = 0
-    pairs: int = 0
+    slots: int  # its elements, padding included
+    length: int  # the positions of one sequence, or the pixels of one image
 
-    @classmethod
-    def of(cls, batch: Any) -> "Shape":
-        tensors = [tensor for tensor in tensors_in(batch) if tensor.dim()]
-        alike = [tensor for tensor in tensors if tensor.dim() == tensors[0].dim()]
-        return cls(sum(x.numel() for x in alike), sum(x.numel() * x.shape[-1] for x in alike))
 
-    def __add__(self, other: "Shape") -> "Shape":
-        return Shape(self.slots + other.slots, self.pairs + other.pairs)
+def extents_of(batch: Any) -> list[Extent]:
+    """The sizes of a batch's first tensor and of those with as many axes."""
+    extents, axes = [], 0
+    for tensor in tensors_in(batch):
+        shape = tensor.shape
+        axes = axes or len(shape)
+        if axes and len(shape) == axes and not tensor.is_nested:
+            if not tensor.is_floating_point():
+                length = shape[-1]
+            else:
+                length = 1 if axes < 3 else shape[1] if axes == 3 else shape[-2] * shape[-1]
+            extents.append(Extent(shape.numel(), length))
+    return extents
 
 
 @dataclass(frozen=True)
 class Cost:
-    """The FLOPs of one step of this size."""
+    """The FLOPs of the step that was counted, from which those of other steps follow."""
 
-    dense: float
-    attention: float
+    flops: Flops
     tokens: float
-    shape: Shape
-    formula: str
+    extents: Sequence[Extent]
+    method: str
 
-    def of(self, tokens: Any, shape: Shape) -> Any:
-        if not (shape.slots and self.shape.slots):
-            return tokens * ((self.dense + self.attention) / max(self.tokens, 1))
-        return self.dense * shape.slots / self.shape.slots + self.attention * shape.pairs / self.shape.pairs
+    @cached_property
+    def per_token(self) -> float:
+        return sum(self.flops.values()) / (self.tokens or 1)
+
+    def of(self, tokens: Any, extents: Sequence[Extent]) -> Any:
+        """The FLOPs of a step. Attention grows with the length of a sequence, up to its window."""
+        if not (extents and self._terms):
+            return tokens * self.per_token
+        return sum([flops * _work(extents, window) / work for window, flops, work in self._terms])
+
+    @cached_property
+    def _terms(self) -> list[tuple[float | None, float, float]]:
+        terms = [(window, flops, _work(self.extents, window)) for window, flops in self.flops.items()]
+        return terms if all(work for _, _, work in terms) else []
+
+
+def _work(extents: Sequence[Extent], window: float | None) -> float:
+    return sum([slots if window is None else slots * min(length, window) for slots, length in extents])
 
 
 def dense_per_token(params: Params) -> float:
@@ -51,15 +78,23 @@ def dense_per_token(params: Params) -> float:
     return (6 - 2 * frozen) * (params.non_embedding + params.head)
 
 
-def attention_per_token(model: nn.Module, context: int) -> float:
-    """Zero where the model does not say that it has attention."""
-    config = getattr(model, "config", None)
-    layers = _first(config, "num_hidden_layers", "n_layer", "n_layers")
-    heads = _first(config, "num_attention_heads", "n_head", "n_heads")
-    width = heads * _first(config, "head_dim") or _first(config, "hidden_size", "n_embd", "d_model", "dim")
-    stock = sum(each.embed_dim for each in model.modules() if isinstance(each, nn.MultiheadAttention))
-    return 12.0 * (layers * width if heads else stock) * context
+def attention_per_token(model: nn.Module, context: int) -> dict[float | None, float]:
+    """By the formula, for each window. It raises InputError if that needs the unknown context."""
+    widths = declared_attention(model)
+    if widths and not context:
+        raise InputError(
+            "the model's attention could not be seen, and no batch of token ids tells its context length; "
+            f"pass the batch to run.step, or {PASS_FLOPS}"
+        )
+    return {window: 12.0 * width * min(context, window) for window, width in widths.items()}
 
 
-def _first(config: Any, *names: str) -> int:
-    return next((value for name in names if isinstance(value := getattr(config, name, None), int)), 0)
+def formula_per_token(model: nn.Module, params: Params, context: int) -> dict[float | None, float]:
+    """It raises InputError for a model that the formula does not describe."""
+    shapes = (true_shape(param) for name, param in model.named_parameters() if name.endswith("weight"))
+    if any(len(shape) > 3 and math.prod(shape) for shape in shapes):
+        raise InputError(
+            "no forward pass of the model could be seen, and no formula gives the FLOPs of its convolutions; "
+            f"compile the model in place of the whole step, or {PASS_FLOPS}"
+        )
+    return {None: dense_per_token(params)} | attention_per_token(model, context)

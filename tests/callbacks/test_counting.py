@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from sl_tracker import InputError
 from sl_tracker.callbacks import ScalingRun
 from sl_tracker.callbacks.counting.flops import attention_per_token
-from sl_tracker.callbacks.counting.params import count_params
 from tests.callbacks.fronts import make_lm
 
 WIDTH, VOCABULARY = 16, 50
@@ -81,6 +81,12 @@ def loss_of(model, batch):
     return getattr(output, "logits", output).square().mean()
 
 
+def count_params(model):
+    """The counts of a model that has taken no step."""
+    run = ScalingRun(model, torch.optim.SGD(model.parameters()))
+    return run._trunk.counter.params
+
+
 def pytorchs_count(model, batches):
     # The counter does not know the CPU's fused attention, and on a GPU it adds what that computes twice.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
@@ -144,7 +150,7 @@ def test_a_head_applied_outside_the_model_still_counts(offline):
 def test_the_formula_serves_where_no_forward_pass_can_be_seen(offline, caplog):
     flops = our_count(make_lm("llama"), [ids()], torch.compile(loss_of, backend="eager"))
     assert flops == pytest.approx(pytorchs_count(make_lm("llama"), [ids()]), rel=0.02)
-    assert "could not be counted" in caplog.text
+    assert "sl-tracker" not in caplog.text
     assert offline.facts["flops_formula"].startswith("6·")
 
 
@@ -172,7 +178,9 @@ def test_attention_costs_twice_its_causal_share(context, causal_share):
     model = nn.Module()
     model.config = transformers.GPT2Config(n_embd=4096, n_head=32, n_layer=32)
     dense = 6 * 32 * 12 * 4096**2
-    assert attention_per_token(model, context) / dense / 2 == pytest.approx(causal_share, abs=0.005)
+    assert sum(attention_per_token(model, context).values()) / dense / 2 == pytest.approx(
+        causal_share, abs=0.005
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -195,14 +203,14 @@ def test_frozen_weights_count_and_an_untied_head_is_no_layer():
     assert params.non_embedding == params.total - 2 * VOCABULARY * WIDTH
 
 
-def test_only_the_chosen_experts_are_active(offline, caplog):
+def test_only_the_chosen_experts_are_active(offline):
     params = count_params(mixtral())
     assert params.total - params.active == 2 * 6 * (3 * WIDTH * 32)
 
     block = nn.Module()
     block.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
-    assert count_params(block).active == 80
-    assert "pass active_params=" in caplog.text
+    with pytest.raises(InputError, match="pass active_params="):
+        ScalingRun(block, torch.optim.SGD(block.parameters())).log_point(2.0, tokens=100)
     block.top_k = 1
     assert count_params(block).active == 20
 
