@@ -74,7 +74,7 @@ def _work(extents: Sequence[Extent], window: float | None) -> float:
 
 
 def dense_per_token(params: Params) -> float:
-    frozen = 1 - params.trainable / params.total
+    frozen = 1 - params.trainable / max(params.total, 1)
     return (6 - 2 * frozen) * (params.non_embedding + params.head)
 
 
