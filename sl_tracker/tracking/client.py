@@ -123,7 +123,7 @@ def explain(error: Exception, uri: str) -> StoreError:
     if "failed with exception" in text:
         cause = (_CAUSE.findall(text) or [text[-200:]])[-1].strip()
         return Unreachable(f"MLflow at {where} cannot be reached ({cause})")
-    return StoreError(f"MLflow at {where} answered: {text[:400]}")
+    return StoreError(f"MLflow at {where} answered: {text[:600]}")
 
 
 def find_experiment(

@@ -76,9 +76,9 @@ def _is_location(text: str, is_whole: bool) -> bool:
         return False
     has_no_password = is_whole and ":" not in parts.netloc
     if "@" in parts.path:
-        # `ada:123/456@host` is a password with a slash, but `hub.org:8000/user/ada@lab` is a path.
-        is_host = re.fullmatch(r"localhost|.*[.:].*", parts.hostname or "")
-        return has_no_password or bool(is_whole and is_host and parts.port)
+        # `ada.king:123/456@host` may be a password with a slash, but no user is named like an IP address.
+        is_machine = re.fullmatch(r"localhost|\d+(\.\d+){3}|.*:.*", parts.hostname or "")
+        return has_no_password or bool(is_whole and is_machine and parts.port)
     return "@" not in parts.query or has_no_password or bool(parts.path and re.match(r"\w+=", parts.query))
 
 
