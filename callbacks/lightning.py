@@ -79,7 +79,7 @@ class ScalingCallback(Adapter, Callback):
             avoid=[trainer, self],
             aside=loop.aside,
         )
-        self._trainer, self._in_step = trainer, False
+        self._trainer, self._counted_step = trainer, -1
         self._files: list[Path] = []
         self._patches = ExitStack()
         trunk = self._open(training, settings, trainer.global_step, loop.obstacle or missing)
@@ -142,9 +142,12 @@ class ScalingCallback(Adapter, Callback):
                 self._saved = torch.load(path)
 
     def _begin(self, call: Any, batch: Any) -> None:
-        # With manual optimization the number of micro-batches is unknown, so the first stands for the step.
-        share = 1 / self._trainer.accumulate_grad_batches if self._automatic else float(not self._in_step)
-        self._in_step = True
+        if self._automatic:
+            share = 1 / self._trainer.accumulate_grad_batches
+        else:
+            # The number of micro-batches is unknown, so the first one stands for the whole step.
+            steps = self._running().meter.steps
+            share, self._counted_step = float(steps != self._counted_step), steps
         self._running().begin(call, batch, share)
 
     def _end(self, stepped: bool) -> None:
@@ -152,7 +155,6 @@ class ScalingCallback(Adapter, Callback):
         trunk.pause()
         # Lightning does not count the steps of an optimizer that the module uses without its wrapper.
         if stepped or trunk.rates.used:
-            self._in_step = False
             trunk.end()
 
     def _running(self) -> Trunk:

@@ -150,22 +150,42 @@ class Module(lightning.LightningModule):
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 
 
+class SavesEachStepOnce(lightning.Callback):
+    """After resuming, ModelCheckpoint saves the same step again in mid-accumulation, losing a micro-batch."""
+
+    def __init__(self, every):
+        self.every = every
+
+    def on_train_batch_end(self, trainer, *_):
+        path = Path(f"step={trainer.global_step}.ckpt")
+        if trainer.global_step % self.every == 0 and not path.exists():
+            trainer.save_checkpoint(path)
+
+
+def checkpoints():
+    """Those of either framework, the latest last."""
+    found = [*Path().glob("step=*.ckpt"), *Path("saved").glob("checkpoint-*")]
+    return sorted(found, key=lambda path: path.stat().st_mtime)
+
+
 def in_lightning(job):
     callback = None if job.scaling is None else ForLightning(**job.scaling)
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
         ".", "{step}", every_n_train_steps=job.save_at, save_top_k=-1
     )
+    if job.resume:
+        saver = SavesEachStepOnce(job.save_at)
     options = {"accelerator": "cpu", "logger": False, "check_val_every_n_epoch": 2} | QUIET | job.options
     trainer = lightning.Trainer(
         max_steps=job.steps,
         accumulate_grad_batches=ACCUMULATE,
         gradient_clip_val=CLIP,
-        enable_checkpointing=bool(job.save_at),
+        enable_checkpointing=bool(job.save_at) and not job.resume,
         callbacks=[saver] * bool(job.save_at) + [callback] * bool(callback),
         **options,
     )
     loaders = DataLoader(job.rows, BATCH, shuffle=True), DataLoader(VALIDATION, BATCH)
-    trainer.fit(Module(job), *loaders, ckpt_path=min(Path().glob("step=*.ckpt")) if job.resume else None)
+    trainer.fit(Module(job), *loaders, ckpt_path=checkpoints()[-1] if job.resume else None)
     return callback
 
 
@@ -194,7 +214,7 @@ def transformers_trainer(job, kind=transformers.Trainer):
 def in_transformers(job):
     trainer = transformers_trainer(job)
     callback = None if job.scaling is None else ForTransformers(**job.scaling).attach(trainer)
-    trainer.train(resume_from_checkpoint=job.resume and str(min(Path("saved").glob("checkpoint-*"))))
+    trainer.train(resume_from_checkpoint=job.resume and str(checkpoints()[-1]))
     job.logged = [*trainer.state.log_history[:-1], trainer.state.total_flos]
     return callback
 

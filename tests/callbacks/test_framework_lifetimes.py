@@ -1,0 +1,111 @@
+"""The callbacks over a trainer's whole life: their keywords, tuning, training again, and the final point."""
+
+import inspect
+
+import lightning
+import pytest
+import torch
+import transformers
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
+
+from sl_tracker.callbacks.settings import Settings
+from tests.callbacks import fronts, toy
+from tests.callbacks.fronts import ForLightning, ForTransformers, Job, tokens_after, true_loss, window_of
+from tests.callbacks.test_lightning_validation import Data, Module, rows
+from tests.callbacks.toy import ROWS, schedule
+
+FRAMEWORKS = ("lightning", "transformers")
+
+
+def lightning_trainer(callback, steps):
+    options = {"logger": False, "enable_checkpointing": False, **fronts.QUIET}
+    return lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[callback], **options)
+
+
+@pytest.mark.parametrize("kind", [ForLightning, ForTransformers])
+def test_the_keywords_are_spelled_out(kind):
+    assert inspect.signature(kind).parameters == inspect.signature(Settings).parameters
+    assert {each.kind for each in inspect.signature(kind).parameters.values()} == {
+        inspect.Parameter.KEYWORD_ONLY
+    }
+
+
+def test_transformers_goes_on_counting_when_it_trains_the_same_weights_again(store):
+    job = Job("gpt2", 8, options={"lr_scheduler_type": "constant"})
+    job.optimizer = job.scheduler = None
+    trainer = fronts.transformers_trainer(job)
+    callback = ForTransformers(budgets=[600], experiment=store.experiment, tracking_uri=store.uri).attach(
+        trainer
+    )
+    trainer.train()
+    trainer.train()
+    assert [(point.step, point.tokens, point.problem) for point in callback.points] == [(14, 600, "")]
+    (trunk,) = store.runs("trunk")
+    assert store.history(trunk, "tokens")[-1] == (16, tokens_after(16))
+
+
+def test_transformers_starts_a_new_trunk_for_each_new_model(store):
+    arguments = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, save_strategy="no")
+    trainer = transformers.Trainer(
+        args=arguments,
+        train_dataset=fronts.make_rows([16] * 16, 0),
+        model_init=lambda: fronts.make_lm("gpt2"),
+    )
+    ForTransformers(experiment=store.experiment, tracking_uri=store.uri).attach(trainer)
+    trainer.train()
+    trainer.train()
+    assert [store.history(trunk, "tokens") for trunk in store.runs("trunk")] == [[(2, 256)]] * 2
+
+
+def test_auto_find_batch_size_leaves_one_trunk(store):
+    class Cramped(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            if len(inputs["input_ids"]) > fronts.BATCH:
+                raise RuntimeError("CUDA out of memory.")
+            return super().compute_loss(model, inputs, **options)
+
+    job = Job("gpt2", 12, options={"auto_find_batch_size": True, "per_device_train_batch_size": 4})
+    trainer = fronts.transformers_trainer(job, Cramped)
+    callback = ForTransformers(budgets=[400], experiment=store.experiment, tracking_uri=store.uri).attach(
+        trainer
+    )
+    trainer.train()
+    assert [(point.tokens, point.problem) for point in callback.points] == [(tokens_after(10), "")]
+    assert [trunk.info.status for trunk in store.runs("trunk")] == ["FINISHED"]
+    assert list(store.points().left_out) == [""]
+
+
+@pytest.mark.parametrize("same_trainer", [True, False])
+def test_lightning_goes_on_counting_when_it_fits_the_same_weights_again(same_trainer, offline):
+    module, callback = Module(schedule(warmup=1)), ForLightning(tokens_per_step=ROWS, budgets=[20 * ROWS])
+    trainer = lightning_trainer(callback, 12)
+    trainer.fit(module, Data())
+    trainer.fit_loop.epoch_loop.max_steps = 24
+    (trainer if same_trainer else lightning_trainer(callback, 12)).fit(module, Data())
+    assert [(point.step, point.problem) for point in callback.points] == [(20, "")]
+    assert offline.logs[-1]["tokens"] == 24 * ROWS
+
+    lightning_trainer(callback, 3).fit(Module(schedule()), Data())
+    assert offline.logs[-1]["tokens"] == 3 * ROWS
+
+
+def test_the_tuners_trials_are_not_part_of_the_trunk(store):
+    class Tuned(Module):
+        batch_size, lr = 2, toy.RATE
+
+        def train_dataloader(self):
+            return DataLoader(rows(64, 0), self.batch_size)
+
+        def val_dataloader(self):
+            return DataLoader(rows(16, 1), ROWS)
+
+    place = {"experiment": store.experiment, "tracking_uri": store.uri}
+    callback = ForLightning(tokens_per_step=lambda batch: len(batch[0]), budgets=[160], **place)
+    module, trainer = Tuned(schedule()), lightning_trainer(callback, 80)
+    Tuner(trainer).scale_batch_size(module, max_trials=2)
+    Tuner(trainer).lr_find(module, num_training=20, update_attr=False)
+    trainer.fit(module)
+    (trunk,) = store.runs("trunk")
+    assert store.history(trunk, "tokens")[0] == (10, 10 * module.batch_size)
+    assert [(point.tokens, point.problem) for point in callback.points] == [(160, "")]
