@@ -16,7 +16,7 @@ from sl_tracker.callbacks.core.checkpoints import save_whole
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import transformers_internals as internals
 from sl_tracker.callbacks.frameworks.adapter import Adapter
-from sl_tracker.callbacks.frameworks.patching import missing_internal, users_hooks
+from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, users_hooks
 from sl_tracker.callbacks.frameworks.transformers_validation import (
     VALIDATION_METHODS,
     Validation,
@@ -151,8 +151,14 @@ class ScalingCallback(Adapter, TrainerCallback):
         trunk = self._trunk
         if trunk is None or trunk.closed:
             return self._own_training_step(model, inputs, num_items_in_batch)
-        call = inputs, num_items_in_batch, self._loop.position() if trunk.records else None
-        trunk.begin(call, inputs, 1 / self._trainer.args.gradient_accumulation_steps)
+        position = None
+        if trunk.records:
+            position = self._loop.position()
+            # A schedule-free optimizer leaves other weights in the model after the Trainer's own evaluation.
+            # The step would switch them back at once. Done here, that is not mistaken for an edit.
+            getattr(self._trainer.optimizer, "train", ignore)()
+        share = 1 / self._trainer.args.gradient_accumulation_steps
+        trunk.begin((inputs, num_items_in_batch, position), inputs, share)
         loss = self._own_training_step(model, inputs, num_items_in_batch)
         trunk.pause()
         return loss

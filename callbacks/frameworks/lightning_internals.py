@@ -129,8 +129,10 @@ class TrainingLoop:
         # Automatic optimization is given the optimizer and the batch's index, and manual is given neither.
         arguments, index, position = call
         self._go_to(position)
-        self._run(*self._trainer.optimizers[: len(index)], *index, OrderedDict(arguments))
-        self._after_step()
+        # Going back to the fork has put back the module's own `log`, so it is silenced again.
+        with hidden(self._trainer, self._callbacks):
+            self._run(*self._trainer.optimizers[: len(index)], *index, OrderedDict(arguments))
+            self._after_step()
 
     def forward(self, call: Any) -> None:
         with self._trainer.precision_plugin.train_step_context():

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -50,9 +50,17 @@ def mean_loss(trainer: Any, model: Any, inputs: Any, items: Any = None) -> Any:
         return trainer.compute_loss(model, trainer._prepare_inputs(inputs), num_items_in_batch=items)
 
 
+def hidden(trainer: Any, callbacks: list[Any]) -> AbstractContextManager[None]:
+    """Keep what happens inside from the Trainer's log, its checkpoints and all but these callbacks."""
+    handler = copy.copy(trainer.callback_handler)
+    handler.callbacks = callbacks
+    silenced = dict.fromkeys(("log", "save_model", "save_metrics", "_save_checkpoint"), ignore)
+    return swapped(trainer, callback_handler=handler, control=copy.copy(trainer.control), **silenced)
+
+
 @contextmanager
 def own_evaluation(trainer: Any) -> Iterator[dict[int, Any]]:
-    """Let `trainer.evaluate` make loaders that the Trainer and its Accelerator forget afterwards.
+    """Let `trainer.evaluate` run unseen, with loaders that the Trainer and its Accelerator then forget.
 
     This gives the loaders as they were before Accelerate divided them, by the id of the divided one.
     """
@@ -65,6 +73,7 @@ def own_evaluation(trainer: Any) -> Iterator[dict[int, Any]]:
         return prepared
 
     with (
+        hidden(trainer, []),
         swapped(trainer, _eval_dataloaders={}),
         swapped(accelerator, _dataloaders=[], prepare_data_loader=prepare_data_loader),
         swapped(gradients, _dataloader_references_ref=[None]),
@@ -109,10 +118,15 @@ class TrainingLoop:
         return trainer.accelerator.sync_gradients, micro_batches, state.global_step, state.epoch
 
     def repeat(self, call: Any) -> None:
-        """Do what the body of `Trainer._run_epoch` does, without its scheduler and its logging."""
         inputs, items, position = call
-        trainer, model = self._trainer, self._trainer.model_wrapped
         self._go_to(position)
+        # Going back to the fork has put back the Trainer's own `log`, so it is silenced again.
+        with hidden(self._trainer, self._callbacks):
+            self._run(inputs, items)
+
+    def _run(self, inputs: Any, items: Any) -> None:
+        """Do what the body of `Trainer._run_epoch` does, without its scheduler and its logging."""
+        trainer, model = self._trainer, self._trainer.model_wrapped
         is_last = trainer.accelerator.sync_gradients
         syncs = is_last or trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         with nullcontext() if syncs else trainer.accelerator.no_sync(model=model):
@@ -132,14 +146,11 @@ class TrainingLoop:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Hide a branch or an evaluation from the Trainer's logs, checkpoints and other callbacks."""
-        trainer, position = self._trainer, None if self.obstacle else self.position()
-        handler, state = copy.copy(trainer.callback_handler), copy.copy(trainer.state)
-        handler.callbacks, state.log_history = self._callbacks, list(state.log_history)
-        silenced = dict.fromkeys(("log", "save_model", "save_metrics", "_save_checkpoint"), ignore)
+        position = None if self.obstacle else self.position()
+        state = self._trainer.state
+        copied = vars(state) | {"log_history": list(state.log_history)}
         try:
-            with swapped(
-                trainer, callback_handler=handler, state=state, control=copy.copy(trainer.control), **silenced
-            ):
+            with hidden(self._trainer, self._callbacks), swapped(state, **copied):
                 yield
         finally:
             if position is not None:

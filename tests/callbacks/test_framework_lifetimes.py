@@ -4,14 +4,13 @@ import inspect
 
 import lightning
 import pytest
-import torch
 import transformers
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from sl_tracker.callbacks.settings import Settings
 from tests.callbacks import fronts, toy
-from tests.callbacks.fronts import ForLightning, ForTransformers, Job, tokens_after, true_loss, window_of
+from tests.callbacks.fronts import ForLightning, ForTransformers, Job, tokens_after
 from tests.callbacks.test_lightning_validation import Data, Module, rows
 from tests.callbacks.toy import ROWS, schedule
 

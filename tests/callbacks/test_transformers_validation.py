@@ -120,6 +120,12 @@ def test_the_point_is_the_trainers_own_figure(name):
     assert point.loss == pytest.approx(scratch.evaluate()["eval_loss"], rel=1e-6)
 
 
+def test_schedule_free_with_the_trainers_own_evaluation_inside_the_window():
+    options = {"optim": "schedule_free_adamw", "eval_strategy": "steps", "eval_steps": 3}
+    point, scratch = point_and_scratch(options=options)
+    assert point.loss == pytest.approx(scratch.evaluate()["eval_loss"], rel=1e-6)
+
+
 def test_gpt2s_own_figure_is_low_by_one_label_a_row():
     point, scratch = point_and_scratch(lm="gpt2")
     assert point.loss * (CONTEXT - 1) / CONTEXT == pytest.approx(scratch.evaluate()["eval_loss"], rel=1e-6)
