@@ -12,8 +12,7 @@ import pandas as pd
 
 import sl_tracker
 from benchmarks.studies import FILES, GIVEN, read_file
-from sl_tracker.planning.corpus import Corpus
-from sl_tracker.planning.measured import repeated_points
+from sl_tracker.planning.repeated_data import Corpus, repeated_points
 from sl_tracker.progress import progress
 
 SPLITS = 2
@@ -38,7 +37,7 @@ def repeats(folder: Path) -> Iterator[tuple[object, ...]]:
     """Each corpus size in turn has its repeated runs hidden, and forecast from all the other rows."""
     table = read_file(folder, "datablations")
     fit = sl_tracker.fit(table[~table["variant"].isin(["opt", "opt2"])], draws=DRAWS)
-    repeated, best = repeated_points(fit), fit.surface.first(1)
+    repeated, best = repeated_points(fit.points), fit.surface.first(1)
     published = Corpus.published(best, 1.0)
     forecasts = pd.DataFrame(index=repeated.index)
     forecasts["fresh"] = best(repeated["params"], repeated["tokens"])[0]

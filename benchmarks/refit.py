@@ -17,9 +17,9 @@ from mlflow import MlflowClient
 from sqlalchemy import MetaData, create_engine
 
 from benchmarks.timing import print_table
-from sl_tracker.analysis.options import Options
+from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.refit import refit
+from sl_tracker.tracking.analyze import refit
 
 REPEATS = {1_000: 5, 10_000: 1}
 BUDGETS = [1e9 * 1.5**index for index in range(9)]
@@ -85,7 +85,7 @@ def bare_search(uri):
 
 
 def run_refit(uri):
-    outcome = refit([EXPERIMENT], uri, Options()).only
+    outcome = refit([EXPERIMENT], uri, AnalysisOptions()).only
     return outcome.status, outcome.report
 
 

@@ -12,7 +12,7 @@ import sl_tracker
 from benchmarks.fit_speed import simulated_study
 from benchmarks.timing import print_table, seconds
 from sl_tracker.analysis.analysis import build_analysis
-from sl_tracker.report.bundle import write_analysis
+from sl_tracker.report.folder import write_analysis
 from tests.report.studies import CHROMIUM_FLAGS
 
 # Milliseconds from a slider's move to the next painted frame, averaged over a sweep.

@@ -16,14 +16,13 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.studies import FILES, GIVEN, read_file
-from sl_tracker.fitting.cost import Cost
-from sl_tracker.fitting.estimate import regress
+from sl_tracker.design.next_runs import choose_runs
+from sl_tracker.design.suggestion import added_tokens
+from sl_tracker.fitting.estimate import best_regression
+from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.settings import Settings
-from sl_tracker.fitting.surface import Surface
-from sl_tracker.planning.next_runs import choose_runs
-from sl_tracker.planning.trunks import added_tokens
+from sl_tracker.fitting.surface import Surface, TokenCost
 from sl_tracker.progress import progress
 
 GOALS = (0.05, 0.03, 0.02)
@@ -56,9 +55,9 @@ class Replay:
         """The default law's best fit, without the draws and backtests that would take most of the time."""
         points = self.pool.loc[sorted(chosen)]
         sample = Sample.of(points)
-        found = regress(sample, Settings())
-        surface = Surface(found.form.law, found.form.coefficients(found.best[None]), Cost.of(sample))
-        return Fit(Settings(), surface, points=points)
+        found = best_regression(sample, FitSettings())
+        surface = Surface(found.form.law, found.form.coefficients(found.best[None]), TokenCost.of(sample))
+        return Fit(FitSettings(), surface, points=points)
 
     def error(self, chosen: Chosen) -> float:
         forecast = self.fit(chosen).surface(self.targets["params"], self.targets["tokens"])[0]

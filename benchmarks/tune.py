@@ -15,24 +15,24 @@ import pandas as pd
 
 from benchmarks.studies import FILES, Split, by_file, overall, score, score_arrays, splits
 from benchmarks.tuning_cases import KINDS, Case, tuning_cases
-from sl_tracker.fitting.constants import Beliefs, Doubts
+from sl_tracker.fitting.default_fit import FitConstants, WeightedRegression
 from sl_tracker.fitting.estimate import Estimate
-from sl_tracker.fitting.informed import Informed
-from sl_tracker.fitting.optimum import best_params
+from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.regression import Regression
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.settings import Settings
 from sl_tracker.fitting.surface import Surface
+from sl_tracker.fitting.uncertainty import IntervalConstants
+from sl_tracker.numerics import interval_columns
 from sl_tracker.progress import progress
 
-BELIEF_RANGES = {
+FIT_RANGES = {
     "loss_tilt": (0, 14),
     "token_tilt": (0, 0.8),
     "size_tilt": (0, 0.8),
     "full_tilt_at": (0.1, 1),
-    "pattern_worth": (0.1, 3),
-    "pattern_power": (0.5, 1),
-    "presumption": (0.3, 6),
+    "misfit_points": (0.1, 3),
+    "misfit_power": (0.5, 1),
+    "pseudo_count": (0.3, 6),
     "coupling": (0.3, 1),
     "coupling_spread": (0.1, 1),
     "exponent": (0.06, 0.22),
@@ -42,9 +42,9 @@ BELIEF_RANGES = {
     "ratio": (0.6, 1.3),
     "ratio_spread": (0.05, 0.8),
 }
-DOUBT_RANGES = {
+INTERVAL_RANGES = {
     "always": (0, 0.25),
-    "pattern": (0, 0.25),
+    "misfit": (0, 0.25),
     "backtests": (0, 0.6),
     "plain_gap": (0, 0.6),
     "default_gap": (0, 1.5),
@@ -86,79 +86,84 @@ def surface_of(fit: Regression, parameters: np.ndarray) -> Surface:
     return Surface(fit.form.law, fit.form.coefficients(parameters))
 
 
-def judge(split: Split) -> Callable[[Beliefs], np.ndarray]:
+def judge(split: Split) -> Callable[[FitConstants], np.ndarray]:
     """Scores a column of candidates on one case."""
-    plain = Regression(Sample.of(split.known), Settings())
+    plain = Regression(Sample.of(split.known), FitSettings())
     budget = np.array([6 * (split.targets["params"] * split.targets["tokens"]).min()])
     # The optimum at the targets' budget as the literature's fits place it once they have seen every run.
     hindsight = [
-        Regression(Sample.of(split.everything), Settings(law=law)) for law in ("chinchilla", "coupled")
+        Regression(Sample.of(split.everything), FitSettings(law=law)) for law in ("chinchilla", "coupled")
     ]
-    optimum = np.mean([np.log(best_params(surface_of(fit, fit.best[None]), budget)) for fit in hindsight])
+    optimum = np.mean([np.log(surface_of(fit, fit.best[None]).best_params(budget)) for fit in hindsight])
 
-    def loss(beliefs: Beliefs) -> np.ndarray:
-        surface = surface_of(plain, Informed(plain, beliefs).candidates)
+    def loss(constants: FitConstants) -> np.ndarray:
+        surface = surface_of(plain, WeightedRegression(plain, constants).candidates)
         forecast, misfit = (
             np.abs(surface.law_loss(rows["params"], rows["tokens"]) / rows["loss"].to_numpy() - 1).mean(
                 axis=1
             )
             for rows in (split.targets, split.known)
         )
-        misplaced = np.minimum(np.abs(np.log(best_params(surface, budget)[:, 0]) - optimum), 2)
+        misplaced = np.minimum(np.abs(np.log(surface.best_params(budget)[:, 0]) - optimum), 2)
         return forecast + MISFIT_WEIGHT * misfit + OPTIMUM_WEIGHT * misplaced
 
     return loss
 
 
-def choose_beliefs(cases: list[Case], weights: np.ndarray) -> list[Beliefs]:
+def choose_fit_constants(cases: list[Case], weights: np.ndarray) -> list[FitConstants]:
     judges = [judge(split) for _, split in cases]
 
     def losses(tried: np.ndarray) -> np.ndarray:
-        beliefs = Beliefs(**dict(zip(BELIEF_RANGES, tried.T[:, :, None], strict=True)))
-        return np.array([loss(beliefs) for loss in judges])
+        constants = FitConstants(**dict(zip(FIT_RANGES, tried.T[:, :, None], strict=True)))
+        return np.array([loss(constants) for loss in judges])
 
-    return [Beliefs(**fold) for fold in search(BELIEF_RANGES, losses, weights, rounds=12, each=35)]
-
-
-def forecast(estimate: Estimate, doubts: Doubts, targets: pd.DataFrame) -> dict[str, np.ndarray]:
-    surface = estimate.surface(doubts)
-    interval = surface.interval(surface(targets["params"].to_numpy(), targets["tokens"].to_numpy()))
-    return dict(zip(("loss", "low", "high"), interval, strict=True))
+    return [FitConstants(**fold) for fold in search(FIT_RANGES, losses, weights, rounds=12, each=35)]
 
 
-def choose_doubts(
-    cases: list[Case], weights: np.ndarray, beliefs: Callable[[Split], Beliefs]
-) -> list[Doubts]:
+def forecast(estimate: Estimate, widths: IntervalConstants, targets: pd.DataFrame) -> dict[str, np.ndarray]:
+    surface = estimate.surface(widths)
+    return interval_columns("loss", surface(targets["params"].to_numpy(), targets["tokens"].to_numpy()))
+
+
+def choose_interval_constants(
+    cases: list[Case], weights: np.ndarray, constants: Callable[[Split], FitConstants]
+) -> list[IntervalConstants]:
     """Widths are set on forecasts that were made without their own file."""
 
-    def losses_of(law: str, names: list[str], fixed: Doubts) -> Callable:
-        settings = Settings(law=law, draws=200)
+    def losses_of(law: str, names: list[str], fixed: IntervalConstants) -> Callable:
+        settings = FitSettings(law=law, draws=200)
         studies = [
             (
-                Estimate(Sample.of(split.known), settings, beliefs(split)),
+                Estimate(Sample.of(split.known), settings, constants(split)),
                 split.targets.iloc[:: len(split.targets) // 6 + 1],
             )
             for _, split in progress(cases, f"fitting {law}")
         ]
 
         def losses(tried: np.ndarray) -> np.ndarray:
-            candidates = [Doubts(**asdict(fixed) | dict(zip(names, row, strict=True))) for row in tried]
-            return np.array([[interval_score(*study, doubts) for doubts in candidates] for study in studies])
+            candidates = [
+                IntervalConstants(**asdict(fixed) | dict(zip(names, row, strict=True))) for row in tried
+            ]
+            return np.array([[interval_score(*study, widths) for widths in candidates] for study in studies])
 
         return losses
 
-    def interval_score(estimate: Estimate, targets: pd.DataFrame, doubts: Doubts) -> float:
+    def interval_score(estimate: Estimate, targets: pd.DataFrame, widths: IntervalConstants) -> float:
         return score_arrays(
-            targets["loss"].to_numpy(), **forecast(estimate, doubts, targets), penalty=MISS_PENALTY
+            targets["loss"].to_numpy(), **forecast(estimate, widths, targets), penalty=MISS_PENALTY
         )["interval score"]
 
-    own = {name: span for name, span in DOUBT_RANGES.items() if name != "default_gap"}
-    folds = search(own, losses_of("default", list(own), Doubts()), weights, rounds=4, each=15)
-    rest = {"default_gap": DOUBT_RANGES["default_gap"]}
+    own = {name: span for name, span in INTERVAL_RANGES.items() if name != "default_gap"}
+    folds = search(own, losses_of("default", list(own), IntervalConstants()), weights, rounds=4, each=15)
+    rest = {"default_gap": INTERVAL_RANGES["default_gap"]}
     gaps = search(
-        rest, losses_of("chinchilla", list(rest), Doubts(**mean_of(folds))), weights, rounds=2, each=10
+        rest,
+        losses_of("chinchilla", list(rest), IntervalConstants(**mean_of(folds))),
+        weights,
+        rounds=2,
+        each=10,
     )
-    return [Doubts(**fold, **gap) for fold, gap in zip(folds, gaps, strict=True)]
+    return [IntervalConstants(**fold, **gap) for fold, gap in zip(folds, gaps, strict=True)]
 
 
 def mean_of(folds: list[dict]) -> dict[str, float]:
@@ -168,19 +173,25 @@ def mean_of(folds: list[dict]) -> dict[str, float]:
 def main(folder: Path) -> None:
     cases = tuning_cases(folder)
     weights = case_weights(cases)
-    beliefs = dict(zip(FILES, choose_beliefs(cases, weights), strict=True))
-    shipped = Beliefs(**mean_of([*map(asdict, beliefs.values())]))
-    doubts = dict(
-        zip(FILES, choose_doubts(cases, weights, lambda s: beliefs.get(s.file, shipped)), strict=True)
+    constants = dict(zip(FILES, choose_fit_constants(cases, weights), strict=True))
+    shipped = FitConstants(**mean_of([*map(asdict, constants.values())]))
+    widths = dict(
+        zip(
+            FILES,
+            choose_interval_constants(cases, weights, lambda s: constants.get(s.file, shipped)),
+            strict=True,
+        )
     )
     scores = []
     for split in splits(folder):
-        estimate = Estimate(Sample.of(split.known), Settings(), beliefs[split.file])
-        scores.append(score(split, pd.DataFrame(forecast(estimate, doubts[split.file], split.targets))))
-    folds = pd.DataFrame({name: asdict(beliefs[name]) | asdict(doubts[name]) for name in FILES})
+        estimate = Estimate(Sample.of(split.known), FitSettings(), constants[split.file])
+        scores.append(score(split, pd.DataFrame(forecast(estimate, widths[split.file], split.targets))))
+    folds = pd.DataFrame({name: asdict(constants[name]) | asdict(widths[name]) for name in FILES})
     # `always` alone guards a study whose own points show nothing wrong, so it ships at its widest.
-    widths = mean_of([*map(asdict, doubts.values())]) | {"always": round(float(folds.loc["always"].max()), 2)}
-    print(folds.round(2).to_string(), shipped, Doubts(**widths), sep="\n\n")
+    shipped_widths = mean_of([*map(asdict, widths.values())]) | {
+        "always": round(float(folds.loc["always"].max()), 2)
+    }
+    print(folds.round(2).to_string(), shipped, IntervalConstants(**shipped_widths), sep="\n\n")
     for table in (by_file, overall):
         print(
             "\nWith its own file left out, in percent:\n"

@@ -13,15 +13,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sl_tracker.fitting.surface import Surface
-from sl_tracker.scores.link import BELIEFS, Beliefs, Evidence, fit_link
+from sl_tracker.numerics import interval
+from sl_tracker.scores.link import LINK_CONSTANTS, LinkConstants, ScoreSample, fit_link
 
 GRID = {"top": (0.6, 0.7, 0.8), "top_spread": (0.05, 0.1, 0.2), "power_spread": (0.1, 0.4)}
 LARGEST_PARAMS = 5e9
 REACHES = (10, 40)
 
 
-def cases(folder: Path) -> Iterator[tuple[str, Evidence, pd.DataFrame]]:
+def cases(folder: Path) -> Iterator[tuple[str, ScoreSample, pd.DataFrame]]:
     for file in ("gadre", "loss_to_loss", "olmo_ladder"):
         table = pd.read_csv(folder / f"{file}.csv").query(f"params < {LARGEST_PARAMS}")
         for (_, study), reach in itertools.product(table.groupby("study"), REACHES):
@@ -32,27 +32,33 @@ def cases(folder: Path) -> Iterator[tuple[str, Evidence, pd.DataFrame]]:
                 # Tasks still at chance are refused, not forecast.
                 if np.sort(score)[-3] - np.quantile(score, 0.1) > 0.05:
                     count = len(known)
-                    evidence = Evidence(known["loss"].to_numpy(), score, np.arange(count), np.ones(count))
-                    yield file, evidence, targets[["loss", name]].set_axis(["loss", "score"], axis=1)
+                    sample = ScoreSample(known["loss"].to_numpy(), score, np.arange(count), np.ones(count))
+                    yield file, sample, targets[["loss", name]].set_axis(["loss", "score"], axis=1)
 
 
-def try_beliefs(beliefs: Beliefs, tried: list[tuple[str, Evidence, pd.DataFrame]]) -> dict[str, float]:
+def try_constants(
+    constants: LinkConstants, tried: list[tuple[str, ScoreSample, pd.DataFrame]]
+) -> dict[str, float]:
     rows = []
-    for file, evidence, targets in tried:
-        best, low, high = Surface.interval(fit_link(evidence, 400, 0, beliefs)(targets["loss"].to_numpy()))
+    for file, sample, targets in tried:
+        best, low, high = interval(fit_link(sample, 400, 0, constants)(targets["loss"].to_numpy()))
         truth = targets["score"].to_numpy()
         inside = (low <= truth) & (truth <= high)
         rows.append((file, np.abs(best / truth - 1).mean(), (best / truth - 1).mean(), inside.mean()))
     means = pd.DataFrame(rows, columns=["file", "error", "bias", "inside"]).groupby("file").mean()
-    return vars(beliefs) | means.mean().to_dict() | means["error"].to_dict()
+    return vars(constants) | means.mean().to_dict() | means["error"].to_dict()
 
 
 def main(folder: Path) -> None:
     tried = list(cases(folder))
-    grid = [Beliefs(**dict(zip(GRID, values, strict=True))) for values in itertools.product(*GRID.values())]
-    results = pd.DataFrame([try_beliefs(beliefs, tried) for beliefs in grid])
+    grid = [
+        LinkConstants(**dict(zip(GRID, values, strict=True))) for values in itertools.product(*GRID.values())
+    ]
+    results = pd.DataFrame([try_constants(constants, tried) for constants in grid])
     print(results.sort_values("error").round(4).to_string(index=False))
-    spreads = [try_beliefs(replace(BELIEFS, pace_spread=spread), tried) for spread in (0.1, 0.15, 0.2, 0.25)]
+    spreads = [
+        try_constants(replace(LINK_CONSTANTS, pace_spread=spread), tried) for spread in (0.1, 0.15, 0.2, 0.25)
+    ]
     print(pd.DataFrame(spreads).round(4).to_string(index=False))
 
 

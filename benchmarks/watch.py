@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.timing import print_table
-from sl_tracker.analysis.watch import MIN_SIZES, follow
+from sl_tracker.analysis.watch import MIN_SIZES, expected_band
 
 EXCESS = 1.03
 # The watched trunk is at least this many times larger than any that it is compared with.
@@ -28,7 +28,7 @@ def cases(curves, gap):
 def evaluations_until_caught(trunk, smaller, onset):
     """Counting the first spoiled evaluation as one; None if the run ends unnoticed."""
     spoiled = trunk.assign(loss=trunk["loss"] * np.where(np.arange(len(trunk)) >= onset, EXCESS, 1))
-    rows = follow(spoiled, smaller).iloc[onset:]
+    rows = expected_band(spoiled, smaller).iloc[onset:]
     flagged = np.flatnonzero(rows["off_track"] & (rows["loss"] > rows["high"]))
     return int(flagged[0]) + 1 if flagged.size else None
 
@@ -40,7 +40,7 @@ def caught(delays):
 
 def measure(curves, gap):
     pairs = list(cases(curves, gap))
-    healthy = [follow(*pair) for pair in pairs]
+    healthy = [expected_band(*pair) for pair in pairs]
     judged = pd.concat(healthy).dropna(subset="expected")
     midway = [evaluations_until_caught(*pair, int(at * len(pair[0]))) for pair in pairs for at in ONSETS]
     return [

@@ -4,61 +4,99 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sl_tracker.errors import InputError, SlTrackerError, TooFewPoints
+from sl_tracker.version import __version__ as __version__
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from sl_tracker.analysis.analysis import Analysis
+    from sl_tracker.analysis.outcomes import Outcome, Outcomes
+    from sl_tracker.analysis.verdict import Verdict
+    from sl_tracker.comparison.compare import Comparison, compare
+    from sl_tracker.design.suggest import suggest
+    from sl_tracker.design.suggestion import Suggestion
+    from sl_tracker.fitting.diagnostics import Diagnostic
+    from sl_tracker.fitting.estimate import fit
+    from sl_tracker.fitting.fit_settings import FitSettings
+    from sl_tracker.fitting.result import Fit, Forecast, Optimum
+    from sl_tracker.laws.forms import add_law
+    from sl_tracker.planning.cluster import Cluster
+    from sl_tracker.planning.hyperparameters import TunedSetting
+    from sl_tracker.planning.planner import plan
+    from sl_tracker.planning.plans import Impossible, MatchedModel, Plan, ScoreForecast
+    from sl_tracker.planning.repeated_data import Repetition
+    from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling
+    from sl_tracker.scores.score_curve import ScoreCurve, fit_score
+    from sl_tracker.sources.tables import read_points
+    from sl_tracker.tracking.analyze import analyze
+    from sl_tracker.tracking.reading.experiments import load_points
 
-# Loaded on first use, so that `import sl_tracker` and `--help` cost nothing.
-_HOMES = {
-    "Fit": "fitting.result",
-    "fit": "fitting.forecast",
-    "Impossible": "planning.result",
-    "Plan": "planning.result",
-    "add_law": "laws.forms",
-    "analyze": "tracking.analyze",
-    "compare": "planning.compare",
-    "fit_sampling": "scores.sampling",
-    "fit_score": "scores.curve",
-    "read_points": "points.table",
-    "plan": "planning.plan",
-    "suggest": "planning.suggest",
+# Each name is loaded on first use, so that `import sl_tracker` and `--help` load no heavy library.
+_NAMES_BY_MODULE = {
+    "analysis.analysis": ["Analysis"],
+    "analysis.outcomes": ["Outcome", "Outcomes"],
+    "analysis.verdict": ["Verdict"],
+    "comparison.compare": ["Comparison", "compare"],
+    "design.suggest": ["suggest"],
+    "design.suggestion": ["Suggestion"],
+    "fitting.diagnostics": ["Diagnostic"],
+    "fitting.estimate": ["fit"],
+    "fitting.fit_settings": ["FitSettings"],
+    "fitting.result": ["Fit", "Forecast", "Optimum"],
+    "laws.forms": ["add_law"],
+    "planning.cluster": ["Cluster"],
+    "planning.hyperparameters": ["TunedSetting"],
+    "planning.planner": ["plan"],
+    "planning.plans": ["Impossible", "MatchedModel", "Plan", "ScoreForecast"],
+    "planning.repeated_data": ["Repetition"],
+    "scores.pass_at_k": ["Sampling", "SamplingComparison", "fit_sampling"],
+    "scores.score_curve": ["ScoreCurve", "fit_score"],
+    "sources.tables": ["read_points"],
+    "tracking.analyze": ["analyze"],
+    "tracking.reading.experiments": ["load_points"],
 }
 
 __all__ = [
+    "Analysis",
+    "Cluster",
+    "Comparison",
+    "Diagnostic",
     "Fit",
+    "FitSettings",
+    "Forecast",
     "Impossible",
     "InputError",
+    "MatchedModel",
+    "Optimum",
+    "Outcome",
+    "Outcomes",
     "Plan",
+    "Repetition",
+    "Sampling",
+    "SamplingComparison",
+    "ScoreCurve",
+    "ScoreForecast",
     "SlTrackerError",
+    "Suggestion",
     "TooFewPoints",
+    "TunedSetting",
+    "Verdict",
     "add_law",
     "analyze",
     "compare",
     "fit",
     "fit_sampling",
     "fit_score",
+    "load_points",
     "plan",
     "read_points",
     "suggest",
 ]
 
-if TYPE_CHECKING:
-    from sl_tracker.fitting.forecast import fit
-    from sl_tracker.fitting.result import Fit
-    from sl_tracker.laws.forms import add_law
-    from sl_tracker.planning.compare import compare
-    from sl_tracker.planning.plan import plan
-    from sl_tracker.planning.result import Impossible, Plan
-    from sl_tracker.planning.suggest import suggest
-    from sl_tracker.points.table import read_points
-    from sl_tracker.scores.curve import fit_score
-    from sl_tracker.scores.sampling import fit_sampling
-    from sl_tracker.tracking.analyze import analyze
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'sl_tracker' has no attribute {name!r}")
-    return getattr(import_module(f"sl_tracker.{_HOMES[name]}"), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(f"sl_tracker.{module}"), name)
+    raise AttributeError(f"module 'sl_tracker' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

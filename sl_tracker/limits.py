@@ -1,4 +1,4 @@
-"""Limits on input, all well above real use. Past one, the input is refused before any work starts."""
+"""Limits on input, all well above real use. Input past a limit is refused before any work starts."""
 
 MAX_DRAWS = 20_000
 
@@ -18,5 +18,5 @@ MAX_TABLE_BYTES = 50 * 10**6
 # Token budgets of one trunk; each costs a decay branch.
 MAX_BUDGETS = 100
 
-# Right steps in a row that one score may need.
+# The number of consecutive correct steps that one score may need.
 MAX_STEPS = 1000

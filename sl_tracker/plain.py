@@ -1,4 +1,4 @@
-"""Results as the plain values that strict JSON can hold."""
+"""Converts results to the plain values that strict JSON can hold."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""Progress on standard error, shown only once a job has taken long enough to need it."""
+"""A progress bar on standard error, shown only once a job has taken long enough to need it."""
 
 from collections.abc import Iterable
 from typing import TypeVar

@@ -38,6 +38,8 @@ def published_data():
     """The folder of published studies, which belong to their authors and are not in this repository."""
     folder = Path(os.environ.get("SL_TRACKER_DATA", ROOT.parent / "shared" / "data"))
     if not (folder / "chinchilla.csv").exists():
+        if "SL_TRACKER_DATA" in os.environ:
+            pytest.fail(f"SL_TRACKER_DATA names {folder}, which does not hold the published studies")
         pytest.skip("the published studies are absent; set SL_TRACKER_DATA to their folder")
     return folder
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from werkzeug.security import generate_password_hash
 
+from tests.requirements import unavailable
 from tests.stores import Store, free_port
 
 USER, PASSWORD = "admin", "a-password-for-tests"
@@ -98,7 +99,7 @@ def postgres_server():
     # Debian keeps the server's programs off the path.
     initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     if not initdb:
-        pytest.skip("PostgreSQL's server is not installed; `make test` installs it where it can")
+        unavailable("PostgreSQL's server is not installed; `make test` installs it where it can")
     with _postgres(Path(initdb).parent) as uri:
         yield uri
 

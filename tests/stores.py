@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import pytest
 from filelock import FileLock
 
+import sl_tracker
+
 
 @dataclass
 class Store:
@@ -40,9 +42,7 @@ class Store:
         return [(m.step, m.value) for m in sorted(history, key=lambda m: (m.step, m.timestamp))]
 
     def points(self, experiment=None, **options):
-        from sl_tracker.tracking.reader import read_experiments
-
-        return read_experiments(experiment or self.experiment, tracking_uri=self.uri, **options)
+        return sl_tracker.load_points(experiment or self.experiment, tracking_uri=self.uri, **options)
 
 
 def free_port():

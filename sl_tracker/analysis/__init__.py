@@ -1,0 +1,1 @@
+"""The one pipeline from a study's points to everything that is said about it."""

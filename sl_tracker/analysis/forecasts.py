@@ -1,40 +1,49 @@
-"""The runs that an analysis forecasts: its target, one for each budget, and a grid beyond the data."""
+"""What an analysis forecasts: a run for each budget, a grid beyond the data, and the scores."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from sl_tracker.fitting.optimum import has_optimum
+from sl_tracker.errors import InputError
 from sl_tracker.fitting.result import Fit
-from sl_tracker.laws.forms import Array
+from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
 from sl_tracker.limits import MAX_SIZE
+from sl_tracker.numerics import Array
+from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling, pass_columns
+from sl_tracker.scores.score_columns import score_names
+from sl_tracker.scores.score_curve import ScoreCurve, fit_score
 
-DEFAULT_REACH = 10
-# How far past the target the table of budgets goes.
+_DEFAULT_REACH = 10
+# The table of budgets goes this many times past the target.
 _HORIZON = 100
 _EXTRAPOLATIONS = np.array([1, 3, 10, 30, 100])
 # A law in one variable has no optimum, so its largest run is scaled along that variable instead.
-_GROWTH_OF_SIZE = {"N": 1.0, "D": 0.0, "C": 0.5}
+_GROWTH_OF_SIZE = {PARAMS: 1.0, TOKENS: 0.0, FLOPS: 0.5}
+
+_MOST_SCORES = 20
+_MOST_TASKS = 3
+_COLUMNS = ["name", "score", "score_low", "score_high", "best_measured", "steps", "step_rate", "problem"]
 
 
 def default_target(fit: Fit) -> float:
-    """A round budget near ten times the largest run."""
-    return float(f"{DEFAULT_REACH * fit.sample.flops.max():.0e}")
+    """Choose a round budget near ten times the largest run."""
+    return float(f"{_DEFAULT_REACH * fit.sample.flops.max():.0e}")
 
 
-def by_budget(fit: Fit, flops: Array) -> pd.DataFrame:
-    """The run to train at each budget, with its forecast."""
-    if has_optimum(fit.surface.law):
+def runs_by_budget(fit: Fit, flops: Array) -> pd.DataFrame:
+    """Give the run to train at each budget, with its forecast."""
+    if fit.law.has_optimum:
         return fit.ridge(flops)
-    (variable,), sample = fit.surface.law.variables, fit.sample
-    largest = sample.variables[variable].argmax()
-    params = sample.params[largest] * (flops / sample.flops[largest]) ** _GROWTH_OF_SIZE[variable]
-    return fit.predict(params, sample.tokens[largest] if variable == "N" else flops / fit.cost(params))
+    (scale,), sample = fit.law.scales, fit.sample
+    largest = sample.inputs[scale.column].argmax()
+    params = sample.params[largest] * (flops / sample.flops[largest]) ** _GROWTH_OF_SIZE[scale]
+    return fit.predict(params, sample.tokens[largest] if scale == PARAMS else flops / fit.cost(params))
 
 
 def round_budgets(fit: Fit, target: float) -> Array:
-    """1, 2, 5, 10… from the smallest run to well past the target, and the target itself."""
+    """List the target and round budgets (1, 2, 5, 10…) from the smallest run to well past the target."""
     low = min(fit.sample.flops.min(), target) / 2.5
     high = min(max(fit.sample.flops.max(), target) * _HORIZON, MAX_SIZE)
     exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
@@ -43,10 +52,52 @@ def round_budgets(fit: Fit, target: float) -> Array:
 
 
 def extrapolations(fit: Fit) -> pd.DataFrame:
-    """The largest size and the longest budget, each up to a hundred times over."""
-    flat = {"N": ("tokens",), "D": ("params",)}.get("".join(fit.surface.law.variables), ())
+    """Forecast the largest size and the longest budget, each up to a hundred times over."""
     params, tokens = (
-        getattr(fit.sample, name).max() * (_EXTRAPOLATIONS[:1] if name in flat else _EXTRAPOLATIONS)
-        for name in ("params", "tokens")
+        fit.sample.inputs[scale.column].max()
+        * (_EXTRAPOLATIONS if {scale, FLOPS} & set(fit.law.scales) else np.ones(1))
+        for scale in (PARAMS, TOKENS)
     )
     return fit.predict(np.repeat(params, len(tokens)), np.tile(tokens, len(params)))
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreForecasts:
+    """The recommended run's scores, and sampling set against size. Each part is empty without such data."""
+
+    # There is a row for each score. Where `problem` holds a sentence, the numbers are NaN.
+    forecasts: pd.DataFrame
+    # Only the scores that can be forecast have a curve.
+    curves: list[ScoreCurve]
+    # Each task's pass@k, with one sample of the largest model set against many of a smaller one.
+    sampling: list[tuple[Sampling, SamplingComparison]]
+    # These sentences say what is not shown, and why.
+    remarks: list[str]
+
+
+def forecast_scores(fit: Fit, loss: Array) -> ScoreForecasts:
+    """Forecast each score from the recommended run's `loss` in each draw. A bad column loses only its own."""
+    names, tasks = score_names(fit), list(pass_columns(fit))
+    rows: list[dict[str, object]] = []
+    curves, sampling, remarks = [], [], []
+    for name in names[:_MOST_SCORES]:
+        try:
+            curve = fit_score(fit, name)
+        except InputError as error:
+            rows.append({"name": name, "problem": str(error)})
+            continue
+        best = curve.points["score"].max() if curve.best > curve.worst else curve.points["score"].min()
+        row = {"name": name, "best_measured": best, "steps": curve.steps, "problem": curve.refusal}
+        rows.append(row | {key: values.item() for key, values in curve.through(loss).items()})
+        curves += [] if curve.refusal else [curve]
+    for task in tasks[:_MOST_TASKS]:
+        try:
+            fitted = fit_sampling(fit, task)
+            sampling.append((fitted, fitted.against_largest))
+        except InputError as error:
+            remarks.append(f"No forecast of pass@k: {error}.")
+    if rest := names[_MOST_SCORES:] + tasks[_MOST_TASKS:]:
+        remarks.append(
+            f"{len(rest):,} more, from {rest[0]} on, are not shown; ask sl-tracker predict for them."
+        )
+    return ScoreForecasts(pd.DataFrame(rows, columns=_COLUMNS), curves, sampling, remarks)

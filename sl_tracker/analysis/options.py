@@ -1,60 +1,63 @@
-"""What an analysis of every study is asked for, checked before any work starts."""
+"""What an analysis is asked for, parsed and checked once before any work starts."""
 
-import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.settings import Settings
+from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.laws.forms import law_named
-from sl_tracker.planning.amounts import positive
-from sl_tracker.planning.request import Request
-
-_TEXTS = ("study", "model", "ui_url", "law", "count", "metric")
+from sl_tracker.planning.request import BUDGET_KEYWORDS, GOAL_KEYWORDS, Amount, PlanRequest, read_amount
 
 
 @dataclass(frozen=True)
-class Options:
-    settings: Settings = field(default_factory=Settings)
+class AnalysisOptions:
+    """The keywords of `sl_tracker.analyze`, which describes them, passed inward as one object."""
+
+    settings: FitSettings = field(default_factory=FitSettings)
     study: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
-    # The budget to plan for, and further keywords of `plan`.
     flops: float | None = None
-    plan: Mapping[str, Any] = field(default_factory=dict)
+    plan: PlanRequest = field(default_factory=PlanRequest)
     model: str | None = None
     ui_url: str | None = None
-    out: str | os.PathLike[str] | None = None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        """From flat keywords, the fit's settings among them. None stands for the default."""
-        values = {name: value for name, value in given.items() if value is not None}
-        of_fit, own = ([known.name for known in fields(kind)] for kind in (Settings, cls))
-        if unknown := [name for name in values if name not in (known := [*own[1:], *of_fit])]:
-            raise InputError(f"there is no setting {unknown[0]!r}; there are {', '.join(known)}")
-        if "flops" in values:
-            values["flops"] = positive("flops", values["flops"])
-        if wrong := [name for name in _TEXTS if not isinstance(values.get(name, ""), str)]:
-            raise InputError(f"{wrong[0]} must be text, not {values[wrong[0]]!r}")
-        return cls(Settings(**{name: values.pop(name) for name in of_fit if name in values}), **values)
-
-    def __post_init__(self) -> None:
-        law_named(self.settings.law)
-        if not isinstance(self.columns, Mapping) or not all(
-            isinstance(v, str) for v in self.columns.values()
-        ):
-            raise InputError(f"columns must map our names to yours, such as loss='val', not {self.columns!r}")
-        if not isinstance(self.plan, Mapping) or "flops" in self.plan:
-            raise InputError(f"plan must hold keywords of plan other than flops, not {self.plan!r}")
-        Request.of({"flops": 1, **self.plan})
-        if self.model is not None and not re.fullmatch(r"\w[\w.-]{0,99}", self.model, re.ASCII):
-            raise InputError(f"model must be up to 100 letters, digits, '_', '.' or '-', not {self.model!r}")
-        if self.ui_url is not None and not re.fullmatch(r"https?://[^\s@]+", self.ui_url):
+    def parse(
+        cls,
+        settings: FitSettings,
+        study: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        flops: Amount | None = None,
+        plan: Mapping[str, Any] | None = None,
+        model: str | None = None,
+        ui_url: str | None = None,
+    ) -> "AnalysisOptions":
+        """Check values that may come from a settings file, and so may have any type."""
+        law_named(settings.law)
+        columns, plan = {} if columns is None else columns, {} if plan is None else plan
+        for name, text in {"study": study, "model": model, "ui_url": ui_url}.items():
+            if not isinstance(text, str | None):
+                raise InputError(f"{name} must be text, not {text!r}")
+        if not isinstance(columns, Mapping) or not all(isinstance(key, str) for key in columns.values()):
+            raise InputError(f"columns must map our names to yours, such as loss='val', not {columns!r}")
+        if model is not None and not re.fullmatch(r"\w[\w.-]{0,99}", model, re.ASCII):
+            raise InputError(f"model must be up to 100 letters, digits, '_', '.' or '-', not {model!r}")
+        if ui_url is not None and not re.fullmatch(r"https?://[^\s@]+", ui_url):
             raise InputError("ui_url must be an http or https address that holds no credentials")
+        if not isinstance(plan, Mapping):
+            raise InputError(f"plan must hold keywords of plan other than flops, not {plan!r}")
+        request = PlanRequest.parse(plan)
+        if named := [name for name in (*BUDGET_KEYWORDS, *GOAL_KEYWORDS) if name in request.given]:
+            raise InputError(
+                f"an analysis is for one budget, given as flops beside plan; ask sl-tracker plan "
+                f"about {named[0]}"
+            )
+        budget = None if flops is None else read_amount("flops", flops)
+        return cls(settings, study, columns, budget, request, model, ui_url)
 
-    @cached_property
+    @property
     def mapping(self) -> dict[str, str] | None:
+        """The columns for a reader, with the metric in the place of the loss."""
         return self.settings.columns(self.columns)

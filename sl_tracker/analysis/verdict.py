@@ -1,20 +1,21 @@
-"""What to train, how sure that is, and what to watch out for: plain text for the page, MLflow and the CLI."""
+"""What to train, how sure that is and what to watch out for, as plain text for every output."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from sl_tracker.analysis.wording import counted, in_metric, share
 from sl_tracker.fitting.diagnostics import Diagnostic
-from sl_tracker.fitting.optimum import has_optimum
-from sl_tracker.fitting.result import Fit
-from sl_tracker.fitting.summary import BET, bet_on, data_unit, describe_reach, describe_run, size_unit
-from sl_tracker.points.wording import compute, number, size, times
+from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.result import Forecast
+from sl_tracker.fitting.summary import BET, describe_reach, describe_run, explain_bet
+from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
+from sl_tracker.planning.plans import Plan
+from sl_tracker.points.sizes import format_size
+from sl_tracker.wording import format_flops, format_number, format_percent, format_ratio, pluralize
 
 
 @dataclass(frozen=True)
-class Fact:
+class KeyFigure:
     label: str
     value: str
     detail: str
@@ -25,11 +26,14 @@ class Fact:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The recommendation in words.
+
+    `warnings` has the serious ones first and then any bet. `changed` is empty for a first fit.
+    """
+
     headline: str
-    facts: tuple[Fact, ...]
-    # The serious ones come first, and a bet leads the rest.
+    facts: tuple[KeyFigure, ...]
     warnings: tuple[Diagnostic, ...]
-    # Empty for a first fit.
     changed: str = ""
 
     @property
@@ -37,8 +41,8 @@ class Verdict:
         return (*map(str, self.facts), *filter(None, [self.changed]))
 
     @property
-    def pressing(self) -> tuple[Diagnostic, ...]:
-        """What a reader with one minute must see."""
+    def urgent(self) -> tuple[Diagnostic, ...]:
+        """The warnings that even a reader in a hurry must see."""
         return tuple(found for found in self.warnings if found.serious or found.name == BET)
 
     def __str__(self) -> str:
@@ -46,53 +50,46 @@ class Verdict:
         return "\n".join([self.headline, *self.lines, *warnings])
 
 
-def judge(fit: Fit, run: Mapping[str, Any], alerts: Sequence[Diagnostic], changed: str) -> Verdict:
-    """`run` is the recommended run: a plan's fields, or a row of `Fit.predict` for a law in one variable."""
-    unit, (value, low, high) = size_unit(fit.settings.count), in_metric(fit.settings, *_loss(run))
-    facts = [Fact(f"Forecast {fit.settings.metric}", number(value), f"95%: {number(low)} to {number(high)}")]
-    if has_optimum(fit.surface.law):
+def build_verdict(fit: FittedLaw, run: Forecast, alerts: Sequence[Diagnostic], changed: str) -> Verdict:
+    """Word the recommended run, which is a `Plan` unless the law has only one variable."""
+    settings = fit.settings
+    value, low, high = map(format_number, settings.in_metric(run.loss, run.low, run.high))
+    facts = [KeyFigure(f"Forecast {settings.metric}", value, f"95%: {low} to {high}")]
+    found = [explain_bet(fit, vars(run))] if run.bet else []
+    if isinstance(run, Plan):
         serving = (
-            f", keeping {compute(run['serving_flops'])} FLOPs for serving" if run["serving_flops"] else ""
+            f", keeping {format_flops(run.serving_flops)} FLOPs for serving" if run.serving_flops else ""
         )
-        model = describe_run(run["params"], run["tokens"], fit.settings.count, data_unit(fit))
-        headline = f"With {compute(run['flops'] + run['serving_flops'])} FLOPs, train {model}{serving}."
-        sizes, tokens = (f"{size(run[f'{x}_low'])} to {size(run[f'{x}_high'])}" for x in ("params", "tokens"))
-        facts.append(Fact("Model size", size(run["params"]), f"95%: {sizes}, on {tokens} {data_unit(fit)}"))
-        reach = Fact("Reach", times(run["reach_flops"]), f"the largest runs: {describe_reach(run)}")
+        model = describe_run(run.params, run.tokens, run.count, run.unit)
+        headline = f"With {format_flops(run.flops + run.serving_flops)} FLOPs, train {model}{serving}."
+        sizes = f"{format_size(run.params_low)} to {format_size(run.params_high)}"
+        tokens = f"{format_size(run.tokens_low)} to {format_size(run.tokens_high)} {run.unit}"
+        facts.append(KeyFigure("Model size", format_size(run.params), f"95%: {sizes}, on {tokens}"))
+        reach, against = run.reach_flops, f"the largest runs: {describe_reach(vars(run))}"
     else:
-        (variable,) = fit.surface.law.variables
-        column, amount = {
-            "N": ("params", f"{size(run['params'])} {unit}"),
-            "D": ("tokens", f"{size(run['tokens'])} {data_unit(fit)}"),
-            "C": ("flops", f"{compute(run['flops'])} FLOPs"),
-        }[variable]
-        headline = f"With {amount}, expect {fit.settings.metric} {number(value)}."
-        reach = Fact("Reach", times(run[f"reach_{column}"]), f"the largest {variable} fitted")
-    found = [*_cautions(fit, run), *alerts, *fit.diagnostics]
-    warnings = tuple(sorted(found, key=lambda diagnostic: not diagnostic.serious))
-    return Verdict(headline, (*facts, reach, _hidden_size(fit)), warnings, changed)
+        (scale,) = fit.law.scales
+        amount, reach = {
+            PARAMS: (f"{format_size(run.params)} {settings.size_unit}", run.reach_params),
+            TOKENS: (f"{format_size(run.tokens)} {fit.data_unit}", run.reach_tokens),
+            FLOPS: (f"{format_flops(run.flops)} FLOPs", run.reach_flops),
+        }[scale]
+        headline, against = (
+            f"With {amount}, expect {settings.metric} {value}.",
+            f"the largest {scale.symbol} fitted",
+        )
+        finding = f"The {settings.law} law has one variable, so it cannot trade model size against tokens."
+        found.append(Diagnostic("no_optimum", False, finding, "For a plan, fit the default law."))
+    facts += [KeyFigure("Reach", format_ratio(reach), against), _holdout_figure(fit)]
+    warnings = sorted([*found, *alerts, *fit.diagnostics], key=lambda diagnostic: not diagnostic.serious)
+    return Verdict(headline, tuple(facts), tuple(warnings), changed)
 
 
-def _loss(run: Mapping[str, Any]) -> tuple[float, float, float]:
-    return run["loss"], run["low"], run["high"]
-
-
-def _hidden_size(fit: Fit) -> Fact:
-    error = fit.hidden_size_error
+def _holdout_figure(fit: FittedLaw) -> KeyFigure:
+    error = fit.holdout_error
     if math.isnan(error):
         detail = "too few points remain without the largest size"
     else:
-        detail = f"the miss on the largest of {counted(fit.sample.size.max() + 1, 'size')}, fitted without it"
-    return Fact("Hidden-size error", share(error), detail)
-
-
-def _cautions(fit: Fit, run: Mapping[str, Any]) -> list[Diagnostic]:
-    cautions = []
-    if run["bet"]:
-        cautions.append(bet_on(fit, run))
-    if not has_optimum(fit.surface.law):
-        finding = (
-            f"The {fit.settings.law} law has one variable, so it cannot trade model size against tokens."
+        detail = (
+            f"the miss on the largest of {pluralize(fit.sample.size.max() + 1, 'size')}, fitted without it"
         )
-        cautions.append(Diagnostic("no_optimum", False, finding, "For a plan, fit the default law."))
-    return cautions
+    return KeyFigure("Held-out error", format_percent(error), detail)

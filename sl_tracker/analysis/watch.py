@@ -1,31 +1,78 @@
-"""Is the big run on track? A trunk's losses beside what smaller trunks predict at the same token counts.
+"""Checks a running trunk's losses against what smaller trunks predict at the same token counts.
 
 Two forecasts bound each evaluation. The level forecast catches a run that was wrong from the start. The pace
-forecast, of the drop since an earlier evaluation, cancels whatever is peculiar to the run's shape and seed,
-so it is much narrower and catches a run that goes wrong midway.
+forecast, of the drop since an earlier evaluation, cancels whatever is peculiar to the run's shape and seed.
+It is therefore much narrower, and catches a run that goes wrong midway.
 """
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.diagnostics import Diagnostic
-from sl_tracker.laws.forms import Array
+from sl_tracker.numerics import Array, LeastSquares, evenly_spaced, t_multiplier
 from sl_tracker.points.sizes import format_size
+from sl_tracker.points.table import usable
+
+_WATCH_COLUMNS = ["run", "name", "run_id", "experiment_id", "params", "tokens", "loss"]
 
 MIN_SIZES = 3
 # A job looks again and again, so each look must be wrong far less often than one time in twenty.
-CONFIDENCE = 0.99
-# Log loss is taken as linear in N^-exponent. The middle one forecasts; the others say what that choice costs.
-EXPONENTS = (0.15, 0.3, 0.45)
+_CONFIDENCE = 0.99
+# Log loss is taken to be linear in N^-exponent. The middle exponent gives the forecast, and the other two
+# show how much that choice matters.
+_EXPONENTS = (0.15, 0.3, 0.45)
 # No band is narrower than the wobble of a constant-rate trunk between evaluations.
-NOISE = 0.01
+_NOISE = 0.01
 # Pace is measured from the last sound evaluation at no more than this share of the tokens.
-LOOKBACK = 0.8
+_LOOKBACK = 0.8
 MAX_EVALUATIONS = 300
 
 
-def follow(trunk: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
-    """The trunk's evaluations with `expected`, `low`, `high` and `off_track`; NaN where unknown."""
+@dataclass(frozen=True)
+class Watch:
+    """The evaluations of each running trunk with their expected band, by run id."""
+
+    bands: Mapping[str, pd.DataFrame]
+
+    @classmethod
+    def of(cls, curves: pd.DataFrame, points: pd.DataFrame) -> "Watch":
+        """Watch the curves that are `running`. Each of the others is used up to its `steady_until` tokens."""
+        # A trunk whose branches were all left out, such as the loser of a sweep, is not compared with.
+        branched = points.loc[~points["run_id"].isin(curves["run_id"]), "run"]
+        others = curves[~curves["run"].isin(set(branched) - set(usable(points)["run"]))]
+        others = others[others["tokens"] <= others["steady_until"]]
+        running = curves.loc[curves["running"], _WATCH_COLUMNS].groupby("run_id")
+        return cls({str(run_id): expected_band(rows, others) for run_id, rows in running})
+
+    @cached_property
+    def statuses(self) -> dict[str, Diagnostic]:
+        return {run_id: trunk_status(rows) for run_id, rows in self.bands.items()}
+
+    @property
+    def table(self) -> pd.DataFrame | None:
+        return pd.concat(self.bands.values(), ignore_index=True) if self.bands else None
+
+    @property
+    def alerts(self) -> list[Diagnostic]:
+        """The statuses of the trunks that are outside their band, on either side."""
+        return [self.statuses[run_id] for run_id, rows in self.bands.items() if rows["off_track"].iloc[-1]]
+
+    @property
+    def off_track(self) -> list[str]:
+        """The ids of the trunks that are doing worse than they should."""
+        return [run_id for run_id, status in self.statuses.items() if status.serious]
+
+
+def expected_band(trunk: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
+    """Add `expected`, `low`, `high` and `off_track` to a trunk's evaluations.
+
+    The band is NaN where unknown.
+    """
     rows = _thinned(trunk)
     size = float(rows["params"].iloc[-1])
     tokens = rows["tokens"].to_numpy(float)
@@ -36,15 +83,15 @@ def follow(trunk: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
     for now in range(len(rows)):
         expected[now], margin = _extrapolate(sizes, logs[:, now], size)
         low[now], high[now] = expected[now] - margin, expected[now] + margin
-        sound = np.flatnonzero((tokens <= LOOKBACK * tokens[now]) & (own <= high))
+        sound = np.flatnonzero((tokens <= _LOOKBACK * tokens[now]) & (own <= high))
         if sound.size and has_ladder:
             then = sound[-1]
             changes = logs[:, now] - logs[:, then]
             change, margin = _extrapolate(sizes, changes, size)
             # Where that forecast is vague, or the smaller trunks have ended, loss still should not climb.
-            climb = np.fmax.reduce(changes, initial=0) + 2 * NOISE
+            climb = np.fmax.reduce(changes, initial=0) + 2 * _NOISE
             high[now] = np.fmin(high[now], own[then] + np.fmin(change + margin, climb))
-    # A trunk running below the band drags its pace ceiling down with it.
+    # A trunk that runs below the band would otherwise pull the pace limit down with it.
     high = np.where(high < low, expected, high)
     # One evaluation outside the band is a spike; two in a row are a trend.
     above, below = _twice(own > high), _twice(own < low)
@@ -56,8 +103,8 @@ def follow(trunk: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def standing(followed: pd.DataFrame) -> Diagnostic:
-    """Where a followed trunk stands at its latest evaluation. Serious when it does worse than it should."""
+def trunk_status(followed: pd.DataFrame) -> Diagnostic:
+    """Say where a trunk stands at its latest evaluation. It is serious if it does worse than it should."""
     last = followed.to_dict("records")[-1]
     state = f"{last['name']} is at loss {last['loss']:.4g} after {format_size(last['tokens'])} tokens"
     limit = "the smaller trunks predict" if np.isfinite(last["expected"]) else "its own earlier losses allow"
@@ -84,14 +131,14 @@ def standing(followed: pd.DataFrame) -> Diagnostic:
 
 
 def _thinned(trunk: pd.DataFrame) -> pd.DataFrame:
-    """A bounded number of evaluations, always with the latest two."""
+    """Keep a bounded number of evaluations, always including the latest two."""
     rows = trunk[trunk["tokens"] > 0].sort_values("tokens")
-    spread = np.linspace(0, max(len(rows) - 2, 0), MAX_EVALUATIONS).round().astype(int)
+    spread = evenly_spaced(len(rows) - 1, MAX_EVALUATIONS)
     return rows.iloc[np.union1d(spread, [len(rows) - 1])].reset_index(drop=True)
 
 
 def _at_tokens(curves: pd.DataFrame, tokens: Array) -> tuple[Array, Array]:
-    """Each trunk's size, and its log loss at those token counts (NaN outside its own span)."""
+    """Give each trunk's size, and its log loss at those token counts, which is NaN outside its own span."""
     sound = curves[(curves["tokens"] > 0) & (curves["loss"] > 0) & np.isfinite(curves["loss"])]
     trunks = [rows for _, rows in sound.sort_values("tokens").groupby("run")]
     logs = [
@@ -102,26 +149,18 @@ def _at_tokens(curves: pd.DataFrame, tokens: Array) -> tuple[Array, Array]:
 
 
 def _extrapolate(sizes: Array, values: Array, size: float) -> tuple[float, float]:
-    """The value at `size` and the half-width of its prediction interval, by weighted least squares."""
-    from scipy.special import stdtrit
-
+    """Give the value at `size` and the half-width of its prediction interval."""
     known = np.isfinite(values)
     sizes, values = sizes[known], values[known]
     if len(np.unique(sizes)) < MIN_SIZES:
         return np.nan, np.nan
     # Small models stray further from any law, and say less about a large one.
     weights = sizes / sizes.max()
-    x = (sizes / size) ** -np.array(EXPONENTS)[:, None]
-    centre, mean = x @ weights / weights.sum(), values @ weights / weights.sum()
-    offsets = x - centre[:, None]
-    spread = offsets**2 @ weights
-    slopes = offsets * (values - mean) @ weights / spread
-    forecasts = mean + slopes * (1 - centre)
-    freedom = len(sizes) - 2
-    scatter = (values - mean - slopes[1] * offsets[1]) ** 2 @ weights / freedom
-    variance = scatter * (1 + 1 / weights.sum() + (1 - centre[1]) ** 2 / spread[1])
-    sampling = stdtrit(freedom, (1 + CONFIDENCE) / 2) * np.sqrt(variance)
-    return float(forecasts[1]), float(np.linalg.norm([sampling, np.ptp(forecasts) / 2, NOISE]))
+    x = (sizes / size) ** -np.array(_EXPONENTS)[:, None]
+    lines, here = LeastSquares(x[..., None], values, weights), np.ones((len(_EXPONENTS), 1))
+    forecasts = lines.predict(here)
+    sampling = t_multiplier(lines.freedom, _CONFIDENCE) * lines.prediction_error(here)[1]
+    return float(forecasts[1]), math.hypot(sampling, np.ptp(forecasts) / 2, _NOISE)
 
 
 def _twice(outside: np.ndarray) -> np.ndarray:

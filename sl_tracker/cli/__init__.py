@@ -1,0 +1,1 @@
+"""The command line, which parses flags, calls the library and prints."""

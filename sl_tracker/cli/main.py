@@ -1,48 +1,69 @@
-"""Entry point: picks the command, runs it, and turns our errors into messages."""
+"""The entry point: it picks the command, runs it, and turns our errors into messages.
+
+The commands import what they need when they run, so that --help loads no heavy library.
+"""
 
 import argparse
 import io
 import sys
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from sl_tracker import __version__
+from sl_tracker.cli import jobs, questions, sync
 from sl_tracker.errors import SlTrackerError
+from sl_tracker.version import __version__
 
-# Each module offers add_arguments(parser) and run(args), and is loaded only when its command is named.
+
+class Command(NamedTuple):
+    summary: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int | None]
+
+
 COMMANDS = {
-    "demo": ("demo", "train a small ladder of real models and analyze it"),
-    "import": ("import_table", "bring results from a table into MLflow"),
-    "fit": ("fit", "fit the law and write the analysis to MLflow or to a folder"),
-    "predict": ("predict", "forecast the loss or a score of a run"),
-    "plan": ("plan", "choose the run to launch for a budget or a goal"),
-    "suggest": ("suggest", "design a ladder, or name the runs to do next"),
-    "compare": ("compare", "compare recipes by the compute they need"),
-    "refit": ("refit", "fit for a scheduler: acts only when the inputs changed"),
-    "sync": ("sync", "upload what is left in the spool"),
+    "demo": Command("train a small ladder of real models and analyze it", jobs.demo_flags, jobs.run_demo),
+    "import": Command("bring results from a table into MLflow", jobs.import_flags, jobs.run_import),
+    "fit": Command(
+        "fit the law and write the analysis to MLflow or to a folder", jobs.fit_flags, jobs.run_fit
+    ),
+    "predict": Command(
+        "forecast the loss or a score of a run", questions.predict_flags, questions.run_predict
+    ),
+    "plan": Command(
+        "choose the run to launch for a budget or a goal", questions.plan_flags, questions.run_plan
+    ),
+    "suggest": Command(
+        "design a ladder, or name the runs to do next", questions.suggest_flags, questions.run_suggest
+    ),
+    "compare": Command(
+        "compare recipes by the compute they need", questions.compare_flags, questions.run_compare
+    ),
+    "refit": Command(
+        "fit for a scheduler: acts only when the inputs changed", jobs.refit_flags, jobs.run_refit
+    ),
+    "sync": Command("upload what is left in the spool", sync.add_arguments, sync.run),
 }
 
 
-def build_parser(chosen: str | None) -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sl-tracker", description="Scaling laws for MLflow.")
     parser.add_argument("--version", action="version", version=f"sl-tracker {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (module_name, summary) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name == chosen:
-            module = import_module(f"sl_tracker.cli.{module_name}")
-            module.add_arguments(command)
-            command.add_argument("--json", action="store_true", help="print one JSON object")
-            command.set_defaults(run=module.run)
+    parsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        flags = parsers.add_parser(
+            name, help=command.summary, description=command.summary, allow_abbrev=False
+        )
+        command.add_arguments(flags)
+        flags.add_argument("--json", action="store_true", help="print one JSON object")
+        flags.set_defaults(run=command.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe with a narrow encoding must not turn a finished answer into a traceback.
         sys.stdout.reconfigure(errors="replace")
-    args = build_parser(argv[0] if argv else None).parse_args(argv)
+    args = build_parser().parse_args(argv)
     if hasattr(args, "tracking_uri") and sys.stderr.isatty() and getattr(args, "experiment", True):
         # Importing MLflow takes two seconds, before any progress bar can start.
         print("Loading MLflow…", file=sys.stderr)

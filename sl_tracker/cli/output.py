@@ -1,4 +1,4 @@
-"""Standard output: one JSON object with --json, otherwise text for people."""
+"""Standard output: one JSON object with --json, and otherwise text for people."""
 
 import argparse
 import json

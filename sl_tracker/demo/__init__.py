@@ -1,0 +1,1 @@
+"""A small ladder of real models, for a first look at the product."""

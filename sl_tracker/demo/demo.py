@@ -10,13 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import sl_tracker
-from sl_tracker.analysis.outcome import Outcomes
+from sl_tracker.analysis.outcomes import Outcomes
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.address import public_uri, resolve_uri
+from sl_tracker.tracking.address import resolve_uri
+from sl_tracker.tracking.analyze import analyze
 from sl_tracker.tracking.client import all_runs, connect, find_experiment
+from sl_tracker.tracking.credentials import public_uri
 
 # The shortest budget, an eighth, must begin its decay after the warm-up.
 FEWEST_STEPS, MOST_STEPS = 256, 12_800
@@ -48,10 +49,10 @@ class Demo:
         )
 
 
-def run_demo(
+def train_and_analyze(
     *, folder: Path, experiment: str, tracking_uri: str | None, text: Path | None, steps: int
 ) -> Demo:
-    """A second demo in the same store adds a second seed to the ladder."""
+    """Train and analyze the ladder. A second demo in the same store adds a second seed to it."""
     if not FEWEST_STEPS <= steps <= MOST_STEPS:
         raise InputError(f"--steps must be from {FEWEST_STEPS} to {MOST_STEPS:,}, not {steps}")
     if find_spec("torch") is None:
@@ -59,8 +60,7 @@ def run_demo(
     _tell("Loading PyTorch and opening the MLflow store…")
     import torch
 
-    from sl_tracker.demo.corpus import load_corpus
-    from sl_tracker.demo.ladder import WIDTHS, Ladder
+    from sl_tracker.demo.tiny_models import WIDTHS, Ladder, load_corpus
 
     # Models this small are slower on several threads, and another core is then free to talk to MLflow.
     torch.set_num_threads(1)
@@ -76,11 +76,14 @@ def run_demo(
         losses = ", ".join(f"{point.loss:.3f} at {format_size(point.tokens)}" for point in points)
         _tell(f"[{number}/{len(WIDTHS)}] {format_size(points[0].params)} parameters: loss {losses} tokens")
     _tell("Fitting the law and drawing the report…")
-    return Demo(experiment, public_uri(uri), sl_tracker.analyze(experiment, tracking_uri=uri, study=study))
+    return Demo(experiment, public_uri(uri), analyze(experiment, tracking_uri=uri, study=study))
 
 
 def _unused_seed(uri: str, experiment: str, study: str, folder: Path) -> int:
-    """Asked before any training, so that a store that cannot be reached costs no time."""
+    """Find a seed that the study lacks.
+
+    This comes before any training, so an unreachable store costs no time.
+    """
     # For a local store MLflow would put the report in ./mlruns.
     artifacts = (folder / "artifacts").absolute().as_uri() if uri.startswith("sqlite:") else None
     with connect(uri, create=True) as client:
@@ -90,7 +93,7 @@ def _unused_seed(uri: str, experiment: str, study: str, folder: Path) -> int:
 
 
 def _program(name: str) -> str:
-    """After `make demo`, the environment's programs are not on the PATH."""
+    """Give a program's name, or its whole path if it is not on the PATH, as after `make demo`."""
     ours = Path(sysconfig.get_path("scripts"), name)
     return name if shutil.which(name) == str(ours) else shlex.quote(str(ours))
 

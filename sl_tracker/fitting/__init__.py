@@ -1,0 +1,1 @@
+"""From points to a law with its uncertainty, backtests and diagnostics."""

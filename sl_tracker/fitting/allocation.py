@@ -3,38 +3,41 @@
 import numpy as np
 import pandas as pd
 
-from sl_tracker.fitting.optimum import best_params, has_optimum
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface
-from sl_tracker.laws.forms import Array
-from sl_tracker.points.levels import levels
+from sl_tracker.numerics import Array, LeastSquares, group_close_values, interval, t_multiplier
 
-COLUMNS = ("method", "exponent", "low", "high", "budgets")
+_COLUMNS = ("method", "exponent", "low", "high", "budgets")
 _MIN_BUDGETS = 3
 _MIN_SPAN = 4
 # Runs whose compute agrees within this, in log, share an IsoFLOP budget.
 _SAME_BUDGET = 0.1
-# A parabola suits a valley near its floor only.
+# A parabola fits a valley only near its floor, so it is fitted to this many sizes on either side.
 _NEIGHBOURS = 2
 
 
-def allocations(sample: Sample, surface: Surface) -> pd.DataFrame:
-    """One row for each method that the points allow."""
-    if not has_optimum(surface.law) or not len(sample):
-        return pd.DataFrame(columns=list(COLUMNS))
+def allocation_exponents(sample: Sample, surface: Surface) -> pd.DataFrame:
+    """Give a row for each method that the points allow."""
+    if not surface.law.has_optimum or not len(sample):
+        return pd.DataFrame(columns=list(_COLUMNS))
     ends = sample.flops.max() * np.array([0.1, 10])
-    sizes = np.log(best_params(surface, ends))
-    exponent = surface.interval(np.diff(sizes, axis=1) / np.diff(np.log(ends)))
+    sizes = np.log(surface.best_params(ends))
+    exponent = interval(np.diff(sizes, axis=1) / np.diff(np.log(ends)))
     rows = [("surface", *(float(value[0]) for value in exponent), 0)]
     for method, minima in (("envelope", _envelope(sample)), ("isoflop", _parabolas(sample))):
         if len(minima) >= _MIN_BUDGETS and np.ptp(minima[:, 0]) >= np.log(_MIN_SPAN):
-            rows.append((method, *_slope(*minima.T), len(minima)))
-    return pd.DataFrame(rows, columns=list(COLUMNS))
+            line = LeastSquares(minima[:, :1], minima[:, 1])
+            slope, margin = (
+                float(line.coefficients[1]),
+                t_multiplier(line.freedom) * float(line.slope_error()),
+            )
+            rows.append((method, slope, slope - margin, slope + margin, len(minima)))
+    return pd.DataFrame(rows, columns=list(_COLUMNS))
 
 
 def _parabolas(sample: Sample) -> Array:
-    """(log C, log N*) for each budget whose runs bracket a minimum."""
-    budget, minima = levels(sample.flops, _SAME_BUDGET), []
+    """Find (log C, log N*) for each budget whose runs bracket a minimum."""
+    budget, minima = group_close_values(sample.flops, _SAME_BUDGET), []
     for level in np.flatnonzero(np.bincount(budget) >= 3):
         runs = sample.where(budget == level)
         counts = np.bincount(runs.size)
@@ -52,7 +55,7 @@ def _parabolas(sample: Sample) -> Array:
 
 
 def _envelope(sample: Sample) -> Array:
-    """(log C, log N) for each size that is the best over some budgets, with a rival on either side."""
+    """Find (log C, log N) for each size that is the best over some budgets, with a rival on either side."""
     flops, loss = np.log(sample.flops), np.log(sample.loss)
     grid = np.linspace(flops.min(), flops.max(), 400)
     curves, sizes = [], []
@@ -70,13 +73,3 @@ def _envelope(sample: Sample) -> Array:
     return np.array(
         [(grid[bracketed & (best == won)].mean(), sizes[won]) for won in np.unique(best[bracketed])]
     )
-
-
-def _slope(x: Array, y: Array) -> tuple[float, float, float]:
-    from scipy.special import stdtrit
-
-    slope, intercept = np.polyfit(x, y, 1)
-    freedom = len(x) - 2
-    error = np.sqrt(((y - slope * x - intercept) ** 2).sum() / freedom / ((x - x.mean()) ** 2).sum())
-    margin = stdtrit(freedom, 0.975) * error
-    return float(slope), float(slope - margin), float(slope + margin)

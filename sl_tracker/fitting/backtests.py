@@ -1,20 +1,25 @@
-"""Hides the largest runs, fits the rest, and measures the miss."""
+"""Backtests hide the largest runs, fit the rest and measure the miss.
+
+They say how far a forecast can be trusted.
+"""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
 
-from sl_tracker.fitting.reach import REACHES, reach
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.laws.forms import Array, Law
+from sl_tracker.laws.forms import SCALES, Law
+from sl_tracker.numerics import Array
 
-HIDDEN_SIZE = "largest size hidden"
-COLUMNS = ("test", "fitted", "hidden", *REACHES, "error", "bias", "baseline_error", "progress")
+REACHES = tuple(f"reach_{scale.column}" for scale in SCALES)
+
+HOLDOUT_TEST = "largest size hidden"
+BACKTEST_COLUMNS = ("test", "fitted", "hidden", *REACHES, "error", "bias", "baseline_error", "progress")
 # A backtest that misses by more does not support a forecast at its reach.
 TOLERATED_ERROR = 0.05
 
-# Fits the first sample and gives the loss of the second.
+# A forecaster fits the first sample and predicts the loss of the second.
 Forecaster = Callable[[Sample, Sample], Array]
 
 
@@ -29,15 +34,16 @@ def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster)
         progress = np.maximum(np.log(known.loss.min() / forecast), 0).mean()
         baseline = np.abs(_polynomial(known, target) / target.loss - 1).mean()
         reaches = [
-            values.max() for values in reach(known, target.params, target.tokens, target.flops).values()
+            values.max()
+            for values in reach_beyond(known, target.params, target.tokens, target.flops).values()
         ]
         misses = (np.abs(errors).mean(), errors.mean(), baseline)
         rows.append((name, len(known), len(target), *reaches, *misses, progress))
-    return pd.DataFrame(rows, columns=list(COLUMNS))
+    return pd.DataFrame(rows, columns=list(BACKTEST_COLUMNS))
 
 
 def supported_reach(backtests: pd.DataFrame) -> dict[str, float]:
-    """The furthest reach in N, D and C at which a backtest held, and no nearer one had failed."""
+    """Find the furthest reach in N, D and C at which a backtest held and no nearer one had failed."""
     failed, compute = (
         backtests["error"].to_numpy(float) > TOLERATED_ERROR,
         backtests["reach_flops"].to_numpy(float),
@@ -46,9 +52,14 @@ def supported_reach(backtests: pd.DataFrame) -> dict[str, float]:
     return {name: float(backtests[name].to_numpy(float)[held].max(initial=1.0)) for name in REACHES}
 
 
+def holdout_error(backtests: pd.DataFrame) -> float:
+    errors = backtests.loc[backtests["test"] == HOLDOUT_TEST, "error"]
+    return float(errors.iloc[0]) if len(errors) else np.nan
+
+
 def _splits(sample: Sample) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     largest = sample.size == sample.size.max()
-    yield HIDDEN_SIZE, ~largest, largest
+    yield HOLDOUT_TEST, ~largest, largest
     longest = sample.tokens > sample.tokens.max() / 1.5
     yield "longest runs hidden", ~longest, longest
     top = sample.flops.max()
@@ -57,7 +68,7 @@ def _splits(sample: Sample) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
 
 
 def _polynomial(known: Sample, target: Sample) -> Array:
-    """The baseline: log loss as a quadratic in log N and log D, or a plane where points are few."""
+    """Forecast by the baseline: log loss as a quadratic in log N and log D, or a plane if points are few."""
     centre = np.log([known.params, known.tokens]).mean(axis=1, keepdims=True)
 
     def design(sample: Sample) -> Array:
@@ -66,3 +77,12 @@ def _polynomial(known: Sample, target: Sample) -> Array:
 
     weights = np.linalg.lstsq(design(known), np.log(known.loss), rcond=1e-6)[0]
     return np.asarray(np.exp(np.minimum(design(target) @ weights, 700)))
+
+
+def reach_beyond(sample: Sample, params: Array, tokens: Array, flops: Array) -> dict[str, Array]:
+    """Divide each quantity by the largest in the sample. A reach of 10 is ten times beyond the data."""
+    largest = (sample.params.max(), sample.tokens.max(), sample.flops.max())
+    return {
+        name: np.asarray(values / top)
+        for name, values, top in zip(REACHES, (params, tokens, flops), largest, strict=True)
+    }

@@ -1,55 +1,169 @@
-"""From a sample to a surface with its uncertainty."""
+"""`fit`: from a table of runs to a law with its uncertainty, its backtests and its diagnostics."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.fitting.backtests import run_backtests
-from sl_tracker.fitting.constants import Beliefs, Doubts
-from sl_tracker.fitting.cost import Cost
-from sl_tracker.fitting.doubt import Evidence
-from sl_tracker.fitting.informed import Informed
-from sl_tracker.fitting.pattern import find_pattern
-from sl_tracker.fitting.regression import Regression
-from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.settings import Settings
-from sl_tracker.fitting.surface import Surface
-from sl_tracker.laws.forms import law_named
+from sl_tracker.fitting.default_fit import FitConstants, WeightedRegression
+from sl_tracker.fitting.diagnostics import diagnose
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.regression import Regression, measure_misfit
+from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.sample import Sample, count_in_use, select_points
+from sl_tracker.fitting.surface import Surface, TokenCost
+from sl_tracker.fitting.uncertainty import IntervalConstants, Reliability
+from sl_tracker.laws.forms import Law, law_named
+from sl_tracker.numerics import Array
+from sl_tracker.points.table import left_out_rows, one_study, usable
+from sl_tracker.sources.tables import TableSource, read_table
 
-BELIEFS, DOUBTS = Beliefs(), Doubts()
+# A loss that rises by this much for each unit of log scale is not noise, even on a ladder at one budget.
+_CLEAR_RISE = 0.05
+_FIT_CONSTANTS, _INTERVAL_CONSTANTS = FitConstants(), IntervalConstants()
 
 
-def regress(sample: Sample, settings: Settings, beliefs: Beliefs = BELIEFS) -> Regression:
-    """The best fit alone."""
+def fit(
+    points: TableSource,
+    *,
+    study: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    law: str = "default",
+    count: str = "params",
+    metric: str = "loss",
+    ceiling: float | None = None,
+    pin: Mapping[str, float] | None = None,
+    residuals: str = "log",
+    draws: int = 1000,
+    seed: int = 0,
+) -> Fit:
+    """Fit a scaling law to the final losses of a study.
+
+    Args:
+        points: A DataFrame or the path of a table, with parameters, tokens (or FLOPs) and loss.
+        study: The study to fit, if the table holds several. Studies are never pooled.
+        columns: Maps our names to the table's headers where those are not recognised, as in `{"loss":
+            "bpb"}`.
+        law: default, chinchilla, tied, kaplan, coupled, params, tokens, flops, or a name given to `add_law`.
+        count: What N counts: params, total_params, non_embedding_params or flops_per_token.
+        metric: The column to fit in place of the loss.
+        ceiling: The metric's upper bound, if higher is better.
+        pin: Coefficients to hold, such as `{"E": 1.7}`.
+        residuals: "log" for the Huber loss of the log residuals, or "raw" for the squares of the plain ones.
+        draws: How many resampled fits carry the uncertainty.
+        seed: The seed of those draws. The order of the rows changes nothing.
+
+    Returns:
+        The law, which can forecast runs and be passed to `plan` and `suggest`.
+
+    Raises:
+        TooFewPoints: The study does not yet have enough sizes or budgets.
+        InputError: The table or a setting is wrong, or the metric does not improve with scale.
+
+    Example:
+        >>> fit = sl_tracker.fit("ladder.csv")
+        >>> forecast = fit.predict(params="50M", tokens="1B")
+    """
+    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed)
+    table = read_table(points, settings.columns(columns), settings.higher_is_better)
+    return fit_study(one_study(table, study), settings)
+
+
+def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
+    """Fit the points table of one study, which a source has already read and checked."""
+    law = law_named(settings.law)
+    _check_pins(law, settings.pin)
+    table = select_points(points, settings)
+    used = usable(table)
+    sample, settings = (
+        Sample.of(used, law.further_inputs),
+        replace(settings, count=count_in_use(used, settings)),
+    )
+    if lack := sample.lack(law, len(settings.pin)):
+        reasons = left_out_rows(table)["left_out"].value_counts().head(3)
+        lack += "".join(f"; {count} left out: {reason}" for reason, count in reasons.items())
+        if law.has_optimum and len(sample) and not sample.size.max():
+            lack += ". For a single size, use the law in tokens or in flops"
+        raise TooFewPoints(f"too few points: the {law.name} law needs {lack}")
+    _check_direction(sample, settings)
+    estimate = Estimate(sample, settings)
+    surface, runs = estimate.surface(), used["run"].iloc[sample.rows].tolist()
+    diagnostics = diagnose(estimate.plain, surface, estimate.backtests, settings.pin, runs)
+    return Fit(settings, surface, table, estimate.backtests, estimate.regression.objective, diagnostics)
+
+
+def best_regression(
+    sample: Sample, settings: FitSettings, constants: FitConstants = _FIT_CONSTANTS
+) -> Regression:
+    """Find the best fit alone, without draws or backtests."""
     plain = Regression(sample, settings)
-    return Informed(plain, beliefs) if settings.law == "default" else plain
+    return WeightedRegression(plain, constants) if settings.law == "default" else plain
 
 
 class Estimate:
-    """The best fit, its resampled draws, its backtests, and what they show of its reliability."""
+    """The best fit, its resampled draws, its backtests, and what they show of its reliability.
 
-    def __init__(self, sample: Sample, settings: Settings, beliefs: Beliefs = BELIEFS) -> None:
-        law, self.settings = law_named(settings.law), settings
-        plain = Regression(sample, settings)
-        plain.polish()
-        self.fit = Informed(plain, beliefs) if settings.law == "default" else plain
-        self.fit.polish()
-        self.backtests: pd.DataFrame = run_backtests(
-            sample,
-            law,
-            len(settings.pin),
-            lambda known, target: regress(known, settings, beliefs).predict(target.variables),
+    The constants are arguments so that the tuner can try others.
+    """
+
+    def __init__(
+        self, sample: Sample, settings: FitSettings, constants: FitConstants = _FIT_CONSTANTS
+    ) -> None:
+        def forecast(known: Sample, hidden: Sample) -> Array:
+            return best_regression(known, settings, constants).predict(hidden.inputs)
+
+        law, self._settings = law_named(settings.law), settings
+        self.plain = rival = Regression(sample, settings)
+        self.plain.polish()
+        self.regression = (
+            WeightedRegression(self.plain, constants) if settings.law == "default" else self.plain
         )
-        rival = plain
-        if self.fit is plain and len(law.variables) > 1 and not sample.lack(law_named("default")):
-            rival = regress(sample, Settings(), beliefs)
-        pattern = float(find_pattern(plain).presumed(beliefs.presumption))
-        self.evidence = Evidence.of(self.fit, rival, self.backtests, pattern)
-        draws = self.fit.draws(settings.draws, np.random.default_rng([settings.seed, 0]))
-        coefficients = self.fit.form.coefficients(np.vstack([self.fit.best, draws]))
-        self._resampled = Surface(law, coefficients, Cost.of(sample), frontier=self.evidence.frontier)
+        self.regression.polish()
+        self.backtests = run_backtests(sample, law, len(settings.pin), forecast)
+        if self.regression is self.plain and law.has_optimum and not sample.lack(law_named("default")):
+            rival = best_regression(sample, FitSettings(), constants)
+        misfit = float(measure_misfit(self.plain).shrunk_share(constants.pseudo_count))
+        self._reliability = Reliability.of(self.regression, rival, self.backtests, misfit)
+        draws = self.regression.draws(settings.draws, np.random.default_rng([settings.seed, 0]))
+        coefficients = self.regression.form.coefficients(np.vstack([self.regression.best, draws]))
+        self._resampled = Surface(
+            law,
+            coefficients,
+            TokenCost.of(sample),
+            frontier=self._reliability.frontier,
+            held=sample.best_inputs,
+        )
 
-    def surface(self, doubts: Doubts = DOUBTS) -> Surface:
-        random = np.random.default_rng([self.settings.seed, 1])
-        return replace(self._resampled, bends=self.evidence.bends(doubts, self.settings.draws, random))
+    def surface(self, constants: IntervalConstants = _INTERVAL_CONSTANTS) -> Surface:
+        random = np.random.default_rng([self._settings.seed, 1])
+        perturbations = self._reliability.perturbations(constants, self._settings.draws, random)
+        return replace(self._resampled, perturbations=perturbations)
+
+
+def _check_pins(law: Law, pin: Mapping[str, float]) -> None:
+    if unknown := [name for name in pin if name not in law.coefficients]:
+        raise InputError(
+            f"the {law.name} law has {', '.join(law.coefficients)}; it has no {unknown[0]!r} to pin"
+        )
+    if len(pin) >= law.free:
+        raise InputError(
+            "every coefficient is pinned, so nothing is left to fit; give them as --coefficients"
+        )
+
+
+def _check_direction(sample: Sample, settings: FitSettings) -> None:
+    """Refuse a metric that rises with scale. No law here can, so it would give a confident, flat line."""
+    logs = np.log([sample.params, sample.tokens, sample.loss])
+    logs -= logs.mean(axis=1, keepdims=True)
+    slopes = np.linalg.lstsq(logs[:2].T, logs[2], rcond=1e-6)[0]
+    if (slopes > -1e-9).all() or slopes.sum() > _CLEAR_RISE:
+        hint = (
+            "give its ceiling, such as 1" if settings.ceiling is None else "it does not, so give no ceiling"
+        )
+        raise InputError(
+            f"{settings.metric} does not improve as runs grow, so no scaling law describes it. "
+            f"If higher is better, {hint} (--ceiling, or ceiling= in Python)"
+        )

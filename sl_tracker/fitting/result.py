@@ -1,205 +1,243 @@
-"""A law, fitted, published or typed in, and the questions that it answers."""
+"""`Fit`, the law that users hold, and the questions about runs that it answers."""
 
 import os
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting import backtests as backtesting
-from sl_tracker.fitting.allocation import allocations
-from sl_tracker.fitting.cost import Cost
-from sl_tracker.fitting.diagnostics import Diagnostic
-from sl_tracker.fitting.optimum import Optimum, best_params
-from sl_tracker.fitting.reach import REACHES, reach
-from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.settings import Settings
-from sl_tracker.fitting.sizes import Sizes, read_sizes
+from sl_tracker.fitting.backtests import REACHES, reach_beyond
+from sl_tracker.fitting.fit_file import read_fit, write_fit
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.summary import fit_as_html, fit_as_text
 from sl_tracker.fitting.surface import Surface
-from sl_tracker.laws.forms import Array, law_named
+from sl_tracker.laws.forms import law_named
 from sl_tracker.laws.published import PUBLISHED
-from sl_tracker.points.columns import FIRST_COLUMNS
-from sl_tracker.points.table import usable
+from sl_tracker.limits import MAX_SIZE
+from sl_tracker.numerics import Array, interval, interval_columns
+from sl_tracker.points.sizes import parse_size
+
+Sizes = ArrayLike
 
 # No measured exponent comes near this; one above it is a slip such as 34 for 0.34.
 _STEEPEST = 3
-# Losses computed at a time, which bounds memory however many runs are asked about.
+# This many losses are computed at a time, which bounds memory however many runs are asked about.
 _BATCH = 1_000_000
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Fit:
-    settings: Settings
-    surface: Surface
-    backtests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(backtesting.COLUMNS)))
-    objective: float = np.nan
-    # The study's whole table, rows left out included. Empty for a published or typed law.
-    points: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(FIRST_COLUMNS)))
-    # As a fit file holds them, so that a saved law answers without solving anything again.
-    saved_diagnostics: list[Diagnostic] | None = None
+@dataclass(frozen=True)
+class Forecast:
+    """One run and its expected loss.
+
+    Attributes:
+        params, tokens, flops: The run's N, D and training FLOPs.
+        loss, low, high: Its loss and the 95% interval, whose ends are NaN for a published or typed law.
+        reach_params, reach_tokens, reach_flops: Its N, D and C over the largest that were fitted.
+        bet: Whether it lies further out than the backtests held, or far below the data.
+    """
+
+    params: float
+    tokens: float
+    flops: float
+    loss: float
+    low: float
+    high: float
+    reach_params: float
+    reach_tokens: float
+    reach_flops: float
+    bet: bool
+
+    @classmethod
+    def from_row(cls, row: Mapping[Any, Any]) -> Self:
+        """Make one from a row of `Fit.predict` or `Fit.ridge`."""
+        return cls(**{each.name: row[each.name] for each in fields(cls)})
+
+
+@dataclass(frozen=True)
+class Optimum(Forecast):
+    """The best run for a budget, with the 95% intervals of its size and its tokens."""
+
+    params_low: float
+    params_high: float
+    tokens_low: float
+    tokens_high: float
+
+
+class Fit(FittedLaw):
+    """A scaling law, from `sl_tracker.fit`, a file or the literature.
+
+    It holds `coefficients`, `errors`, `formula`, `points`, `residuals`, `backtests`, `holdout_error`,
+    `diagnostics` and the other attributes of `FittedLaw`. Printing it gives a summary.
+    """
 
     @classmethod
     def published(cls, name: str) -> "Fit":
+        """Give a law from the literature. It has no intervals, and holds only for its authors' data.
+
+        Args:
+            name: besiroglu, hoffmann, kaplan, kaplan-params or muennighoff.
+
+        Raises:
+            InputError: There is no such law.
+
+        Example:
+            >>> chinchilla = sl_tracker.Fit.published("besiroglu")
+        """
         if name not in PUBLISHED:
             raise InputError(f"there is no published law {name!r}; choose from {', '.join(PUBLISHED)}")
         given = PUBLISHED[name]
-        return cls._given(Settings(law=given.law, count=given.count), given.coefficients)
+        return cls._given(FitSettings(law=given.law, count=given.count), given.coefficients)
 
     @classmethod
-    def from_coefficients(cls, **coefficients: float) -> "Fit":
-        """E + (A/N^alpha + B/D^beta)^k, where k is 1 unless given."""
-        law = law_named("coupled" if "k" in coefficients else "chinchilla")
-        if set(coefficients) != set(law.coefficients):
-            raise InputError(f"a law needs E, A, B, alpha, beta and perhaps k, not {', '.join(coefficients)}")
-        for name, value in coefficients.items():
+    def from_coefficients(
+        cls, *, E: float, A: float, B: float, alpha: float, beta: float, k: float | None = None
+    ) -> "Fit":
+        """Give the law E + (A/N^alpha + B/D^beta)^k, which has no intervals.
+
+        Args:
+            E, A, B, alpha, beta: The coefficients. E may be zero, and the others are positive.
+            k: The coupling, which is 1 unless given.
+
+        Raises:
+            InputError: A coefficient is out of range.
+
+        Example:
+            >>> law = sl_tracker.Fit.from_coefficients(E=1.69, A=406.4, B=410.7, alpha=0.34, beta=0.28)
+        """
+        given = {"E": E, "A": A, "B": B, "alpha": alpha, "beta": beta, "k": 1 if k is None else k}
+        for name, value in given.items():
             if not (0 < value < np.inf or (name == "E" and value == 0)):
                 raise InputError(
                     f"{name}={value} is not allowed: E is zero or more, and the rest are positive"
                 )
         for name in ("alpha", "beta"):
-            if coefficients[name] * coefficients.get("k", 1) > _STEEPEST:
-                raise InputError(
-                    f"{name}={coefficients[name]:g} is too steep for an exponent; most are near 0.3"
-                )
-        return cls._given(Settings(law=law.name), coefficients)
+            if given[name] * given["k"] > _STEEPEST:
+                raise InputError(f"{name}={given[name]:g} is too steep for an exponent; most are near 0.3")
+        return cls._given(FitSettings(law="chinchilla" if k is None else "coupled"), given)
 
     @classmethod
-    def _given(cls, settings: Settings, coefficients: dict[str, float]) -> "Fit":
+    def _given(cls, settings: FitSettings, values: Mapping[str, float]) -> "Fit":
         law = law_named(settings.law)
         return cls(
-            settings, Surface(law, {name: np.array([float(coefficients[name])]) for name in law.coefficients})
+            settings, Surface(law, {name: np.array([float(values[name])]) for name in law.coefficients})
         )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Fit":
-        from sl_tracker.fitting.storage import read_fit
+        """Give the fit that `save` or an analysis wrote to `path`. Nothing is fitted again.
 
-        return read_fit(path)
+        Raises:
+            InputError: The file is missing, damaged, too large, or from a newer release.
+
+        Example:
+            >>> fit.save("fit.json")
+            >>> same = sl_tracker.Fit.load("fit.json")
+        """
+        return read_fit(path, cls)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from sl_tracker.fitting.storage import write_fit
+        """Write the law, its draws and its points to `path` as JSON, replacing any file there.
 
+        Raises:
+            OSError: The file cannot be written. An earlier file is then left as it was.
+
+        Example:
+            >>> fit.save("fit.json")
+        """
         write_fit(self, path)
 
     def predict(self, params: Sizes, tokens: Sizes) -> pd.DataFrame:
-        """The loss of each run, with its 95% interval, its reach beyond the data, and whether it is a bet."""
+        """Forecast the loss of runs.
+
+        Args:
+            params: One model size or several, as numbers or as text such as "7B".
+            tokens: One token count, or one for each size.
+
+        Returns:
+            A row for each run, with the fields of `Forecast` as columns. If the law was fitted with a
+            ceiling, `score`, `score_low` and `score_high` give the metric itself.
+
+        Raises:
+            InputError: A size is not a positive number, or the lengths differ.
+
+        Example:
+            >>> forecasts = fit.predict(params=["30M", "60M"], tokens="1B")
+        """
         size, data = read_sizes(params=params, tokens=tokens)
         stride = max(1, _BATCH // self.surface.size)
         batches = [slice(first, first + stride) for first in range(0, len(size), stride)]
-        losses = np.hstack([self.surface.interval(self.surface(size[at], data[at])) for at in batches])
+        losses = np.hstack([interval(self.surface(size[at], data[at])) for at in batches])
         runs = {"params": size, "tokens": data, "flops": self.cost(size) * data}
         columns = runs | dict(zip(("loss", "low", "high"), losses, strict=True))
         if (ceiling := self.settings.ceiling) is not None:
             columns |= dict(zip(("score", "score_high", "score_low"), ceiling - losses, strict=True))
-        return pd.DataFrame(columns | self.reach(**runs))
+        return pd.DataFrame(columns | reach_columns(self, **runs))
 
     def ridge(self, flops: Sizes) -> pd.DataFrame:
-        """The compute-optimal run for each budget."""
+        """Find the compute-optimal run for each of several budgets.
+
+        Args:
+            flops: The budgets.
+
+        Returns:
+            A row for each budget, with the fields of `Optimum` as columns.
+
+        Raises:
+            InputError: A budget is not a positive number, or the law has only one variable.
+
+        Example:
+            >>> best_runs = fit.ridge([1e17, 1e18, 1e19])
+        """
         (budget,) = read_sizes(flops=flops)
-        sizes = best_params(self.surface, budget)
+        sizes = self.surface.best_params(budget)
         data = budget / self.cost(sizes)
-        columns = {"flops": budget}
-        for name, values in (("params", sizes), ("tokens", data)):
-            columns |= dict(
-                zip((name, f"{name}_low", f"{name}_high"), self.surface.interval(values), strict=True)
-            )
-        # The loss is that of the run recommended, so that it agrees with `predict`.
+        columns = {"flops": budget} | interval_columns("params", sizes) | interval_columns("tokens", data)
+        # The loss is that of the recommended run, so that it agrees with `predict`.
         forecast = self.predict(sizes[0], data[0])
         return pd.DataFrame(columns).join(forecast[["loss", "low", "high", *REACHES, "bet"]])
 
     def optimum(self, flops: float | str) -> Optimum:
-        """The compute-optimal run for one budget."""
+        """Find the compute-optimal run for one budget. `sl_tracker.plan` adds constraints and costs.
+
+        Args:
+            flops: The budget.
+
+        Returns:
+            The run, its loss and their intervals.
+
+        Raises:
+            InputError: The budget is not one positive number, or the law has only one variable.
+
+        Example:
+            >>> best_size = fit.optimum(flops=1e18).params
+        """
         if np.ndim(flops):
             raise InputError("optimum takes one budget; ridge takes several")
-        return Optimum(
-            **{str(name): value for name, value in self.ridge(flops).to_dict("records")[0].items()}
-        )
-
-    def reach(self, params: Array, tokens: Array, flops: Array) -> dict[str, np.ndarray]:
-        """How far runs lie beyond the data. One is a bet past the backtests that held, or far below it."""
-        if not len(self.sample):
-            return dict.fromkeys(REACHES, params * np.nan) | {"bet": np.ones(params.shape, dtype=bool)}
-        reaches = reach(self.sample, params, tokens, flops)
-        beyond = [reaches[name] > 1.01 * limit for name, limit in self.supported_reach.items()]
-        below = [params < self.sample.params.min() / 2, tokens < self.sample.tokens.min() / 2]
-        return reaches | {"bet": np.any(beyond + below, axis=0)}
-
-    @property
-    def study(self) -> str:
-        return str(self.points["study"].iloc[0]) if len(self.points) else ""
-
-    @property
-    def cost(self) -> Cost:
-        """FLOPs per token, as a function of N."""
-        return self.surface.cost
-
-    @property
-    def coefficients(self) -> dict[str, float]:
-        return {name: float(values[0]) for name, values in self.surface.coefficients.items()}
-
-    @property
-    def errors(self) -> dict[str, float]:
-        """Standard errors, as half the range that holds 68% of the draws: A and B have very long tails."""
-        return {
-            name: float(np.ptp(np.quantile(values[1:], [0.1587, 0.8413])) / 2) if len(values) > 1 else np.nan
-            for name, values in self.surface.coefficients.items()
-        }
-
-    @property
-    def formula(self) -> str:
-        return "L = " + self.surface.law.formula.format(
-            **{k: f"{v:.4g}" for k, v in self.coefficients.items()}
-        )
-
-    @cached_property
-    def sample(self) -> Sample:
-        return Sample.of(usable(self.points))
-
-    @cached_property
-    def residuals(self) -> pd.DataFrame:
-        """The rows that fed the law, with the fitted loss and its relative error."""
-        rows = usable(self.points)
-        variables = {"N": rows["params"], "D": rows["tokens"], "C": rows["flops"]}
-        arrays = {name: values.to_numpy(float) for name, values in variables.items()}
-        fitted = self.surface.law.loss(arrays, self.surface.first(1).coefficients)
-        return rows.assign(fitted=fitted, error=fitted / rows["loss"] - 1)
-
-    @cached_property
-    def supported_reach(self) -> dict[str, float]:
-        return backtesting.supported_reach(self.backtests)
-
-    @property
-    def hidden_size_error(self) -> float:
-        """The mean relative miss on the largest size, by a fit that did not see it."""
-        errors = self.backtests.loc[self.backtests["test"] == backtesting.HIDDEN_SIZE, "error"]
-        return float(errors.iloc[0]) if len(errors) else np.nan
-
-    @cached_property
-    def allocations(self) -> pd.DataFrame:
-        return allocations(self.sample, self.surface)
-
-    @cached_property
-    def diagnostics(self) -> list[Diagnostic]:
-        if self.saved_diagnostics is not None:
-            return self.saved_diagnostics
-        from sl_tracker.fitting.checks import diagnose
-
-        return diagnose(self) if len(self.sample) else []
+        return Optimum.from_row(self.ridge(flops).to_dict("records")[0])
 
     def __str__(self) -> str:
-        from sl_tracker.fitting.summary import as_text
-
-        return as_text(self)
+        return fit_as_text(self)
 
     def __repr__(self) -> str:
         return f"<Fit {self.formula}>"
 
     def _repr_html_(self) -> str:
-        from sl_tracker.fitting.summary import as_html
+        return fit_as_html(self)
 
-        return as_html(self)
+
+def reach_columns(fit: FittedLaw, params: Array, tokens: Array, flops: Array) -> dict[str, np.ndarray]:
+    """Say how far runs lie beyond the data, and whether each is a bet."""
+    if not len(sample := fit.sample):
+        return dict.fromkeys(REACHES, params * np.nan) | {"bet": np.ones(params.shape, dtype=bool)}
+    reaches = reach_beyond(sample, params, tokens, flops)
+    beyond = [reaches[name] > 1.01 * limit for name, limit in fit.supported_reach.items()]
+    below = [params < sample.params.min() / 2, tokens < sample.tokens.min() / 2]
+    return reaches | {"bet": np.any(beyond + below, axis=0)}
 
 
 def require_fit(fit: object) -> None:
@@ -207,3 +245,23 @@ def require_fit(fit: object) -> None:
         raise InputError(
             f"a law comes from sl_tracker.fit or Fit.published, and this is a {type(fit).__name__}"
         )
+
+
+def read_sizes(**named: Sizes) -> list[Array]:
+    """Read sizes, given as numbers or text, into flat arrays of one length. A single value is repeated."""
+    arrays = [_read_size(name, np.ravel(values)) for name, values in named.items()]
+    if len({len(array) for array in arrays} - {1}) > 1:
+        lengths = " and ".join(f"{len(array)} {name}" for name, array in zip(named, arrays, strict=True))
+        raise InputError(f"give one value, or one for each run, not {lengths}")
+    return list(np.broadcast_arrays(*arrays))
+
+
+def _read_size(name: str, values: np.ndarray) -> Array:
+    sizes = (
+        values.astype(float) if values.dtype.kind in "iuf" else np.array([*map(parse_size, values.tolist())])
+    )
+    if not len(sizes):
+        raise InputError(f"{name} is empty; give at least one value")
+    if (wrong := sizes[~((sizes > 0) & (sizes <= MAX_SIZE))]).size:
+        raise InputError(f"{name} must be positive and at most {MAX_SIZE:g}, not {wrong[0]:g}")
+    return sizes

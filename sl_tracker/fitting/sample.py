@@ -1,84 +1,165 @@
-"""The points that feed a law, as arrays in an order that does not depend on the table's."""
+"""Chooses the rows that feed a law, and holds them as arrays in an order independent of the table's."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from sl_tracker.errors import TooFewPoints
-from sl_tracker.laws.forms import Array, Law
-from sl_tracker.points.levels import levels
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.laws.forms import SCALES, Law, law_named
+from sl_tracker.numerics import Array, LeastSquares, group_close_values, number_groups
+from sl_tracker.points.exclusions import exclude_for_law
 
-# Log tokens that stray less than this from a line in log N are on that line.
+# If log tokens scatter by less than this about a line in log N, the runs lie on that line.
 _LEAST_SPREAD = 0.15
-WORDS = {"N": "model size", "D": "token budget", "C": "compute budget"}
-COLUMNS = {"N": "params", "D": "tokens", "C": "flops"}
 
 
 @dataclass(frozen=True)
 class Sample:
-    params: Array
-    tokens: Array
-    flops: Array
+    """The points that a law is fitted to.
+
+    Attributes:
+        inputs: N, D, C and the law's further inputs, by column.
+        trunk: The number of each point's trunk, counted from zero.
+        rows: The position of each point in the table that it came from.
+    """
+
+    inputs: Mapping[str, Array]
     loss: Array
-    # Trunks are numbered from zero; `rows` are positions in the table that the sample came from.
     trunk: np.ndarray
     rows: np.ndarray
 
     @classmethod
-    def of(cls, points: pd.DataFrame) -> "Sample":
-        columns = [points[name].to_numpy(float) for name in ("params", "tokens", "flops", "loss")]
-        names = pd.factorize(points["run"], sort=True)[0]
-        order = np.lexsort([names, *columns[::-1]])
-        params, tokens, flops, loss = (column[order] for column in columns)
-        return cls(params, tokens, flops, loss, pd.factorize(names[order])[0], order)
+    def of(cls, points: pd.DataFrame, further_inputs: Sequence[str] = ()) -> "Sample":
+        names = ("params", "tokens", "flops", *further_inputs, "loss")
+        columns = {name: points[name].to_numpy(float) for name in names}
+        trunk = pd.factorize(points["run"], sort=True)[0]
+        order = np.lexsort([trunk, *reversed(columns.values())])
+        loss = columns.pop("loss")
+        return cls(columns, loss, trunk, np.arange(len(points))).where(order)
 
     def __len__(self) -> int:
         return len(self.loss)
 
     def where(self, keep: np.ndarray) -> "Sample":
-        params, tokens, flops, loss = (x[keep] for x in (self.params, self.tokens, self.flops, self.loss))
-        return Sample(params, tokens, flops, loss, pd.factorize(self.trunk[keep])[0], self.rows[keep])
+        inputs = {name: values[keep] for name, values in self.inputs.items()}
+        return Sample(inputs, self.loss[keep], pd.factorize(self.trunk[keep])[0], self.rows[keep])
 
     @property
-    def variables(self) -> dict[str, Array]:
-        return {letter: getattr(self, column) for letter, column in COLUMNS.items()}
+    def params(self) -> Array:
+        return self.inputs["params"]
+
+    @property
+    def tokens(self) -> Array:
+        return self.inputs["tokens"]
+
+    @property
+    def flops(self) -> Array:
+        return self.inputs["flops"]
 
     @cached_property
     def size(self) -> np.ndarray:
-        return levels(self.params)
+        """The number of each point's model size, from the smallest up."""
+        return group_close_values(self.params)
 
     @cached_property
     def cell(self) -> np.ndarray:
-        """Numbers the distinct (N, D); seeds of one setting share a number."""
-        pairs = levels(self.params, 1e-3) * len(self) + levels(self.tokens, 1e-3)
-        return np.asarray(pd.factorize(pairs)[0])
+        """A number that points share if they differ only in their seed."""
+        sizes = (group_close_values(values, 1e-3) for values in (self.params, self.tokens))
+        return number_groups(*sizes, *(self.inputs[name] for name in self._further))
+
+    @property
+    def _further(self) -> list[str]:
+        return list(self.inputs)[len(SCALES) :]
+
+    @property
+    def best_inputs(self) -> dict[str, float]:
+        """The further inputs of the run with the lowest loss."""
+        return {name: float(self.inputs[name][self.loss.argmin()]) for name in self._further}
 
     @cached_property
     def on_one_line(self) -> bool:
         """Whether token counts follow from sizes, so that the effects of the two cannot be told apart."""
-        size, tokens = np.log(self.params / self.params[0]), np.log(self.tokens)
-        design = np.c_[size, np.ones(len(size))]
-        return bool(np.std(tokens - design @ np.linalg.lstsq(design, tokens, rcond=None)[0]) < _LEAST_SPREAD)
+        line = LeastSquares(np.log(self.params / self.params[0])[:, None], np.log(self.tokens))
+        return bool(line.sum_of_squares / len(self) < _LEAST_SPREAD**2)
 
     def lack(self, law: Law, pinned: int = 0) -> str:
-        """What the sample lacks to determine `law`, or an empty string."""
-        needed = max(law.free - pinned, 3)
-        distinct = len(np.unique(self.cell))
-        lacks = []
+        """Say what the sample lacks to determine `law`, or give "" if it lacks nothing."""
+        needed, distinct, lacks = max(law.free - pinned, 3), len(np.unique(self.cell)), []
         if distinct < needed:
             lacks.append(f"at least {needed} points at different sizes or budgets (there are {distinct})")
-        for letter in law.variables:
-            count = len(np.unique(levels(self.variables[letter])))
-            if count < (least := 2 if len(law.variables) > 1 else 3):
+        for scale in law.scales:
+            count = len(np.unique(group_close_values(self.inputs[scale.column])))
+            if count < (least := 2 if law.has_optimum else 3):
                 lacks.append(
-                    f"at least {least} {WORDS[letter]}s (there {'is' if count == 1 else 'are'} {count})"
+                    f"at least {least} {scale.noun}s (there {'is' if count == 1 else 'are'} {count})"
                 )
         return " and ".join(lacks)
 
-    def require(self, law: Law, pinned: int = 0, context: str = "") -> None:
-        if lack := self.lack(law, pinned):
-            if len(law.variables) > 1 and len(self) and not self.size.max():
-                context += ". For a single size, use the law in tokens or in flops"
-            raise TooFewPoints(f"too few points: the {law.name} law needs {lack}{context}")
+
+def select_points(points: pd.DataFrame, settings: FitSettings) -> pd.DataFrame:
+    """Prepare one study's table for its law.
+
+    The rows that the law does not describe get their reason, and `params` and `loss` come to hold the count
+    and the metric that the settings ask for.
+    """
+    law = law_named(settings.law)
+    points = points.reset_index(drop=True)
+    for name in law.further_inputs:
+        _use_column(points, name, name, f"the {law.name} law")
+    points = exclude_for_law(points, higher_is_better=settings.higher_is_better, inputs=law.further_inputs)
+    if settings.count == "flops_per_token":
+        points["params"] = points["flops"] / points["tokens"]
+    elif settings.count != "params":
+        _use_column(points, "params", settings.count, f"count={settings.count!r}")
+    if settings.ceiling is not None:
+        _use_ceiling(points, settings.metric, settings.ceiling)
+    if not law.has_optimum:
+        _keep_frontier(points, law.scales[0].column)
+    return points
+
+
+def _use_column(points: pd.DataFrame, target: str, source: str, user: str) -> None:
+    if source not in points:
+        raise InputError(f"{user} needs a column named {source}, and the points have none")
+    points[target] = pd.to_numeric(points[source], errors="coerce").astype(float)
+    points.loc[(points["left_out"] == "") & points[target].isna(), "left_out"] = f"no {source}"
+
+
+def _use_ceiling(points: pd.DataFrame, metric: str, ceiling: float) -> None:
+    used = points["left_out"] == ""
+    if (top := points.loc[used, "loss"].max()) >= ceiling:
+        raise InputError(
+            f"{metric} reaches {top:g}, but it must stay under its ceiling of {ceiling:g}; "
+            "if it is a percentage, the ceiling is 100"
+        )
+    points["loss"] = ceiling - points["loss"]
+
+
+def _keep_frontier(points: pd.DataFrame, column: str) -> None:
+    """Keep only the best runs at each value of `column`, which is what a law in one variable describes."""
+    used = points[points["left_out"] == ""]
+    cells = used.groupby([column, *({"params", "tokens"} - {column})])["loss"].transform("mean")
+    ordered = cells.iloc[np.lexsort([cells, used[column]])]
+    beaten = ordered.index[ordered > ordered.cummin()]
+    points.loc[beaten, "left_out"] = f"a run with no more {column} has a lower loss"
+
+
+def count_in_use(points: pd.DataFrame, settings: FitSettings) -> str:
+    """Name the count that N really is, since the table's own `params` may equal one of the other counts."""
+
+    def is_params(column: str) -> bool:
+        return column in points and bool((points[column] == points["params"]).all())
+
+    if settings.count != "params" or is_params("active_params"):
+        return settings.count
+    if is_params("total_params"):
+        return (
+            "total_params"
+            if "active_params" in points and points["active_params"].notna().all()
+            else "params"
+        )
+    return "non_embedding_params" if is_params("non_embedding_params") else "params"

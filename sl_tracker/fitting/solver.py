@@ -5,30 +5,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sl_tracker.laws.forms import Array
+from sl_tracker.numerics import Array
 
 # Maps parameters (batch, p) to residuals (batch, n) and their Jacobian (batch, p, n).
 Residuals = Callable[[Array], tuple[Array, Array]]
 # Maps parameters (batch, p) and their rows in the batch to a penalty, its gradient and its Hessian.
 Penalty = Callable[[Array, np.ndarray], tuple[Array, Array, Array]]
-# Residuals per block: few enough for a block's arrays to stay in the processor's cache.
+# Residuals are computed in blocks of this many, so that a block's arrays stay in the processor's cache.
 _BLOCK = 16_384
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise sum(weights * huber(residuals)) + penalty within bounds. Infinite `delta` is least squares."""
+    """A bounded minimisation of sum(weights * huber(residuals)) + penalty.
+
+    An infinite `delta` makes it least squares.
+    """
 
     residuals: Residuals
     low: Array
     high: Array
     delta: float = np.inf
     penalty: Penalty | None = None
-    # Added to the residuals, shaped like the weights, so that each row can have data of its own.
+    # This is shaped like the weights and added to the residuals, so that each row can have data of its own.
     jitter: Array | None = None
 
     def quadratic(self, theta: Array, weights: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
-        """The objective, its gradient and its Gauss-Newton Hessian, in the precision of `weights`."""
+        """Compute the objective, its gradient and its Gauss-Newton Hessian, in the precision of `weights`."""
         size, width = theta.shape
         value, gradient, hessian = np.empty(size), np.empty((size, width)), np.empty((size, width, width))
         stride = max(1, _BLOCK // weights.shape[1])
@@ -45,7 +48,8 @@ class Problem:
             if self.delta < np.inf:
                 discount = self.delta / np.maximum(distance, self.delta)
                 weight = weight * discount
-                # Beyond delta the loss is straight. Plain reweighting treats it as curved, and so creeps.
+                # Beyond delta the Huber loss is straight. Plain reweighting would treat it as curved and
+                # converge slowly, so some of that curvature is taken away.
                 curvature = weight * (0.55 + 0.45 * discount)
             gradient[block] = (jacobian @ (weight * residual)[:, :, None])[:, :, 0]
             hessian[block] = (jacobian * curvature[:, None, :]) @ jacobian.transpose(0, 2, 1)
@@ -58,7 +62,7 @@ class Problem:
 def solve(
     problem: Problem, start: Array, weights: Array, *, steps: int = 200, tolerance: float = 1e-9
 ) -> tuple[Array, Array]:
-    """The minimiser and minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
+    """Find the minimiser and the minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
     theta = np.clip(start, problem.low, problem.high).astype(float)
     active = np.arange(len(theta))
     damping = np.full(len(theta), 1e-7)

@@ -1,4 +1,4 @@
-"""Constants from the literature. Each holds for its own data, tokenizer and way of counting N."""
+"""Constants from the literature. Each set holds only for its own data, tokenizer and way of counting N."""
 
 import math
 from dataclasses import dataclass

@@ -1,0 +1,1 @@
+"""One run for a budget or a goal."""

@@ -1,4 +1,4 @@
-"""From FLOPs to GPU-hours, days and money, and back."""
+"""Converts FLOPs to GPU-hours, days and money, and back."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -6,20 +6,23 @@ from typing import TypeVar
 import pandas as pd
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.result import Fit
-from sl_tracker.laws.forms import Array
-from sl_tracker.planning.amounts import Amount, positive
+from sl_tracker.numerics import Array
 from sl_tracker.planning.hardware import ACCELERATORS, find_accelerator
+from sl_tracker.planning.request import Amount, PlanRequest, read_amount
 
 Flops = TypeVar("Flops", float, Array)
-DEFAULTS = {"gpu": "H100", "gpus": 8, "mfu": 0.4, "price": 2.0}
+_DEFAULTS = {"gpu": "H100", "gpus": 8, "mfu": 0.4, "price": 2.0}
 # No chip worth planning for is slower, so a smaller peak was meant in TFLOP/s.
 _SLOWEST_PEAK = 1e6
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """`assumed` names the settings that are defaults, and `logged` those read from the ladder's runs."""
+    """The hardware that a plan is priced on.
+
+    `peak` is one device's FLOP/s, and `price` is dollars for a GPU-hour. `assumed` names the settings that
+    are defaults, and `logged` those that were read from the ladder's runs.
+    """
 
     gpu: str
     peak: float
@@ -55,24 +58,17 @@ class Cluster:
         return f"{text} ({remarks})" if remarks else text
 
 
-def cluster_for(
-    fit: Fit,
-    gpu: Amount | None = None,
-    gpus: Amount | None = None,
-    mfu: Amount | None = None,
-    price: Amount | None = None,
-) -> Cluster:
-    """What was given, else what the ladder logged, else the defaults. `gpu` is a name or a peak in FLOP/s."""
-    choices = {"gpu": gpu, "gpus": gpus, "mfu": mfu, "price": price}
-    given = {name: value for name, value in choices.items() if value is not None}
-    logged = {name: value for name, value in _logged(fit.points).items() if name not in given}
-    values = DEFAULTS | logged | given
+def cluster_for(points: pd.DataFrame, request: PlanRequest) -> Cluster:
+    """Take each setting from the request, else from what the ladder logged, else from the defaults."""
+    given = {name: value for name, value in request.given.items() if name in _DEFAULTS}
+    logged = {name: value for name, value in _logged(points).items() if name not in given}
+    values = _DEFAULTS | logged | given
     return Cluster(
         *_accelerator(values["gpu"]),
-        gpus=positive("gpus", values["gpus"]),
-        mfu=positive("mfu", values["mfu"]),
-        price=positive("price", values["price"]),
-        assumed=tuple(name for name in DEFAULTS if name not in given | logged),
+        gpus=read_amount("gpus", values["gpus"]),
+        mfu=read_amount("mfu", values["mfu"]),
+        price=read_amount("price", values["price"]),
+        assumed=tuple(name for name in _DEFAULTS if name not in given | logged),
         logged=tuple(logged),
     )
 
@@ -81,7 +77,7 @@ def _accelerator(gpu: object) -> tuple[str, float]:
     if known := find_accelerator(str(gpu)):
         return known.name, known.peak
     try:
-        peak = positive("gpu", gpu)
+        peak = read_amount("gpu", gpu)
     except InputError:
         peak = 0
     if peak < _SLOWEST_PEAK:
@@ -91,7 +87,7 @@ def _accelerator(gpu: object) -> tuple[str, float]:
 
 
 def _logged(points: pd.DataFrame) -> dict[str, Amount]:
-    """The MFU of the largest size, which is the most like the planned run, and the device it was read on."""
+    """Give the MFU of the largest size, which is the most like the planned run, and the device it ran on."""
     if "mfu" not in points or points["mfu"].isna().all():
         return {}
     mfu = pd.to_numeric(points["mfu"], errors="coerce")

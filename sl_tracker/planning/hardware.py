@@ -1,7 +1,18 @@
-"""Accelerators and their peak speed. Standard library only, because the callback reads it too."""
+"""Accelerators and their peak speed.
+
+This module imports only the standard library, because the callback reads it.
+"""
 
 import re
 from typing import NamedTuple
+
+_NVIDIA = "https://www.nvidia.com/en-us/data-center"
+_ADA = "https://images.nvidia.com/aem-dam/Solutions/Data-Center/l4/nvidia-ada-gpu-architecture-whitepaper-v2.1.pdf"
+_AMD = "https://www.amd.com/en/products/accelerators/instinct"
+_TPU = "https://cloud.google.com/tpu/docs/system-architecture-tpu-vm"
+
+# These words mark another chip, or a slice of one, sold under the same number.
+_VARIANTS = {"laptop", "mobile", "mig", "super", "ti", "d"}
 
 
 class Accelerator(NamedTuple):
@@ -9,11 +20,6 @@ class Accelerator(NamedTuple):
     peak: float  # dense 16-bit FLOP/s with 32-bit accumulation; vendors' "with sparsity" figure is double
     source: str
 
-
-_NVIDIA = "https://www.nvidia.com/en-us/data-center"
-_ADA = "https://images.nvidia.com/aem-dam/Solutions/Data-Center/l4/nvidia-ada-gpu-architecture-whitepaper-v2.1.pdf"
-_AMD = "https://www.amd.com/en/products/accelerators/instinct"
-_TPU = "https://cloud.google.com/tpu/docs/system-architecture-tpu-vm"
 
 # The vendors' published peaks, taken second-hand: mostly from torchtitan's and Lightning's tables, which cite
 # these pages. Lightning lists half of each GeForce figure, and double the H200 NVL's (with sparsity).
@@ -37,12 +43,9 @@ ACCELERATORS = (
     Accelerator("TPU v6e", 918e12, _TPU),
 )
 
-# These words mark another chip, or a slice of one, sold under the same number.
-_VARIANTS = {"laptop", "mobile", "mig", "super", "ti", "d"}
-
 
 def find_accelerator(device_name: str) -> Accelerator | None:
-    """The entry for a name such as "h100" or "NVIDIA A100-SXM4-80GB"; None rather than a guess."""
+    """Find the entry for a name such as "h100" or "NVIDIA A100-SXM4-80GB", or give None rather than guess."""
     words = _words(device_name)
     matches = [entry for entry in ACCELERATORS if _words(entry.name) <= words]
     if not matches or words & _VARIANTS:

@@ -1,19 +1,36 @@
-"""What a plan is asked for. Every number may be text such as "7B"."""
+"""What a plan is asked for, parsed and checked once. Every number may be text such as "7B"."""
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from sl_tracker.errors import InputError
-from sl_tracker.planning.amounts import Amount, plain_count, positive, positives
+from sl_tracker.errors import InputError, refuse_unknown
+from sl_tracker.limits import MAX_CANDIDATES, MAX_SIZE
+from sl_tracker.points.sizes import parse_size
 
-REPETITIONS = ("fitted", "published")
-BUDGETS = ("flops", "hours", "dollars")
-GOALS = ("loss", "score", "match")
+Amount = float | str
+# A smaller count of parameters or tokens was meant in millions or billions.
+_SMALLEST_COUNT = 100
+# These take no suffix, since "30m" would be read as thirty million hours. Each has an example for the
+# message.
+_NOT_SIZES = {
+    "hours": "0.5 or 72",
+    "mfu": "0.4",
+    "price": "2.5",
+    "loss": "2.1",
+    "within": "0.01",
+    "quality": "0.5",
+}
+_BARE = re.compile(r"[-+\d.,eE\s]+")
+
+_REPETITIONS = ("fitted", "published")
+BUDGET_KEYWORDS = ("flops", "hours", "dollars")
+GOAL_KEYWORDS = ("loss", "score", "match")
 _NUMBERS = (
-    *BUDGETS,
+    *BUDGET_KEYWORDS,
     "loss",
     "max_params",
     "tokens_per_param",
@@ -24,33 +41,53 @@ _NUMBERS = (
 )
 
 
+def read_amount(name: str, value: Any) -> float:
+    if name in _NOT_SIZES and isinstance(value, str) and not _BARE.fullmatch(value):
+        raise InputError(f"{name} is a number with no unit, such as {_NOT_SIZES[name]}, not {value!r}")
+    try:
+        number = parse_size(value)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    if not 1 / MAX_SIZE <= number <= MAX_SIZE:
+        raise InputError(f"{name} must lie between {1 / MAX_SIZE:g} and {MAX_SIZE:g}, not {value!r}")
+    return number
+
+
+def check_count(name: str, *values: float) -> None:
+    if min(values) < _SMALLEST_COUNT:
+        raise InputError(f"{name} is a plain count, such as 7e9 or 7B, not {min(values):g}")
+
+
+def read_amounts(name: str, values: Amount | Iterable[Amount]) -> tuple[float, ...]:
+    """Read one amount or several, in the order given."""
+    several = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not 0 < len(several) <= MAX_CANDIDATES:
+        raise InputError(f"{name} takes 1 to {MAX_CANDIDATES:,} values, not {len(several):,}")
+    return tuple(read_amount(name, value) for value in several)
+
+
 @dataclass(frozen=True)
-class Request:
-    # Budgets; the tightest holds. `hours` is wall-clock time on `gpus`.
+class PlanRequest:
+    """The keywords of `sl_tracker.plan`, which describes them, passed inward as one object."""
+
     flops: float | None = None
     hours: float | None = None
     dollars: float | None = None
-    # Goals: a loss, {name: score}, or the (params, tokens) of a model to equal.
     loss: float | None = None
     score: Mapping[str, float] | None = None
     match: tuple[float, ...] | None = None
-    # What is known of the score; see `fit_score`.
     chance: float | None = None
     score_ceiling: float | None = None
     steps: int | None = None
-    # The model's shape. `params` holds the sizes to choose among.
     params: tuple[float, ...] | None = None
     max_params: float | None = None
     tokens_per_param: float | None = None
     served_tokens: float = 0.0
-    # The data. `quality` is what one token is worth against those that the law was fitted on.
     unique_tokens: float | None = None
     max_epochs: float | None = None
     repetition: str | None = None
     quality: float = 1.0
-    # The extra loss that bounds the valley.
     within: float = 0.01
-    # The hardware: see `cluster_for`.
     gpu: Amount | None = None
     gpus: Amount | None = None
     mfu: Amount | None = None
@@ -61,23 +98,36 @@ class Request:
         return (self.unique_tokens or np.inf) * (self.max_epochs or np.inf)
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Request":
+    def parse(cls, given: Mapping[str, Any]) -> "PlanRequest":
+        """Read keywords, flags or a settings file. None stands for the default."""
         values = {name: value for name, value in given.items() if value is not None}
-        if unknown := [name for name in values if name not in cls.__dataclass_fields__]:
-            raise InputError(f"plan has no {unknown[0]!r}; it takes {', '.join(cls.__dataclass_fields__)}")
+        refuse_unknown(values, cls.__dataclass_fields__, "plan has no")
         served = values.pop("served_tokens", 0)
         if (isinstance(served, Iterable) and not isinstance(served, str)) or served not in (0, "0"):
-            values["served_tokens"] = positive("served_tokens", served)
-        values |= {name: positive(name, values[name]) for name in _NUMBERS if name in values}
-        values |= {name: positives(name, values[name]) for name in ("params", "match") if name in values}
+            values["served_tokens"] = read_amount("served_tokens", served)
+        values |= {name: read_amount(name, values[name]) for name in _NUMBERS if name in values}
+        values |= {name: read_amounts(name, values[name]) for name in ("params", "match") if name in values}
         return cls(**values)
 
-    def __post_init__(self) -> None:
-        goals = [name for name in GOALS if getattr(self, name) is not None]
-        if not goals and all(getattr(self, name) is None for name in BUDGETS):
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keywords that differ from their defaults."""
+        return {
+            each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
+        }
+
+    def require_question(self) -> None:
+        """Refuse a request that holds only constraints.
+
+        An analysis adds its budget to such a request later.
+        """
+        if self.given.keys().isdisjoint((*BUDGET_KEYWORDS, *GOAL_KEYWORDS)):
             raise InputError(
                 "a plan needs a budget (flops, gpus with hours, or dollars) or a goal (loss, score or match)"
             )
+
+    def __post_init__(self) -> None:
+        goals = [name for name in GOAL_KEYWORDS if getattr(self, name) is not None]
         if len(goals) > 1:
             raise InputError(f"a plan has one goal, not {' and '.join(goals)}")
         if self.score is None and (self.chance, self.score_ceiling, self.steps) != (None, None, None):
@@ -91,15 +141,15 @@ class Request:
         self._check_limits()
 
     def _check_limits(self) -> None:
-        if self.repetition not in (None, *REPETITIONS):
-            raise InputError(f"repetition must be {' or '.join(REPETITIONS)}, not {self.repetition!r}")
+        if self.repetition not in (None, *_REPETITIONS):
+            raise InputError(f"repetition must be {' or '.join(_REPETITIONS)}, not {self.repetition!r}")
         if self.unique_tokens is None and (self.max_epochs or self.repetition):
             raise InputError(
                 "max_epochs and repetition describe a limited corpus, so they need unique_tokens"
             )
         for name in ("params", "max_params", "unique_tokens", "match"):
             if (value := getattr(self, name)) is not None:
-                plain_count(name, *np.ravel(value))
+                check_count(name, *np.ravel(value))
         if (self.tokens_per_param or 1) > self.max_tokens:
             raise InputError(f"{self.max_tokens:g} tokens in all are too few for any model at this ratio")
         if self.params and self.max_params and min(self.params) > self.max_params:

@@ -1,4 +1,4 @@
-"""Sizes as people write them: 7e9, 7B, 1.4T, 1,300,000."""
+"""Reads and writes sizes as people write them: 7e9, 7B, 1.4T, 1,300,000."""
 
 import math
 import re
@@ -13,12 +13,12 @@ _SIZE = re.compile(r"\+?(\d[\d.,_'’ ]*|\.\d+)(e[+-]?\d{1,3})? ?([a-z]*)")
 _GROUPED = re.compile(r"([1-9]\d{0,2}([.,_'’ ])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 _UNGROUPED = re.compile(r"(\d*)(?:[.,](\d*))?")
 _LONGEST = 64
-# Full-width forms and the minus sign. NFKC would do more harm: it reads 10⁹ as 109.
+# Full-width forms and the minus sign become ASCII. Unicode's NFKC is not used, since it reads 10⁹ as 109.
 _AS_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("−"): ord("-")}
 
 
 def parse_size(size: str | SupportsFloat) -> float:
-    """A positive, finite number from a number or from text such as "124M"."""
+    """Read a positive, finite number from a number or from text such as "124M"."""
     try:
         value = parse_number(size) if isinstance(size, str) else float(size)
     except (TypeError, OverflowError):
@@ -29,9 +29,9 @@ def parse_size(size: str | SupportsFloat) -> float:
 
 
 def parse_number(text: str, decimal: str = "") -> float:
-    """Any number, with optional digit groups and suffix.
+    """Read any number, with optional digit groups and a suffix.
 
-    `decimal` is the decimal mark where the surroundings show it. Without it "1,300" is refused.
+    `decimal` is the decimal mark, if the numbers around this one show it. Without it "1,300" is refused.
     """
     cleaned = " ".join(text.translate(_AS_ASCII).lower().split())
     sign, cleaned = ("-", cleaned[1:]) if cleaned.startswith("-") else ("", cleaned)
@@ -62,7 +62,12 @@ def _plain_digits(digits: str, suffix: str, decimal: str, text: str) -> str | No
 
 
 def format_size(value: float) -> str:
-    """Three significant digits, such as "124M" or "1.4T"; parse_size reads the result back."""
+    """Show three significant digits, such as "124M" or "1.4T", which `parse_size` reads back.
+
+    Infinity is the open end of an interval, and is shown as "no limit".
+    """
+    if value == math.inf:
+        return "no limit"
     rounded = float(f"{value:.3g}")
     for suffix, unit in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if unit <= abs(rounded) < 1e15:

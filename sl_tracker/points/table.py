@@ -1,94 +1,34 @@
-"""The points table: one row for each measured loss, with the reason for any that does not feed the law."""
+"""The points table: a row for each measured loss, with the reason for any that does not feed the law."""
 
 import os
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import IO
 
+import numpy as np
 import pandas as pd
 
-from sl_tracker.errors import InputError, TooFewPoints
-from sl_tracker.points.cells import typed
-from sl_tracker.points.columns import FIRST_COLUMNS, find_columns, is_points_table
-from sl_tracker.points.files import check_shape, read_sheet
-from sl_tracker.points.headers import COLUMNS, counted_in
-from sl_tracker.points.identity import run_names, study_names
-from sl_tracker.points.left_out import compare_rows
-from sl_tracker.points.sheet import Sheet
-from sl_tracker.points.units import unit_doubt
-from sl_tracker.points.values import read_values
+from sl_tracker.errors import InputError
 
-Source = pd.DataFrame | str | os.PathLike[str]
+# A table as one array for each column. Rules that run once for each study are much faster on these.
+Arrays = Mapping[str, np.ndarray]
 
-
-def read_points(
-    source: Source, *, columns: Mapping[str, str] | None = None, higher_is_better: bool = False
-) -> pd.DataFrame:
-    """Read and check a table. Reading the result again changes nothing.
-
-    `columns` maps our names to the table's, such as {"loss": "bpb"}, where the headers do not settle it.
-    `higher_is_better` says that `loss` holds a score.
-    """
-    chosen = dict(columns or {})
-    sheet = _sheet_of(source, chosen)
-    is_settled = is_points_table(sheet)
-    found = find_columns(sheet, chosen)
-    if sheet.cells.empty and sheet.file:
-        raise TooFewPoints(f"{sheet.file} has no rows below its header")
-    table = read_values(
-        sheet, found, prefer_active=not is_settled and "params" not in chosen, is_score=higher_is_better
-    )
-    if not is_settled and (doubt := unit_doubt(sheet, found, table)):
-        if sheet.file:
-            raise InputError(doubt)
-        # A DataFrame may have been rescaled on purpose, and the law holds in any units.
-        warnings.warn(doubt, stacklevel=2)
-    table["study"] = study_names(table)
-    table["run"] = run_names(sheet, table)
-    compare_rows(table, higher_is_better)
-    ours = {name: table[name] for name in (*FIRST_COLUMNS, *COLUMNS) if name in table}
-    others = _other_columns(sheet, found, chosen, ours)
-    if unit := counted_in(found.get("tokens", "")):
-        others.setdefault("unit", unit)
-    return pd.DataFrame(ours | others)
-
-
-def _sheet_of(source: Source, chosen: Mapping[str, str]) -> Sheet:
-    if isinstance(source, str | os.PathLike):
-        return read_sheet(Path(source), list(chosen.values()))
-    if not isinstance(source, pd.DataFrame):
-        raise InputError(f"points must be a DataFrame or the path of a table, not a {type(source).__name__}")
-    check_shape("the table", *source.shape)
-    if named := [name for name in source.index.names if name is not None and name not in source]:
-        source = source.reset_index(named)
-    return Sheet.of(source)
-
-
-def _other_columns(
-    sheet: Sheet, found: Mapping[str, str], chosen: Mapping[str, str], ours: Mapping[str, object]
-) -> dict[str, Any]:
-    """Scores and whatever else the table holds. One that bears a name of ours gives way, but is kept."""
-    used = {header for name, header in found.items() if name not in chosen or name == header}
-    others: dict[str, Any] = {}
-    for header in sheet.headers:
-        if header not in used and not (header in ours and header in found.values()):
-            values = typed(sheet, header) if sheet.file else sheet.cells[header].array
-            others[f"original_{header}" if header in ours else header] = values
-    return others
+# A spreadsheet runs a cell that starts with one of these; a leading apostrophe makes it text.
+_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r\n])")
 
 
 def usable(points: pd.DataFrame) -> pd.DataFrame:
-    """The rows that feed the law."""
+    """Select the rows that feed the law."""
     return points[points["left_out"] == ""]
 
 
-def studies(points: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def by_study(points: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {str(name): rows for name, rows in points.groupby("study", sort=True)}
 
 
 def one_study(points: pd.DataFrame, study: str | None) -> pd.DataFrame:
-    """The rows of the named study, or of the only one. Studies are never pooled."""
+    """Select the rows of the named study, or of the only one. Studies are never pooled."""
     names = sorted(points["study"].unique())
     if study is None and len(names) <= 1:
         return points
@@ -101,3 +41,55 @@ def one_study(points: pd.DataFrame, study: str | None) -> pd.DataFrame:
     if study not in names:
         raise InputError(f"there is no study {study!r}; the points have {listed}")
     return points[points["study"] == study]
+
+
+def left_out_rows(points: pd.DataFrame) -> pd.DataFrame:
+    return points[points["left_out"] != ""]
+
+
+def measured_rows(points: pd.DataFrame, reasons: Collection[str]) -> pd.DataFrame:
+    """Select the rows with one of these reasons that have a size and a loss. The planner learns from some."""
+    # A row that was already left out has not been checked for the chosen count, or against the ceiling.
+    return points[points["left_out"].isin(reasons) & (points["params"] > 0) & (points["loss"] > 0)]
+
+
+def split_studies(
+    studies: Sequence[str],
+    conditions: Mapping[str, Sequence[str]],
+    feeds: Sequence[bool],
+    name: Callable[[str, dict[str, str]], str],
+) -> list[str]:
+    """Split each study whose usable rows differ in data, tokenizer or validation set.
+
+    Args:
+        studies: The study that each row was given.
+        conditions: Each row's value of each condition.
+        feeds: Whether each row feeds the law. A row that is left out never splits a study.
+        name: Names a row's study, from the given one and the row's values of the conditions that differ.
+    """
+    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for condition, values in conditions.items():
+        for study, value, is_usable in zip(studies, values, feeds, strict=True):
+            if is_usable:
+                seen[study, condition].add(value)
+    return [
+        name(study, {key: values[row] for key, values in conditions.items() if len(seen[study, key]) > 1})
+        for row, study in enumerate(studies)
+    ]
+
+
+def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str] | IO[str]) -> None:
+    """Write a CSV file that a spreadsheet can open safely: no text in it becomes a formula."""
+    safe = frame.rename(columns=_as_text)
+    for name in safe.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = safe[name].map(_as_text)
+    safe.to_csv(path, index=False, lineterminator="\r\n")
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def unescape_formula(text: str) -> str:
+    """Give back the text that `write_csv` was given."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text

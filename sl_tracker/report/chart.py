@@ -1,17 +1,28 @@
-"""What a chart shows, apart from how it is drawn: png.py and traces.py both draw from this."""
+"""Describes what a chart shows, apart from how it is drawn.
 
-from collections.abc import Iterable, Sequence
+The PNG files and the page both draw from this.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 from matplotlib.colors import LinearSegmentedColormap, to_hex
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
-from sl_tracker.report.axis import Axis
+from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.numerics import evenly_spaced
+from sl_tracker.points.sizes import format_size
+from sl_tracker.wording import shorten
 
-Rows = TypeVar("Rows", pd.DataFrame, "pd.Series[float]")
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_MOST_TICKS = 7
+
+_Rows = TypeVar("_Rows", pd.DataFrame, "pd.Series[float]")
 
 INK = "#1f2933"
 GREY = "#8a949e"
@@ -21,11 +32,105 @@ ORANGE = "#d9480f"
 # Viridis without its yellow end, which is lost on white.
 SHADES = ("#440154", "#443983", "#31688e", "#21918c", "#35b779", "#a5db36")
 COLORMAP = LinearSegmentedColormap.from_list("shades", SHADES)
+# For each side that a note can be on, how its text is anchored and how many points it is moved.
+NOTE_ANCHORS = {"center": ("center", 0), "left": ("right", -9), "right": ("left", 9)}
+
+
+def plain_tick(value: float) -> str:
+    return f"{value:.6g}".replace("-", "−")
+
+
+def percent_tick(value: float) -> str:
+    return plain_tick(round(100 * value, 9) + 0.0) + "%"
+
+
+def power_of_ten(value: float) -> str:
+    digits, exponent = f"{value:.2e}".split("e")
+    factor = "" if float(digits) == 1 else f"{float(digits):g}×"
+    return f"{factor}10{str(int(exponent)).translate(_RAISED)}"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis with its range and its ticks, which are the same in a PNG and on the page."""
+
+    label: str
+    low: float
+    high: float
+    log: bool = True
+    text: Callable[[float], str] = plain_tick
+
+    @classmethod
+    def around(
+        cls,
+        label: str,
+        *values: ArrayLike,
+        log: bool = True,
+        text: Callable[[float], str] = plain_tick,
+        margin: float = 0.05,
+    ) -> "Axis":
+        """Make an axis that holds all of the `values` that it can show."""
+        flat = np.concatenate([np.ravel(np.asarray(each, dtype=float)) for each in values])
+        flat = flat[np.isfinite(flat)]
+        flat = np.log(flat[flat > 0]) if log else flat
+        low, high = flat.min(), flat.max()
+        # Sizes are printed to three digits, so ticks on a narrower axis would read alike.
+        least = 0.2 if log and text is not plain_tick else 0.002
+        room = max(margin * (high - low), (least - (high - low)) / 2)
+        ends = np.array([low - room, high + room])
+        low, high = (np.exp(ends) if log else ends).tolist()
+        return cls(label, low, high, log, text)
+
+    def position(self, values: ArrayLike) -> NDArray[np.float64]:
+        """Map values to 0 at the low end and 1 at the high end."""
+        numbers = np.asarray(values, dtype=float)
+        if self.log:
+            return np.asarray(np.log(numbers / self.low) / math.log(self.high / self.low))
+        return np.asarray((numbers - self.low) / (self.high - self.low))
+
+    def grid(self, count: int) -> NDArray[np.float64]:
+        return (np.geomspace if self.log else np.linspace)(self.low, self.high, count)
+
+    def ticks(self) -> dict[float, str]:
+        """Choose round values within the range, each with its text."""
+        # Losses are read in finer steps than sizes are.
+        if self.log and self.high > (12 if self.text is plain_tick else 6) * self.low:
+            values = self._log_ticks()
+        else:
+            values = list(MaxNLocator(_MOST_TICKS + 2, steps=[1, 2, 5, 10]).tick_values(self.low, self.high))
+        return {float(value): self.text(value) for value in values if self.low <= value <= self.high}
+
+    def _log_ticks(self) -> list[float]:
+        exponents = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        for factors in ((1, 2, 5), (1, 3), (1,)):
+            values = [factor * 10.0**exponent for exponent in exponents for factor in factors]
+            values = [value for value in values if self.low <= value <= self.high]
+            # "3×10¹⁸" is twice as wide as "30M".
+            if len(values) <= (5 if self.text is power_of_ten else _MOST_TICKS):
+                break
+        return values[:: math.ceil(len(values) / _MOST_TICKS)]
+
+
+def axis_of(fit: FittedLaw, column: str, *values: ArrayLike, margin: float = 0.05) -> Axis:
+    """Make the axis for a column of the points table, under the name that the fit gives it."""
+    label, text = {
+        "params": (f"N, {fit.settings.size_unit}", format_size),
+        "tokens": (f"D, {fit.data_unit}", format_size),
+        "flops": ("C, training FLOPs", power_of_ten),
+        "loss": (f"L, {shorten(fit.settings.loss_name, 40)}", plain_tick),
+    }[column]
+    return Axis.around(label, *values, text=text, margin=margin)
+
+
+def scale_of(fit: FittedLaw, rows: pd.DataFrame, column: str) -> Axis | None:
+    """Make the colour scale for a column, unless it is the same in every row."""
+    values = rows[column]
+    return axis_of(fit, column, values, margin=0) if values.max() > 1.01 * values.min() else None
 
 
 @dataclass(frozen=True)
 class Line:
-    """NaN breaks the line."""
+    """A line through points. A NaN breaks it."""
 
     x: ArrayLike
     y: ArrayLike
@@ -48,7 +153,7 @@ class Area:
 
 @dataclass(frozen=True)
 class Dots:
-    """`shade` colours each dot on the chart's scale; `rows` are the points that the dots stand for."""
+    """Markers. `shade` colours each on the chart's scale, and `rows` are the points that they stand for."""
 
     x: ArrayLike
     y: ArrayLike
@@ -89,12 +194,12 @@ class Chart:
 
 
 def band(x: ArrayLike, low: ArrayLike, high: ArrayLike, label: str = "", color: str = BLUE) -> Area:
-    """The area between two curves."""
+    """Make the area between two curves."""
     return Area(np.append(x, np.flip(x)), np.append(low, np.flip(high)), label, color)
 
 
-def measured(rows: pd.DataFrame, x: str, y: ArrayLike, shade: str, label: str = "Measured") -> Dots:
-    """Points that name their run, drawn smaller where there are many."""
+def measured_dots(rows: pd.DataFrame, x: str, y: ArrayLike, shade: str, label: str = "Measured") -> Dots:
+    """Make dots that name their run, drawn smaller where there are many."""
     size = float(np.clip(14 / max(len(rows), 1) ** 0.2, 2.2, 6.5))
     return Dots(rows[x], y, label, size=size, shade=rows[shade], rows=rows)
 
@@ -107,12 +212,12 @@ def shade_of(value: float, scale: Axis) -> str:
     return to_hex(COLORMAP(float(scale.position(value))))
 
 
-def joined(pieces: Iterable[ArrayLike]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Many (x, y) lines as one with breaks in it, which draws far faster."""
+def join_lines(pieces: Iterable[ArrayLike]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Join many (x, y) lines into one with breaks in it, which draws far faster."""
     x, y = np.hstack([np.column_stack([np.asarray(piece, float), [np.nan] * 2]) for piece in pieces])
     return x, y
 
 
-def spread(rows: Rows, most: int) -> Rows:
-    """At most `most` rows, evenly spaced, the first and the last among them."""
-    return rows.iloc[np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)]
+def thin_rows(rows: _Rows, most: int) -> _Rows:
+    """Keep at most `most` rows, evenly spaced from the first to the last."""
+    return rows.iloc[evenly_spaced(len(rows), most)]

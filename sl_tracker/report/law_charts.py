@@ -1,40 +1,42 @@
-"""The law beside its points: the forecast, the surface and the IsoFLOP curves."""
+"""Charts of the law beside its points: the forecast, the surface and the IsoFLOP curves."""
 
 import contourpy
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.fitting.result import Fit
-from sl_tracker.fitting.sample import COLUMNS
-from sl_tracker.laws.forms import Array
-from sl_tracker.points.wording import number
-from sl_tracker.report.axis import Axis, axis_of, power_of_ten, scale_of
+from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.numerics import Array
 from sl_tracker.report.chart import (
     BLUE,
     GREY,
     INK,
     ORANGE,
     Area,
+    Axis,
     Chart,
     Layer,
     Line,
     Note,
+    axis_of,
     band,
-    joined,
-    measured,
+    join_lines,
+    measured_dots,
+    power_of_ten,
+    scale_of,
     shade_of,
     star,
 )
+from sl_tracker.wording import format_number
 
 # A run this close to a budget, in log FLOPs, is drawn with its IsoFLOP curve.
 _NEAR = 0.1
 _MOST_BUDGETS = 8
 
 
-def forecast(analysis: Analysis) -> Chart:
-    fit, run, rows = analysis.fit, analysis.run, analysis.fit.residuals
-    column = "flops" if analysis.optimum else COLUMNS[fit.surface.law.variables[0]]
+def forecast_chart(analysis: Analysis) -> Chart:
+    fit, run, rows = analysis.fit, vars(analysis.run), analysis.fit.residuals
+    column = "flops" if analysis.optimum else fit.law.scales[0].column
     shade = "tokens" if column == "params" else "params"
     path, top = analysis.by_budget, rows[column].max()
     x = axis_of(fit, column, rows[column], 3 * run[column], run[column], margin=0.03)
@@ -45,19 +47,19 @@ def forecast(analysis: Analysis) -> Chart:
         Area([top, x.high, x.high, top], [y.low, y.low, y.high, y.high], "Beyond the data", GREY, 0.1),
         band(path[column], path["low"], path["high"], "95% interval"),
         Line(path[column], path["loss"], law, BLUE),
-        measured(rows, column, rows["loss"], shade),
+        measured_dots(rows, column, rows["loss"], shade),
         Line([run[column]] * 2, [run["low"], run["high"]], color=ORANGE),
         star(
             run[column],
             run["loss"],
-            f"{'Recommended' if analysis.optimum else 'Forecast'}: {number(run['loss'])}",
+            f"{'Recommended' if analysis.optimum else 'Forecast'}: {format_number(run['loss'])}",
         ),
     ]
     return Chart("Forecast", x, y, layers, scale_of(fit, rows, shade))
 
 
-def surface(analysis: Analysis) -> Chart:
-    fit, run, rows, ridge = analysis.fit, analysis.run, analysis.fit.residuals, analysis.by_budget
+def surface_chart(analysis: Analysis) -> Chart:
+    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.by_budget
     x, y = (
         axis_of(fit, name, rows[name], run[name], 1.6 * run[name], margin=0.07)
         for name in ("params", "tokens")
@@ -71,7 +73,7 @@ def surface(analysis: Analysis) -> Chart:
     layers: list[Layer] = [
         Area(*outline, "95% interval"),
         *contours,
-        measured(rows, "params", rows["tokens"], "loss"),
+        measured_dots(rows, "params", rows["tokens"], "loss"),
         Line(ridge["params"], ridge["tokens"], "Compute-optimal ridge", BLUE, 2.2),
         *labels,
         star(run["params"], run["tokens"]),
@@ -79,8 +81,8 @@ def surface(analysis: Analysis) -> Chart:
     return Chart("Loss surface and its ridge", x, y, layers, scale)
 
 
-def isoflop(analysis: Analysis) -> Chart:
-    fit, run, rows, ridge = analysis.fit, analysis.run, analysis.fit.residuals, analysis.by_budget
+def isoflop_chart(analysis: Analysis) -> Chart:
+    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.by_budget
     budgets = _busiest_budgets(fit.sample.flops)
     near = rows[np.abs(np.log(rows["flops"].to_numpy()[:, None] / budgets)).min(axis=1) <= _NEAR]
     x = axis_of(fit, "params", rows["params"], run["params"] / 4, run["params"] * 6, margin=0.03)
@@ -90,7 +92,7 @@ def isoflop(analysis: Analysis) -> Chart:
     sizes = x.grid(90)
 
     def valley(flops: float) -> Array:
-        return best_fit(fit, sizes, flops / fit.cost(sizes))
+        return best_fit_loss(fit, sizes, flops / fit.cost(sizes))
 
     layers: list[Layer] = [
         *(Line(sizes, valley(flops), color=shade_of(flops, scale), width=1.4) for flops in budgets),
@@ -102,27 +104,27 @@ def isoflop(analysis: Analysis) -> Chart:
             dash="dash",
         ),
         Line(ridge["params"], ridge["loss"], "Best size for each budget", INK, 1.2, "dot"),
-        measured(near, "params", near["loss"], "flops", f"Measured, within {_NEAR:.0%} of a budget"),
+        measured_dots(near, "params", near["loss"], "flops", f"Measured, within {_NEAR:.0%} of a budget"),
         star(run["params"], run["loss"]),
     ]
     return Chart("IsoFLOP curves", x, y, layers, scale)
 
 
-def best_fit(fit: Fit, params: ArrayLike, tokens: ArrayLike) -> Array:
+def best_fit_loss(fit: FittedLaw, params: ArrayLike, tokens: ArrayLike) -> Array:
     return np.asarray(fit.surface.first(1)(params, tokens)[0])
 
 
-def _contours(fit: Fit, x: Axis, y: Axis, scale: Axis) -> tuple[list[Layer], list[Layer]]:
-    """Lines of equal loss, evenly spaced along the diagonal, and a label near the upper end of each."""
+def _contours(fit: FittedLaw, x: Axis, y: Axis, scale: Axis) -> tuple[list[Layer], list[Layer]]:
+    """Make lines of equal loss, evenly spaced along the diagonal, and a label near the upper end of each."""
     params, tokens = np.meshgrid(x.grid(60), y.grid(60))
-    losses = best_fit(fit, params.ravel(), tokens.ravel()).reshape(params.shape)
+    losses = best_fit_loss(fit, params.ravel(), tokens.ravel()).reshape(params.shape)
     generator = contourpy.contour_generator(np.log(params), np.log(tokens), losses, line_type="Separate")
     lines: list[Layer] = []
     labels: list[Layer] = []
     for level in sorted({float(f"{loss:.3g}") for loss in losses.diagonal()[7:-2:7]}):
         if not (pieces := [np.exp(np.asarray(piece)) for piece in generator.lines(level)]):
             continue
-        sizes, data = joined([piece.T for piece in pieces])
+        sizes, data = join_lines([piece.T for piece in pieces])
         color = shade_of(level, scale)
         lines.append(Line(sizes, data, "" if lines else "Equal loss, by the law", color, 1))
         at = np.nanargmin(np.abs(y.position(data) - 0.95))
@@ -134,7 +136,7 @@ def _contours(fit: Fit, x: Axis, y: Axis, scale: Axis) -> tuple[list[Layer], lis
 
 
 def _busiest_budgets(flops: Array) -> Array:
-    """Well-spaced budgets with the most runs near them: a study's own IsoFLOP budgets, if it has any."""
+    """Choose well-spaced budgets with the most runs near them, which finds a study's own IsoFLOP budgets."""
     logs = np.sort(np.log(flops))
     first, last = np.searchsorted(logs, logs - _NEAR), np.searchsorted(logs, logs + _NEAR, side="right")
     gap = max(np.ptp(logs) / (1.5 * _MOST_BUDGETS), 3 * _NEAR)

@@ -1,4 +1,4 @@
-"""Draws a chart as a PNG, without pyplot, so that the user's backend and open figures are left alone."""
+"""Draws a chart as a PNG. It does not use pyplot, so the user's backend and open figures are left alone."""
 
 import warnings
 from pathlib import Path
@@ -13,8 +13,19 @@ from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from PIL import Image
 
-from sl_tracker.report.axis import Axis
-from sl_tracker.report.chart import COLORMAP, GRID, INK, Area, Chart, Dots, Layer, Line, Note
+from sl_tracker.report.chart import (
+    COLORMAP,
+    GRID,
+    INK,
+    NOTE_ANCHORS,
+    Area,
+    Axis,
+    Chart,
+    Dots,
+    Layer,
+    Line,
+    Note,
+)
 
 _STYLE = {
     "font.size": 9.5,
@@ -31,7 +42,6 @@ _STYLE = {
 }
 _DASHES = {"solid": "-", "dash": "--", "dot": ":"}
 _MARKERS = {"circle": "o", "star": "*", "diamond": "D"}
-_SIDES = {"center": ("center", 0), "left": ("right", -9), "right": ("left", 9)}
 _DPI = 200
 
 
@@ -39,14 +49,14 @@ def write_png(chart: Chart, path: Path) -> None:
     # "default" first: the user's own style (TeX text, a dark theme) must not reach these figures.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        canvas = FigureCanvasAgg(draw(chart))
+        canvas = FigureCanvasAgg(draw_figure(chart))
         canvas.draw()  # type: ignore[no-untyped-call]
         pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
     Image.fromarray(pixels).convert("RGB").save(path, dpi=(_DPI, _DPI), compress_level=2)
 
 
-def draw(chart: Chart) -> Figure:
-    """Margins are fixed, so that figures line up in a paper and each is laid out only once."""
+def draw_figure(chart: Chart) -> Figure:
+    """Draw with fixed margins, so that figures line up in a paper and each is laid out only once."""
     figure = Figure(figsize=(6.6, 4.6), dpi=_DPI)
     axes = figure.add_axes((0.125, 0.205, 0.705 if chart.scale else 0.84, 0.72))
     axes.set(xscale="log" if chart.x.log else "linear", xlim=(chart.x.low, chart.x.high))
@@ -91,7 +101,7 @@ def _draw_layer(axes: Axes, layer: Layer, scale: Axis | None, order: int) -> Non
                 zorder=order,
             )
         case Note(x, y, text, color, side):
-            align, offset = _SIDES[side]
+            align, offset = NOTE_ANCHORS[side]
             axes.annotate(
                 text,
                 (x, y),

@@ -1,4 +1,4 @@
-"""Scores against loss, and pass@k against k."""
+"""Charts of scores against loss, and of pass@k against k."""
 
 from dataclasses import replace
 
@@ -6,46 +6,49 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
-from sl_tracker.points.wording import clipped
-from sl_tracker.report.axis import Axis, axis_of, percent, scale_of
 from sl_tracker.report.chart import (
     BLUE,
     INK,
     ORANGE,
+    Axis,
     Chart,
     Layer,
     Line,
+    axis_of,
     band,
-    measured,
+    measured_dots,
+    percent_tick,
+    scale_of,
     shade_of,
-    spread,
     star,
+    thin_rows,
 )
-from sl_tracker.scores.curve import ScoreCurve
-from sl_tracker.scores.sampling import Sampling
+from sl_tracker.scores.pass_at_k import Sampling
+from sl_tracker.scores.score_curve import ScoreCurve
+from sl_tracker.wording import shorten
 
 _MOST_MODELS = 8
 
 
-def score(analysis: Analysis, curve: ScoreCurve) -> Chart:
-    fit, run, name = analysis.fit, analysis.run, clipped(curve.name, 40)
-    # Not from the residuals, whose own `error` would hide a score of that name.
+def score_chart(analysis: Analysis, curve: ScoreCurve) -> Chart:
+    fit, run, name = analysis.fit, analysis.run, shorten(curve.name, 40)
+    # The values are not taken from the residuals, whose own `error` column would hide a score of that name.
     values = usable(fit.points)[curve.name].dropna()
     rows = fit.residuals.loc[values.index]
     forecast = analysis.scores.forecasts.set_index("name").loc[[curve.name]].iloc[0]
     ends = [forecast["score_low"], forecast["score_high"]]
-    x = replace(axis_of(fit, "loss", rows["loss"], run["loss"]), log=False)
+    x = replace(axis_of(fit, "loss", rows["loss"], run.loss), log=False)
     path = curve.at_loss(x.grid(60))
     law = "Fitted curve" if curve.steps == 1 else f"p^{curve.steps}"
     layers: list[Layer] = [
         band(path["loss"], path["score_low"], path["score_high"], "95% interval"),
         Line(path["loss"], path["score"], law, BLUE),
-        measured(rows, "loss", values, "params"),
-        Line([run["loss"]] * 2, ends, color=ORANGE),
-        star(run["loss"], forecast["score"], f"Forecast: {forecast['score']:.3g}"),
+        measured_dots(rows, "loss", values, "params"),
+        Line([run.loss] * 2, ends, color=ORANGE),
+        star(run.loss, forecast["score"], f"Forecast: {forecast['score']:.3g}"),
     ]
     shown: list[ArrayLike] = [values, path["score"], ends]
     if curve.steps > 1:
@@ -55,9 +58,9 @@ def score(analysis: Analysis, curve: ScoreCurve) -> Chart:
     return Chart(f"{name} against loss", x, y, layers, scale_of(fit, rows, "params"))
 
 
-def pass_at_k(fit: Fit, sampling: Sampling) -> Chart:
-    """The longest-trained model of each size."""
-    models = spread(sampling.models.drop_duplicates("params", keep="last"), _MOST_MODELS)[
+def pass_at_k_chart(fit: FittedLaw, sampling: Sampling) -> Chart:
+    """Chart the longest-trained model of each size."""
+    models = thin_rows(sampling.models.drop_duplicates("params", keep="last"), _MOST_MODELS)[
         ["params", "tokens"]
     ]
     runs = fit.residuals.drop_duplicates(["params", "tokens"]).drop(
@@ -74,6 +77,8 @@ def pass_at_k(fit: Fit, sampling: Sampling) -> Chart:
             band(rows["k"], rows["low"], rows["high"], "" if layers else "95% interval", color),
             Line(rows["k"], rows["coverage"], "" if layers else "Fitted, for one model", color, 1.4),
         ]
-    layers.append(measured(points, "k", points["coverage"], "params"))
-    y = Axis.around("pass@k", 0, points["coverage"], curves["high"], log=False, text=percent, margin=0.03)
-    return Chart(f"{clipped(sampling.task, 40)} pass@k".strip(), x, y, layers, scale)
+    layers.append(measured_dots(points, "k", points["coverage"], "params"))
+    y = Axis.around(
+        "pass@k", 0, points["coverage"], curves["high"], log=False, text=percent_tick, margin=0.03
+    )
+    return Chart(f"{shorten(sampling.task, 40)} pass@k".strip(), x, y, layers, scale)

@@ -1,0 +1,1 @@
+"""Benchmark scores forecast through the loss, and pass@k."""

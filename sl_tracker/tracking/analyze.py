@@ -1,20 +1,26 @@
-"""The public `analyze`: read experiments, fit each study, and write the analyses back."""
+"""`analyze` and `refit`: the pipeline with MLflow experiments as its source."""
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
-from sl_tracker.analysis.options import Options
-from sl_tracker.analysis.outcome import Outcome, Outcomes, attempt
-from sl_tracker.errors import SlTrackerError
-from sl_tracker.progress import progress
-from sl_tracker.tracking.publishing.reading import Reading
-from sl_tracker.tracking.publishing.series import Overtaken
-from sl_tracker.tracking.publishing.study import analyze_study
+from sl_tracker.analysis.options import AnalysisOptions
+from sl_tracker.analysis.outcomes import FAILED, WAITING, Outcome, Outcomes
+from sl_tracker.analysis.pipeline import analyze_studies
+from sl_tracker.analysis.study import chosen_studies
+from sl_tracker.errors import SlTrackerError, TooFewPoints
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.planning.request import Amount
+from sl_tracker.report.folder import FolderOutput
+from sl_tracker.tracking.client import StoreError
+from sl_tracker.tracking.publishing.publisher import MlflowOutput
+from sl_tracker.tracking.reading.experiments import Experiments
+from sl_tracker.tracking.reading.series import ConcurrentPublication
+from sl_tracker.tracking.reading.tracked_study import TrackedStudy
 
-# Each lost race means that another job published, so only a crowd of jobs exhausts these.
+# A job that loses a race reads the runs again, up to this many times. Only a crowd of jobs exhausts that.
 _PASSES = 5
+_FINE, _COULD_NOT_RUN, _NEEDS_A_LOOK = 0, 1, 3
 
 
 def analyze(
@@ -23,36 +29,91 @@ def analyze(
     tracking_uri: str | None = None,
     study: str | None = None,
     columns: Mapping[str, str] | None = None,
-    flops: float | str | None = None,
+    flops: Amount | None = None,
     plan: Mapping[str, Any] | None = None,
     model: str | None = None,
     ui_url: str | None = None,
     out: str | os.PathLike[str] | None = None,
-    **settings: Any,
+    law: str = "default",
+    count: str = "params",
+    metric: str = "loss",
+    ceiling: float | None = None,
+    pin: Mapping[str, float] | None = None,
+    residuals: str = "log",
+    draws: int = 1000,
+    seed: int = 0,
 ) -> Outcomes:
-    """Fit each study of one or several experiments, and log each analysis as a run of the first.
+    """Fit each study of an experiment, and log its report as a run and its law as a registered model.
 
-    `flops` is the budget to plan for, and `plan` holds further keywords of `sl_tracker.plan`. `model` names
-    the registered model. With `out`, the analyses go to that folder and MLflow is only read. `study`,
-    `columns` and the settings are those of `sl_tracker.fit`. Raises if no study can be analyzed.
+    To fit without writing anything, use `fit(load_points(experiment))`.
+
+    Args:
+        experiment: The name of one experiment, or of several to read as one. The analyses go to the first.
+        tracking_uri, study, columns: What to read, as for `load_points`.
+        flops: The budget to plan for. The default is about ten times the largest run.
+        plan: Constraints and hardware for that plan, as keywords of `sl_tracker.plan`.
+        model: The registered model's name. The default is EXPERIMENT-law.
+        ui_url: The address of the MLflow UI, for the links in the report.
+        out: A folder to write the analyses to. MLflow is then only read.
+        law, count, metric, ceiling, pin, residuals, draws, seed: How to fit, as for `fit`.
+
+    Returns:
+        An outcome for each study. With one study, its `fit`, `run_id` and `report` are at the top too.
+
+    Raises:
+        TooFewPoints: No study has enough points yet.
+        InputError: There is no such experiment, or a setting is wrong.
+        SlTrackerError: MLflow cannot be reached, or no study could be analyzed.
+
+    Example:
+        >>> result = sl_tracker.analyze("ladder", flops=1e18)
+        >>> law, address = result.fit, result.report
     """
-    given = {"study": study, "columns": columns, "flops": flops, "plan": plan, "model": model}
-    options = Options.of({**given, "ui_url": ui_url, "out": out, **settings})
-    return analyze_experiments(experiment, tracking_uri, options, only_changed=False).require_one()
+    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed)
+    options = AnalysisOptions.parse(settings, study, columns, flops, plan, model, ui_url)
+    return analyze_experiments(experiment, tracking_uri, options, out=out).require_one()
 
 
 def analyze_experiments(
-    names: str | Sequence[str], tracking_uri: str | None, options: Options, *, only_changed: bool
+    names: str | Sequence[str],
+    tracking_uri: str | None,
+    options: AnalysisOptions,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    only_changed: bool = False,
 ) -> Outcomes:
-    outcomes: dict[str, Outcome] = {}
+    done: dict[str, Outcome] = {}
     for _ in range(_PASSES):
-        reading = Reading.of(names, tracking_uri, options)
-        for study in progress(
-            [name for name in reading.studies if name not in outcomes], "Analyzing studies"
-        ):
-            outcome = attempt(study, partial(analyze_study, reading, study, only_changed))
-            if not isinstance(outcome.error, Overtaken):
-                outcomes[study] = outcome
-        if reading.studies.keys() <= outcomes.keys():
-            return Outcomes(dict(sorted(outcomes.items())))
+        experiments = Experiments.read(
+            names, tracking_uri, options.mapping, options.settings.higher_is_better
+        )
+        tables = chosen_studies(experiments.points, options.study)
+        studies = [TrackedStudy(name, points, experiments, options) for name, points in tables.items()]
+        output = MlflowOutput(studies, only_changed) if out is None else FolderOutput(out, studies)
+        outcomes = analyze_studies([study for study in studies if study.name not in done], options, output)
+        done |= {
+            name: each for name, each in outcomes.items() if not isinstance(each.error, ConcurrentPublication)
+        }
+        if tables.keys() <= done.keys():
+            return Outcomes(dict(sorted(done.items())))
     raise SlTrackerError(f"other jobs published first {_PASSES} times in a row; run fewer at once")
+
+
+def refit(experiments: Sequence[str], tracking_uri: str | None, options: AnalysisOptions) -> Outcomes:
+    """Analyze only the studies that changed.
+
+    Too few points is no error here, but it is one if every study fails.
+    """
+    try:
+        outcomes = analyze_experiments(experiments, tracking_uri, options, only_changed=True)
+    except TooFewPoints as error:
+        study = options.study or ""
+        return Outcomes({study: Outcome(study, WAITING, error=error)})
+    return outcomes.require_one() if all(outcome.status == FAILED for outcome in outcomes) else outcomes
+
+
+def exit_code(outcomes: Outcomes) -> int:
+    """Tell a scheduler whether the job could not run, or found something that needs a look."""
+    if any(isinstance(outcome.error, StoreError) for outcome in outcomes):
+        return _COULD_NOT_RUN
+    return _NEEDS_A_LOOK if any(outcome.needs_a_look for outcome in outcomes) else _FINE

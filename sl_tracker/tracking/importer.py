@@ -1,10 +1,11 @@
-"""Brings a table of results into MLflow, a run for each row, once however often it is asked."""
+"""Brings a table of results into MLflow with a run for each row. Importing it again adds nothing twice."""
 
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
+from time import time_ns
 from typing import Any
 
 import pandas as pd
@@ -13,23 +14,26 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from sl_tracker.errors import InputError
-from sl_tracker.points.left_out import DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA
+from sl_tracker.points.exclusions import DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA
+from sl_tracker.points.schema import SCHEMA, Role
 from sl_tracker.points.sizes import format_size
-from sl_tracker.points.table import Source, read_points
+from sl_tracker.points.table import left_out_rows
 from sl_tracker.progress import progress
+from sl_tracker.sources.tables import TableSource, read_points
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.address import public_uri, redact
 from sl_tracker.tracking.client import all_runs, connect, find_experiment
+from sl_tracker.tracking.credentials import public_uri, redact
 from sl_tracker.tracking.own_runs import PointRun, write_point
-from sl_tracker.tracking.rows import by_kind
+from sl_tracker.tracking.reading.experiments import is_active
+from sl_tracker.tracking.reading.run_rows import by_kind
 from sl_tracker.tracking.spool import files as spool
-from sl_tracker.tracking.spool.writer import now
 
-# Judged anew at each read, since they depend on the other rows or on the metric that is fitted.
+# These reasons are not stored, since they depend on the other rows or on the metric that is fitted.
 _RELATIVE_REASONS = (DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA)
-# They describe the run that a row was exported from, not the one made here.
-_NOT_KEPT = {"name", "run_id", "parent_run_id", "experiment_id", "logged_at", "status", "lifecycle_stage"}
-_NOT_KEPT |= {"left_out", "annealed"}
+# These columns describe the run that a row was exported from, and not the one that is made here.
+_NOT_KEPT = {column.name for column in SCHEMA if column.role is Role.BOOKKEEPING} - {"sl.problem"} | {
+    "annealed"
+}
 _REQUESTS_AT_ONCE = 4
 
 
@@ -52,20 +56,23 @@ class Imported:
 
 
 def import_points(
-    source: Source,
+    source: TableSource,
     experiment: str,
     *,
     tracking_uri: str | None = None,
     columns: Mapping[str, str] | None = None,
     study: str | None = None,
 ) -> Imported:
-    """The whole table is checked before anything is written. `study` is for rows that name none."""
+    """Import a table, which is checked as a whole before anything is written.
+
+    `study` is for rows that name none.
+    """
     table = read_points(source, columns=columns)
     table["study"] = table["study"].mask(table["study"] == "", study or "")
     points = _point_runs(table)
     with connect(tracking_uri, create=True) as client:
         experiment_id = find_experiment(client, experiment, create=True).experiment_id
-        reasons = Counter(table["left_out"][table["left_out"] != ""])
+        reasons = Counter(left_out_rows(table)["left_out"])
         result = Imported(experiment, public_uri(client.tracking_uri), len(table), left_out=dict(reasons))
         # Two machines can still both make a row's run; readers then count the two as one.
         with FileLock(spool.default_folder() / f"import-{_digest(result.tracking_uri, experiment)}.lock"):
@@ -74,7 +81,7 @@ def import_points(
             changed = _write_all(client, experiment_id, points, known)
     result.added = sum(point.id not in known for point in points)
     result.updated, result.unchanged = changed - result.added, len(points) - changed
-    active = {key for key, run in known.items() if run.info.lifecycle_stage == "active"}
+    active = {key for key, run in known.items() if is_active(run)}
     result.notes = _notes({point.id for point in points}, set(known), active)
     return result
 
@@ -82,7 +89,7 @@ def import_points(
 def _write_all(
     client: MlflowClient, experiment_id: str, points: list[PointRun], known: Mapping[str, Run]
 ) -> int:
-    """Gives the number of runs made or changed. MLflow has no call that makes several."""
+    """Write the runs one by one, since MLflow cannot make several at once, and count the changed ones."""
     # A row takes three round trips, which overlap well on a network; SQLite writes one at a time.
     with ThreadPoolExecutor(1 if client.tracking_uri.startswith("sqlite:") else _REQUESTS_AT_ONCE) as pool:
         try:
@@ -111,11 +118,11 @@ def _point_runs(table: pd.DataFrame) -> list[PointRun]:
             raise InputError(
                 f"the header {name[:60]!r}… is too long for MLflow, which takes {keys.LONGEST_NAME}"
             )
-    time, seen, points = now() - len(table), Counter[str](), []
+    time, seen, points = time_ns() // 10**6 - len(table), Counter[str](), []
     records: list[Any] = table.to_dict("records")
-    # A millisecond apart, so that MLflow lists the runs in the order of the table.
+    # The runs start a millisecond apart, so that MLflow lists them in the order of the table.
     for position, row in enumerate(records):
-        # By content, so that sorting the table or adding rows to it changes no row's id.
+        # A row's id comes from its content, so that sorting the table or adding rows to it changes no id.
         place = _digest(row["study"], row["run"], row["params"], row["tokens"])
         content = f"{place}-{_digest(row['loss'])}"
         seen[content] += 1
@@ -130,7 +137,7 @@ def _point_runs(table: pd.DataFrame) -> list[PointRun]:
 
 
 def _split(row: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, str]]:
-    """Numbers become metrics, and all else facts."""
+    """Split a row into its numbers, which become metrics, and the rest, which become facts."""
     metrics, facts = {}, {}
     for name, value in row.items():
         if name in _NOT_KEPT or pd.isna(value) is True or str(value) == "":

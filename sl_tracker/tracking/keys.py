@@ -58,23 +58,6 @@ WATCHED = "sl.watched"
 # A tag of the experiment, followed by the model's name.
 LATEST = "sl.latest_analysis."
 
-# Losses compare only where these facts agree.
-STUDY_FACTS = ("data", "tokenizer", "validation_set")
-NUMERIC_FACTS = (
-    "total_params",
-    "non_embedding_params",
-    "active_params",
-    "unique_tokens",
-    "lr",
-    "batch_tokens",
-    "seed",
-    "peak_flops",
-)
-# The facts that every point carries itself, and that become columns of the points table.
-POINT_FACTS = ("study", "run", "device", "unit", *STUDY_FACTS, *NUMERIC_FACTS)
-# Points also carry the learning rate of each parameter group, as lr_group_0, lr_group_1 and so on.
-GROUP_RATE = re.compile(r"lr_group_\d+")
-
 LONGEST_NAME = 200
 LONGEST_VALUE = 5000
 
@@ -85,16 +68,6 @@ _ESCAPED = re.compile(r"_x([0-9A-F]{2,5})_")
 def marks(kind: str) -> dict[str, str]:
     """The tags that say whose run this is and how to read it."""
     return {KIND: kind, SCHEMA: str(SCHEMA_VERSION)}
-
-
-def is_point_fact(name: str) -> bool:
-    """Whether each point carries this fact of its trunk."""
-    return name in POINT_FACTS or is_numeric_fact(name)
-
-
-def is_numeric_fact(name: str) -> bool:
-    """Whether this fact, which MLflow keeps as text, is read back as a number."""
-    return name in NUMERIC_FACTS or bool(GROUP_RATE.fullmatch(name))
 
 
 def escape(name: str) -> str:

@@ -89,3 +89,25 @@ def global_tracking_uri(uri: str) -> Iterator[None]:
         yield
     finally:
         vars(sys.modules[module])["_tracking_uri"] = before
+
+
+def artifact_repository(client: "MlflowClient", run: "Run") -> Any:
+    """The store of a run's files, which has `log_artifacts` and `download_artifacts`."""
+    uri = run.info.artifact_uri
+    # MLflow 2 would send proxied artifacts to the process's default store, whatever the client's is.
+    if uri.startswith("mlflow-artifacts:"):
+        resolve = _imported(
+            "mlflow.store.artifact.mlflow_artifacts_repo", "MlflowArtifactsRepository.resolve_uri"
+        )
+        uri = resolve(uri, client.tracking_uri)
+    return _imported("mlflow.store.artifact.artifact_repository_registry", "get_artifact_repository")(uri)
+
+
+def local_path(artifact_uri: str) -> str:
+    """The folder that MLflow means by a local artifact address."""
+    return str(_imported("mlflow.utils.file_utils", "local_file_uri_to_path")(artifact_uri))
+
+
+def latest_metric_entries(run: "Run") -> Sequence[Any]:
+    """The last entry of each metric, with the `step` and `timestamp` that `run.data.metrics` drops."""
+    return list(_attribute(run, "data.to_proto")().metrics)

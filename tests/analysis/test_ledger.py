@@ -6,9 +6,15 @@ import pytest
 
 import sl_tracker
 from sl_tracker.analysis import ledger as ledgers
-from sl_tracker.analysis.drift import drift_of_optimum, drift_of_points
-from sl_tracker.analysis.ledger import Publication, empty_ledger, new_entries
-from sl_tracker.points.table import read_points
+from sl_tracker.analysis.ledger import (
+    History,
+    Publication,
+    drift_of_optimum,
+    drift_of_points,
+    empty_ledger,
+    new_entries,
+)
+from sl_tracker.sources.tables import read_points
 
 EARLIER = [Publication("first", 100.0), Publication("second", 200.0)]
 
@@ -28,22 +34,22 @@ def fits(points):
 
 
 def test_each_point_is_scored_by_the_analysis_published_before_it_existed(points, fits):
-    entries = new_entries(points, empty_ledger(), EARLIER, fits.get)
-    assert list(entries) == ledgers.COLUMNS
+    entries = new_entries(points, History(EARLIER, empty_ledger(), fits.get))
+    assert list(entries) == list(empty_ledger())
     assert entries["analysis_id"].tolist() == ["first"] * 5 + ["second"] * 5
     for name, rows in entries.groupby("analysis_id"):
         forecast = fits[name].predict(rows["params"], rows["tokens"])
         assert rows["forecast"].tolist() == forecast["loss"].tolist()
-    assert new_entries(points, entries, EARLIER, fits.get).empty
+    assert new_entries(points, History(EARLIER, entries, fits.get)).empty
 
 
 def test_a_fit_gets_no_credit_for_points_that_it_saw_whatever_the_clocks_say(points, fits):
-    entries = new_entries(points.assign(logged_at=999.0), empty_ledger(), EARLIER, fits.get)
+    entries = new_entries(points.assign(logged_at=999.0), History(EARLIER, empty_ledger(), fits.get))
     assert set(entries["params"]) == {17891328}
 
 
 def test_the_ledger_survives_storage_exactly(points, fits, tmp_path):
-    entries = new_entries(points, empty_ledger(), EARLIER, fits.get)
+    entries = new_entries(points, History(EARLIER, empty_ledger(), fits.get))
     ledgers.write_ledger(entries, tmp_path / "ledger.json")
     assert ledgers.read_ledger(tmp_path / "ledger.json").to_dict("records") == entries.to_dict("records")
 

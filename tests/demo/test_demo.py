@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sl_tracker.demo.corpus import CONTEXT, load_corpus
-from sl_tracker.demo.ladder import Ladder
+from sl_tracker.demo.tiny_models import CONTEXT, Ladder, load_corpus
 from tests.stores import Store, free_port
 
 TEXT = Path(argparse.__file__)
@@ -28,7 +27,7 @@ def test_the_demo_runs_twice_and_the_second_time_adds_a_seed(cli, new_database, 
     assert f"mlflow ui --backend-store-uri sqlite:///{folder}/mlflow.db" in first.out
     assert Path(second.json["report"]).is_relative_to(folder)
     assert not (tmp_path / "mlruns").exists()
-    assert second.json["hidden_size_error"] < 0.05
+    assert second.json["holdout_error"] < 0.05
     points = Store(second.json["tracking_uri"], second.json["experiment"]).points()
     assert (points["left_out"] == "").all()
     assert points[["params", "tokens", "seed", "loss"]].nunique().tolist() == [5, 4, 2, 40]

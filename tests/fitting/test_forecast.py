@@ -24,10 +24,10 @@ def test_the_benchmark_meets_its_targets(published_data):
         for split, fit in forecasts
     ]
     near, far = overall(pd.DataFrame(scores)).to_dict("records")
-    # Half of the peer's figures.
-    assert near["error"] < 0.0576 / 2 and far["error"] < 0.0941 / 2
-    assert near["interval score"] < 0.538 / 2 and far["interval score"] < 0.844 / 2
-    assert near["coverage"] >= 0.9 and far["coverage"] >= 0.8
+    # A tenth above the figures in docs/benchmarks.md. Fits are seeded, so only a change of method moves them.
+    assert near["error"] < 1.1 * 0.0092 and far["error"] < 1.1 * 0.0109
+    assert near["interval score"] < 1.1 * 0.159 and far["interval score"] < 1.1 * 0.208
+    assert near["coverage"] >= 0.95 and far["coverage"] >= 0.95
 
 
 @pytest.mark.parametrize("name", ["default", "chinchilla"])
@@ -123,15 +123,15 @@ def test_the_optimum_is_the_least_prediction_at_its_budget_under_the_logged_cost
     assert optimum.params_low < optimum.params < optimum.params_high
 
 
-def test_the_hidden_size_is_really_hidden(ladder, ladder_csv):
+def test_the_held_out_size_is_really_hidden(ladder, ladder_csv):
     points = pd.read_csv(ladder_csv)
     largest = points["params"] == points["params"].max()
     forecast = sl_tracker.fit(points[~largest], draws=20).predict(
         points["params"][largest], points["tokens"][largest]
     )
     misses = forecast["loss"].to_numpy() / points["loss"][largest] - 1
-    assert ladder.hidden_size_error == pytest.approx(misses.abs().mean(), abs=1e-3)
-    assert ladder.hidden_size_error < 0.024
+    assert ladder.holdout_error == pytest.approx(misses.abs().mean(), abs=1e-3)
+    assert ladder.holdout_error < 0.024
 
 
 def test_branches_of_a_trunk_are_resampled_together():
@@ -182,6 +182,6 @@ def test_priors_let_go_of_a_real_vision_ladder():
     }
     rows = [(size, size, 16_000 * 2**i, error) for size, row in errors.items() for i, error in enumerate(row)]
     fit = sl_tracker.fit(pd.DataFrame(rows, columns=["run", "params", "tokens", "loss"]))
-    assert fit.hidden_size_error < 0.06
+    assert fit.holdout_error < 0.06
     larger = fit.predict(54_730, 256_000).iloc[0]
     assert larger["low"] < 0.0179 < larger["high"]

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import sl_tracker
 from sl_tracker import Fit, InputError, TooFewPoints
-from sl_tracker.fitting.family import Family
+from sl_tracker.fitting.coordinates import FamilyCoordinates
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.laws.forms import LAWS
-from sl_tracker.points.table import read_points
+from sl_tracker.sources.tables import read_points
 from tests.fitting.simulate import BESIROGLU, grid, law
 
 
@@ -112,10 +112,10 @@ def test_a_pin_at_another_value_holds_and_costs_fit():
 )
 def test_the_solvers_form_is_the_law_and_its_jacobian_is_right(name, pin):
     sample = Sample.of(read_points(grid()))
-    form = Family(LAWS[name], sample, pin)
+    form = FamilyCoordinates(LAWS[name], sample, pin)
     at = form.starts()[:1] * 0.9
     curve, jacobian = form.curve(at)
-    natural = LAWS[name].loss(sample.variables, form.coefficients(at))
+    natural = LAWS[name].loss(sample.inputs, form.coefficients(at))
     assert curve[0] - form.log_loss == pytest.approx(np.log(natural / sample.loss))
     nudged = form.curve(at + 1e-7 * np.eye(at.shape[1]))[0]
     assert jacobian[0] == pytest.approx((nudged - curve) / 1e-7, abs=1e-4)
@@ -191,7 +191,7 @@ def test_too_few_points_say_what_is_lacking(points, message):
         ({"draws": 10**9}, "draws must be"),
         ({"seed": -1}, "seed must be"),
         ({"count": "non_embedding_params"}, "needs a column"),
-        ({"resamples": 5}, "no setting 'resamples'"),
+        ({"count": []}, "count must be text"),
     ],
 )
 def test_bad_settings_are_named(options, message):

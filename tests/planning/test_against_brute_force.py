@@ -5,7 +5,7 @@ import pytest
 
 import sl_tracker
 from sl_tracker import Fit, Impossible
-from sl_tracker.laws.repetition import PARAM_REPEATS, TOKEN_REPEATS
+from sl_tracker.laws.forms import PARAM_REPEATS, TOKEN_REPEATS
 
 
 def random_case(seed):

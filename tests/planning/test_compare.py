@@ -4,7 +4,7 @@ import pytest
 
 import sl_tracker
 from sl_tracker import Fit, InputError
-from sl_tracker.planning.frontier import joint_interval
+from sl_tracker.comparison.frontiers import joint_interval
 
 
 def compare(*studies, **choices):
@@ -139,7 +139,7 @@ def test_the_band_holds_all_budgets_at_once():
     assert ((values >= low) & (values <= high)).all(axis=1).mean() == pytest.approx(0.95, abs=0.005)
 
 
-@pytest.mark.parametrize("given", [{"study": "a"}, {"studies": "ab"}])
-def test_one_study_is_not_a_comparison(make_study, given):
+def test_one_study_is_not_a_comparison(make_study, cli):
     with pytest.raises(sl_tracker.InputError, match="name them with --studies"):
-        sl_tracker.compare(make_study("a"), **given)
+        sl_tracker.compare(make_study("a"), studies="ab")
+    assert "name them with --studies" in cli("compare", "--csv", "any.csv", "--study", "a").err

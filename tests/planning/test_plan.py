@@ -7,7 +7,7 @@ import pytest
 
 import sl_tracker
 from sl_tracker import Fit, Impossible, InputError, plan
-from sl_tracker.planning import grid
+from sl_tracker.analysis.budget_lab import best_runs, runs_by_size
 
 LAW = Fit.published("besiroglu")
 
@@ -145,7 +145,6 @@ def test_the_command_gives_the_nearest_plan_as_json(cli):
         ({"flops": 1e20, "gpus": 0.5}, "whole number"),
         ({"flops": 1e20, "max_epochs": 4}, "unique_tokens"),
         ({"flops": 1e20, "unique_tokens": "1B", "repetition": "fitted"}, "there are 0"),
-        ({"flops": 1e20, "budget": 1}, "no 'budget'"),
         ({"hours": 10}, "needs gpus"),
         ({"loss": 2, "match": ("70B", "1T")}, "one goal"),
         ({"match": "70B"}, "params and the tokens"),
@@ -171,8 +170,8 @@ def test_the_text_names_the_count_the_reach_and_the_bet(make_study):
 
 def test_the_grid_agrees_with_plan(fitted):
     budgets, served = np.array([[1e20], [1e22]]), np.array([0, 1e11])
-    best = grid.optima(fitted, budgets, served, 0.5, intervals=True)
-    priced = grid.valleys(fitted, budgets, 3e8, served, 0.5)
+    best = best_runs(fitted, budgets, served, 0.5)
+    priced = runs_by_size(fitted, budgets, 3e8, served, 0.5)
     for free, fixed in zip(best.to_dict("records"), priced.to_dict("records"), strict=True):
         request = {"flops": free["budget"], "served_tokens": free["served_tokens"], "quality": 0.5}
         for row, result in ((free, plan(fitted, **request)), (fixed, plan(fitted, params=3e8, **request))):

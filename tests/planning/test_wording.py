@@ -3,7 +3,7 @@
 import pytest
 
 import sl_tracker
-from sl_tracker.points.wording import dollars, times
+from sl_tracker.wording import format_dollars, format_ratio
 
 RUN = ("--params", "50M", "--tokens", "1B", "--draws", "20")
 
@@ -54,8 +54,8 @@ def test_suggest_refuses_sizes_meant_in_millions(given):
 
 
 def test_money_and_ratios_read_as_people_write_them():
-    assert [dollars(value) for value in (1.404, 140_400, 2.5e6)] == ["$1.40", "$140,000", "$2.5M"]
-    assert [times(value, 3) for value in (18_234, 3e6)] == ["18,200×", "3M×"]
+    assert [format_dollars(value) for value in (1.404, 140_400, 2.5e6)] == ["$1.40", "$140,000", "$2.5M"]
+    assert [format_ratio(value, 3) for value in (18_234, 3e6)] == ["18,200×", "3M×"]
 
 
 def test_every_answer_says_how_many_rows_were_left_out(make_study, cli):

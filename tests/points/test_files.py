@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import sl_tracker
 from sl_tracker import InputError, read_points
 from sl_tracker.limits import MAX_ROWS, MAX_TABLE_BYTES
-from sl_tracker.points.export import write_csv
+from sl_tracker.points.table import write_csv
 
 CORE = ["params", "tokens", "loss"]
 in_one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sl_tracker import InputError, read_points
-from sl_tracker.points.left_out import DIVERGED, NOT_ANNEALED, NOT_BEST_SETTING, REPEATED_DATA
-from sl_tracker.points.table import one_study, studies, usable
+from sl_tracker.points.exclusions import DIVERGED, NOT_ANNEALED, NOT_BEST_SETTING, REPEATED_DATA
+from sl_tracker.points.table import by_study, one_study, usable
 
 SWEEP = pd.DataFrame(
     [
@@ -80,7 +80,7 @@ def test_curves_keep_only_their_annealed_ends(ladder_csv):
 
 def test_other_data_is_another_study(read_text):
     points = read_text("N,D,loss,Dataset,tokenizer\n1M,1B,3,web,bpe\n1M,1B,1,code,bpe")
-    assert list(studies(points)) == ["code", "web"]
+    assert list(by_study(points)) == ["code", "web"]
     assert one_study(points, "web")["loss"].tolist() == [3]
     for study in (None, "books"):
         with pytest.raises(InputError, match="'code', 'web'"):

@@ -10,10 +10,10 @@ from mlflow import MlflowClient
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from sl_tracker.cli.main import main
-from sl_tracker.tracking.publishing import publisher, settle
+from sl_tracker.tracking.publishing import publisher
 from tests.publishing.ladders import without_drawing
 
-WRITES = [(settle, "end_run"), (LocalArtifactRepository, "log_artifacts")] + [
+WRITES = [(publisher, "end_run"), (LocalArtifactRepository, "log_artifacts")] + [
     (MlflowClient, name)
     for name in dir(MlflowClient)
     if name.startswith(("create_", "log_", "set_", "delete_"))
@@ -21,7 +21,7 @@ WRITES = [(settle, "end_run"), (LocalArtifactRepository, "log_artifacts")] + [
 # Imports are paid for once, and no job inherits a connection.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    [publisher.__name__, "sl_tracker.tracking.refit", "mlflow.store.tracking.sqlalchemy_store"]
+    [publisher.__name__, "sl_tracker.tracking.analyze", "mlflow.store.tracking.sqlalchemy_store"]
 )
 
 

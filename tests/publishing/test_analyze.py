@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import sl_tracker
-from sl_tracker.analysis.names import slug
-from sl_tracker.report import bundle
-from sl_tracker.tracking.publishing.description import as_text
+from sl_tracker.analysis.study import slug
+from sl_tracker.report import png
+from sl_tracker.tracking.publishing.analysis_run import escape_markdown
 from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder
 from tests.stores import Store
 
@@ -72,7 +72,7 @@ def test_the_description_has_the_verdict_and_the_experiment_keeps_its_own_words(
 )
 def test_any_text_stays_text_in_markdown(pieces):
     text = "".join(pieces) + "x"
-    rendered = MarkdownIt().enable(["table", "strikethrough"]).render(as_text(text))
+    rendered = MarkdownIt().enable(["table", "strikethrough"]).render(escape_markdown(text))
     inner = rendered.removeprefix("<p>").removesuffix("</p>\n")
     assert ("<" in inner, html.unescape(inner)) == (False, " ".join(text.split()))
 
@@ -132,8 +132,8 @@ def test_a_table_alone_is_printed_and_nothing_is_written(cli, ladder_csv):
     table.loc[0, "loss"] = float("nan")
     table.to_csv("points.csv", index=False)
     result, fit = cli("fit", "--csv", "points.csv", "--json").json, sl_tracker.fit("points.csv")
-    assert [result[name] for name in ("coefficients", "errors", "objective", "hidden_size_error")] == [
-        *(fit.coefficients, fit.errors, fit.objective, fit.hidden_size_error)
+    assert [result[name] for name in ("coefficients", "errors", "objective", "holdout_error")] == [
+        *(fit.coefficients, fit.errors, fit.objective, fit.holdout_error)
     ]
     assert result["optimum"]["params"] == pytest.approx(fit.optimum(result["optimum"]["flops"]).params)
     assert [row["run"] for row in result["left_out"]] == [table["run"][0]]
@@ -142,7 +142,7 @@ def test_a_table_alone_is_printed_and_nothing_is_written(cli, ladder_csv):
 
 
 def test_the_studies_of_a_table_get_a_folder_each(cli, ladder_csv, monkeypatch):
-    monkeypatch.setattr(bundle, "write_png", lambda *_: None)
+    monkeypatch.setattr(png, "write_png", lambda *_: None)
     table = pd.read_csv(ladder_csv)
     pd.concat([table, table.assign(study="../up"), table.head(2).assign(study="few")]).to_csv(
         "t.csv", index=False

@@ -9,7 +9,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 import sl_tracker
-from sl_tracker.tracking.publishing import publisher, reading
+from sl_tracker.tracking.publishing import publisher
+from sl_tracker.tracking.reading import experiments
 from tests.publishing import jobs
 from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder
 
@@ -62,7 +63,9 @@ def test_a_failed_upload_leaves_nothing_half_written(ladder, refit, monkeypatch)
     assert refit(ladder).json["status"] == "analyzed"
 
 
-@pytest.mark.parametrize("step", [(reading, "to_points"), (publisher, "_fill")], ids=["reading", "uploading"])
+@pytest.mark.parametrize(
+    "step", [(experiments, "read_rows"), (publisher, "fill_run")], ids=["reading", "uploading"]
+)
 def test_a_slow_job_never_publishes_older_points_over_newer(store, refit, monkeypatch, step):
     log_ladder(store, SIZES[:4])
     slow = getattr(*step)

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 import sl_tracker
-from sl_tracker.tracking.publishing.model import save_model
+from sl_tracker.tracking.publishing.saved_model import save_model
 from tests.stores import free_port
 
 

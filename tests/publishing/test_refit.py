@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from sl_tracker.tracking.publishing import identity
+from sl_tracker.tracking.reading import tracked_study
 from tests.publishing.ladders import (
     BUDGETS,
     EVALUATIONS,
@@ -43,7 +43,7 @@ def test_what_does_not_feed_the_law_changes_nothing(ladder, refit):
 def test_settings_and_the_version_are_inputs(ladder, refit, monkeypatch):
     statuses = [refit(ladder, *words).json["status"] for words in ([], ["--seed", 1], ["--flops", "1e21"])]
     statuses.append(refit(ladder, "--flops", 10**21).json["status"])
-    monkeypatch.setattr(identity, "__version__", "99")
+    monkeypatch.setattr(tracked_study, "__version__", "99")
     statuses.append(refit(ladder, "--flops", "1e21").json["status"])
     assert statuses == ["analyzed"] * 3 + ["unchanged", "analyzed"]
 

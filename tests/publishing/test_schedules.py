@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sl_tracker.cli import refit as command
+from sl_tracker.cli import jobs as command
 from tests.publishing.ladders import BUDGETS, SIZES, Trunk, analysis_ids, current, log_ladder, true_loss
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "schedule"

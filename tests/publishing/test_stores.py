@@ -16,10 +16,10 @@ import pytest
 from sqlalchemy import Engine, event
 
 import sl_tracker
-from sl_tracker.tracking.publishing import study
-from sl_tracker.tracking.publishing.artifacts import artifacts_of
-from sl_tracker.tracking.publishing.series import Series
-from sl_tracker.tracking.publishing.settle import settle
+from sl_tracker.tracking.mlflow_internals import artifact_repository
+from sl_tracker.tracking.publishing import publisher
+from sl_tracker.tracking.publishing.publisher import finish_publication
+from sl_tracker.tracking.reading.series import Series
 from tests.publishing import jobs
 from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder, true_loss
 from tests.real_stores import PASSWORD
@@ -27,7 +27,9 @@ from tests.real_stores import PASSWORD
 
 def download(store, run_id):
     return Path(
-        artifacts_of(store.client, store.client.get_run(run_id)).download_artifacts("", mkdtemp(dir="."))
+        artifact_repository(store.client, store.client.get_run(run_id)).download_artifacts(
+            "", mkdtemp(dir=".")
+        )
     )
 
 
@@ -109,7 +111,7 @@ def test_jobs_can_finish_one_publication_at_the_same_instant(postgres_store, qui
     store, jobs_at_once = postgres_store, 4
     log_ladder(store, SIZES[:4])
     with monkeypatch.context() as patch:
-        patch.setattr(study, "settle", lambda *_: None)
+        patch.setattr(publisher, "finish_publication", lambda *_: None)
         run_id = sl_tracker.analyze(store.experiment, tracking_uri=store.uri, draws=100).run_id
     series = Series.read(store.client, f"{store.experiment}-law", store.runs("analysis"))
     experiment, barrier = store.client.get_experiment_by_name(store.experiment), Barrier(jobs_at_once)
@@ -123,7 +125,11 @@ def test_jobs_can_finish_one_publication_at_the_same_instant(postgres_store, qui
     event.listen(Engine, "before_cursor_execute", insert_together)
     try:
         with ThreadPoolExecutor(jobs_at_once) as pool:
-            list(pool.map(lambda _: settle(store.client, series, [experiment]), range(jobs_at_once)))
+            list(
+                pool.map(
+                    lambda _: finish_publication(store.client, series, [experiment]), range(jobs_at_once)
+                )
+            )
     finally:
         event.remove(Engine, "before_cursor_execute", insert_together)
     assert current(store) == run_id

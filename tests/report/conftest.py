@@ -5,9 +5,10 @@ import pytest
 
 import sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
-from sl_tracker.points.table import read_points
-from sl_tracker.report.bundle import write_analysis
+from sl_tracker.report.folder import write_analysis
+from sl_tracker.sources.tables import read_points
 from tests.report.studies import CHROMIUM_FLAGS, DRAWS, TARGET
+from tests.requirements import unavailable
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +37,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
+        unavailable("chromium is not on PATH")
     with sync_playwright() as playwright:
         launched = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         yield launched

@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from sl_tracker.report.charts import charts_of
-from sl_tracker.report.document import render
+from sl_tracker.report.html_page import charts_of, render_page
 
 # Chromium otherwise calls home as it starts.
 CHROMIUM_FLAGS = [
@@ -45,7 +44,7 @@ def scored():
 
 
 def html_of(analysis):
-    return render(analysis, charts_of(analysis))
+    return render_page(analysis, charts_of(analysis))
 
 
 def complaints_of(context):

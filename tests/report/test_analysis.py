@@ -6,9 +6,12 @@ import sl_tracker
 from sl_tracker import Fit, InputError
 from sl_tracker.analysis.analysis import build_analysis
 from sl_tracker.analysis.changes import changes_since
-from sl_tracker.analysis.links import run_url
+from sl_tracker.analysis.options import AnalysisOptions
+from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.diagnostics import Diagnostic
-from sl_tracker.planning.plan import plan
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.planning.planner import plan
+from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.sizes import format_size
 from tests.report.studies import DRAWS, TARGET, grid
 
@@ -25,7 +28,7 @@ def test_the_verdict_gives_the_fits_own_optimum(ladder_fit, ladder_analysis):
     assert verdict.lines[0] == f"Forecast loss: {best.loss:.4f} (95%: {best.low:.4f} to {best.high:.4f})."
     assert f"{format_size(best.params_low)} to {format_size(best.params_high)}" in verdict.lines[1]
     assert verdict.lines[2].startswith("Reach: 8.4×")
-    assert f"{ladder_fit.hidden_size_error:.1%}" in verdict.lines[3]
+    assert f"{ladder_fit.holdout_error:.1%}" in verdict.lines[3]
 
 
 def test_the_default_target_is_round_and_about_ten_times_the_largest_run(ladder_fit):
@@ -35,20 +38,20 @@ def test_the_default_target_is_round_and_about_ten_times_the_largest_run(ladder_
 
 def test_a_bet_is_named_and_serious_warnings_come_first(ladder_fit):
     alert = Diagnostic("off track", True, "It left the band.", "Look.")
-    far = build_analysis(ladder_fit, flops="1e22", alerts=[alert]).verdict
+    far = build_analysis(ladder_fit, flops=1e22, alerts=[alert]).verdict
     assert far.warnings[0] == alert
-    assert far.pressing[-1].name == "bet"
-    assert "the largest N" in far.pressing[-1].finding
+    assert far.urgent[-1].name == "bet"
+    assert "the largest N" in far.urgent[-1].finding
     assert "Warning: It left the band. Look." in str(far)
     assert "bet" not in [found.name for found in build_analysis(ladder_fit, flops=5e15).verdict.warnings]
 
 
 def test_constraints_change_the_recommendation_and_not_the_optimum(ladder_fit, ladder_analysis):
-    capped = build_analysis(ladder_fit, flops=TARGET, request={"max_params": "10M", "served_tokens": "2B"})
+    capped = build_analysis(ladder_fit, flops=TARGET, request=PlanRequest(max_params=1e7, served_tokens=2e9))
     assert capped.verdict.headline.startswith("With 2e17 FLOPs, train 10M parameters")
     assert "FLOPs for serving" in capped.verdict.headline
     assert capped.optimum == ladder_analysis.optimum
-    lab = capped.answers.lab
+    lab = capped.plans.lab
     assert lab.served_tokens[lab.start[1]] == 2e9
 
 
@@ -57,13 +60,13 @@ def test_constraints_change_the_recommendation_and_not_the_optimum(ladder_fit, l
     [
         ({"flops": -1}, "flops"),
         ({"flops": float("nan")}, "flops"),
-        ({"request": {"loss": 0.5}}, "one budget"),
-        ({"request": {"colour": 1}}, "colour"),
+        ({"plan": {"loss": 0.5}}, "one budget"),
+        ({"plan": {"colour": 1}}, "colour"),
     ],
 )
-def test_a_bad_request_is_refused(ladder_fit, given, message):
+def test_a_bad_request_is_refused(given, message):
     with pytest.raises(InputError, match=message):
-        build_analysis(ladder_fit, **given)
+        AnalysisOptions.parse(FitSettings(), **given)
 
 
 def test_a_law_without_points_is_refused():
@@ -77,15 +80,15 @@ def test_a_law_without_points_is_refused():
 def test_a_law_in_one_variable_forecasts_along_it_and_recommends_nothing(law, unit):
     fit = fitted(grid(), law=law)
     analysis = build_analysis(fit, flops=10 * fit.sample.flops.max())
-    assert analysis.optimum is analysis.answers is None
+    assert analysis.optimum is analysis.plans is None
     assert f"{unit}, expect loss" in analysis.verdict.headline
-    assert analysis.run[f"reach_{law}"] == pytest.approx(10)
+    assert getattr(analysis.run, f"reach_{law}") == pytest.approx(10)
 
 
 def test_where_higher_is_better_the_verdict_gives_the_metric_itself():
     points = grid().assign(accuracy=lambda rows: 1 - rows["loss"] / 5)
     analysis = build_analysis(fitted(points, metric="accuracy", ceiling=1))
-    run = analysis.run
+    run = vars(analysis.run)
     expected = f"{1 - run['loss']:.4f} (95%: {1 - run['high']:.4f} to {1 - run['low']:.4f})"
     assert analysis.verdict.lines[0] == f"Forecast accuracy: {expected}."
 
@@ -97,7 +100,7 @@ def test_the_count_and_the_unit_in_use_are_named(ladder):
 
 
 def test_the_lab_agrees_with_the_planner(ladder_fit, ladder_analysis):
-    lab = ladder_analysis.answers.lab
+    lab = ladder_analysis.plans.lab
     affordable = lab.valleys[lab.valleys["wasted"].between(0.05, 0.95)]
     for rows, fixed in ((lab.best, False), (affordable, True)):
         for row in rows.sample(3, random_state=0).itertuples():
@@ -111,18 +114,18 @@ def test_the_lab_agrees_with_the_planner(ladder_fit, ladder_analysis):
 
 
 def test_the_serving_table_agrees_with_the_planner(ladder_fit, ladder_analysis):
-    table, run = ladder_analysis.answers.serving, ladder_analysis.run
+    table, run = ladder_analysis.plans.serving, ladder_analysis.run
     assert (np.diff(table["params"]) < 0).all()
     last = table.iloc[-1]
-    answer = plan(ladder_fit, match=(run["params"], run["tokens"]), served_tokens=last["served_tokens"])
+    answer = plan(ladder_fit, match=(run.params, run.tokens), served_tokens=last["served_tokens"])
     names = ["params", "params_low", "params_high", "tokens"]
     assert list(last[names]) == pytest.approx([getattr(answer, name) for name in names], rel=1e-3)
 
 
 def test_limited_data_is_planned_only_where_the_corpus_would_run_out(ladder):
     fit = fitted(ladder.assign(unique_tokens=3e8))
-    assert build_analysis(fit, flops=1e18).answers.limited_data.epochs > 1
-    assert build_analysis(fit, flops=1e15).answers.limited_data is None
+    assert build_analysis(fit, flops=1e18).plans.limited_data.epochs > 1
+    assert build_analysis(fit, flops=1e15).plans.limited_data is None
 
 
 def test_changes_name_each_point_that_came_went_or_moved():
@@ -152,6 +155,7 @@ def test_fits_of_different_counts_are_not_compared(ladder, ladder_fit):
 
 
 def test_a_link_keeps_the_servers_prefix_and_quotes_ids():
-    url = run_url("https://ml.example/team/", "1", 'a/"b', "report.html")
+    url = MlflowUi("https://ml.example/team/").run_url("1", 'a/"b', "report.html")
     path = "experiments/1/runs/a%2F%22b/artifacts/report.html"
     assert url == f"https://ml.example/team/#/{path}?workflowType=machine_learning"
+    assert MlflowUi("", "team a").run_url("1", "b").endswith("=machine_learning&workspace=team%20a")

@@ -10,10 +10,10 @@ from PIL import Image
 import sl_tracker
 from sl_tracker import Fit, InputError
 from sl_tracker.analysis.analysis import build_analysis
-from sl_tracker.points.export import unescape
-from sl_tracker.report import bundle
-from sl_tracker.report.bundle import write_analysis
-from sl_tracker.report.charts import charts_of
+from sl_tracker.points.table import unescape_formula
+from sl_tracker.report import png
+from sl_tracker.report.folder import write_analysis
+from sl_tracker.report.html_page import charts_of
 from sl_tracker.report.png import write_png
 from tests.report.studies import AWKWARD_NAMES, DRAWS, TARGET, grid, html_of
 
@@ -85,7 +85,7 @@ def test_names_stay_text_in_figures_and_tables(small_analysis, tmp_path):
     table = pd.read_csv(tmp_path / "new" / "folder" / "tables" / "points.csv")
     assert not table["run"].str.startswith("=").any()
     assert not table["study"].str.startswith("=").any()
-    assert tuple(table["run"].map(unescape)) == AWKWARD_NAMES
+    assert tuple(table["run"].map(unescape_formula)) == AWKWARD_NAMES
 
 
 def test_a_second_analysis_replaces_the_first_and_keeps_the_users_files(small_analysis, tmp_path):
@@ -103,7 +103,7 @@ def test_a_failure_midway_leaves_the_folder_as_it_was(small_analysis, tmp_path, 
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(bundle, "write_png", full_disk)
+    monkeypatch.setattr(png, "write_png", full_disk)
     (tmp_path / "fit.json").write_bytes(b"old")
     for folder in (tmp_path, tmp_path / "new"):
         with pytest.raises(InputError, match="No space left"):
@@ -132,7 +132,7 @@ def test_drawing_chooses_no_backend():
     script = """
 import sys, sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
-from sl_tracker.report.bundle import write_analysis
+from sl_tracker.report.folder import write_analysis
 import pandas as pd
 points = pd.DataFrame({"params": [1e6, 1e7, 1e8, 1e9], "tokens": 1e10, "loss": [4, 3.2, 2.7, 2.4]})
 write_analysis(build_analysis(sl_tracker.fit(points, law="params", draws=20)), "out")

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 import sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
-from sl_tracker.analysis.watch import follow
+from sl_tracker.analysis.watch import expected_band
 from sl_tracker.points.sizes import format_size
-from sl_tracker.report.axis import Axis, plain, power_of_ten
-from sl_tracker.report.cards import MOST_DRAWN, Cards
-from sl_tracker.report.chart import Dots, Line, Note
-from sl_tracker.report.charts import charts_of
+from sl_tracker.report.chart import Axis, Dots, Line, Note, plain_tick, power_of_ten
+from sl_tracker.report.html_page import charts_of
+from sl_tracker.report.plotly_figures import MOST_DRAWN, Cards
 from tests.report.studies import DRAWS, grid, html_of
 
 
@@ -26,7 +25,7 @@ def layer(chart, label):
     return next(each for each in chart.legend if each.label.startswith(label))
 
 
-@given(st.floats(-3, 25), st.floats(0, 12), st.sampled_from([plain, format_size, power_of_ten]))
+@given(st.floats(-3, 25), st.floats(0, 12), st.sampled_from([plain_tick, format_size, power_of_ten]))
 def test_any_range_gets_a_few_ticks_that_read_differently(start, decades, text):
     axis = Axis.around("", [10**start, 10 ** (start + decades)], text=text)
     ticks = axis.ticks()
@@ -83,7 +82,7 @@ def test_a_running_trunk_is_shown_against_its_band(ladder_fit, ladder_analysis):
     largest = curves[curves["params"] == curves["params"].max()]
     drifting = largest.assign(loss=largest["loss"] * np.where(largest["tokens"] > 4e7, 1.1, 1))
     smallest = curves[curves["params"] == curves["params"].min()]
-    watch = pd.concat([follow(drifting, curves), follow(smallest, curves)], ignore_index=True)
+    watch = pd.concat([expected_band(drifting, curves), expected_band(smallest, curves)], ignore_index=True)
     analysis = build_analysis(ladder_fit, watch=watch)
     charts = charts_of(analysis)
     assert min(layer(charts["on_track_1"], "Off track").x) > 4e7

@@ -4,8 +4,9 @@ import pytest
 
 import sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.diagnostics import Diagnostic
-from sl_tracker.planning.plan import plan
+from sl_tracker.planning.planner import plan
 from sl_tracker.points.sizes import format_size, parse_size
 from tests.report.studies import AWKWARD_NAMES, DRAWS, click_point, complaints_of, grid, html_of, tile
 
@@ -38,7 +39,7 @@ def test_on_a_phone_it_fits_and_every_slider_shows_the_planners_numbers(show, la
     assert page.locator("#recommendation .facts").bounding_box()["y"] < 250
     assert tile(page, "loss") == ladder_analysis.verdict.facts[0].value
 
-    lab, asked = ladder_analysis.answers.lab, {"flops": ladder_analysis.flops}
+    lab, asked = ladder_analysis.plans.lab, {"flops": ladder_analysis.flops}
     for slider, step, keyword, values in [
         ("budget", 9, "flops", lab.budgets),
         ("served", 3, "served_tokens", lab.served_tokens),
@@ -72,7 +73,7 @@ def test_names_stay_text_on_the_page(show, tmp_path):
     points["left_out"] = [*[""] * 15, html]
     fit = sl_tracker.fit(points, metric=metric, draws=DRAWS)
     alerts = [Diagnostic("drift", True, html, metric)]
-    analysis = build_analysis(fit, alerts=alerts, title=html, ui_url="https://mlflow.example/team")
+    analysis = build_analysis(fit, alerts=alerts, title=html, ui=MlflowUi("https://mlflow.example/team"))
     (tmp_path / "report.html").write_text(html_of(analysis), encoding="utf-8")
 
     page = show(tmp_path / "report.html")

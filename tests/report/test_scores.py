@@ -4,8 +4,9 @@ import pytest
 
 import sl_tracker
 from sl_tracker.analysis.analysis import build_analysis
-from sl_tracker.report.charts import charts_of
-from sl_tracker.scores.curve import fit_score
+from sl_tracker.planning.request import PlanRequest
+from sl_tracker.report.html_page import charts_of
+from sl_tracker.scores.score_curve import fit_score
 from tests.report.studies import DRAWS, html_of, scored
 
 
@@ -15,14 +16,14 @@ def analysis():
 
 
 def test_a_score_is_forecast_for_the_recommended_run(analysis):
-    expected = fit_score(analysis.fit, "acc_easy").predict(analysis.run["params"], analysis.run["tokens"])
+    expected = fit_score(analysis.fit, "acc_easy").predict(analysis.run.params, analysis.run.tokens)
     found = analysis.tables["scores"].set_index("name").loc["acc_easy"]
     names = ["score", "score_low", "score_high"]
     assert list(found[names]) == pytest.approx(list(expected.iloc[0][names]))
 
 
 def test_better_tokens_raise_the_score(analysis):
-    better = build_analysis(analysis.fit, request={"quality": 4})
+    better = build_analysis(analysis.fit, request=PlanRequest(quality=4))
     assert better.scores.forecasts["score"][0] > analysis.scores.forecasts["score"][0]
 
 

@@ -4,8 +4,7 @@ import pytest
 
 import sl_tracker
 from sl_tracker import InputError, fit_score
-from sl_tracker.scores.columns import score_names
-from sl_tracker.scores.emergence import steps_in_name
+from sl_tracker.scores.score_columns import score_names, steps_in_name
 
 SCORE = ["score", "score_low", "score_high"]
 

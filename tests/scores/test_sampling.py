@@ -30,7 +30,7 @@ def test_intervals_hold_what_more_samples_would_measure(fit_with, runs):
 
 @pytest.mark.parametrize(("b", "winner"), [(-0.6, "small"), (-0.05, "large")])
 def test_many_small_samples_against_one_large(fit_with, runs, b, winner):
-    duel = fit_sampling(fit_with(**passes(runs, b))).duel
+    duel = fit_sampling(fit_with(**passes(runs, b))).against_largest
     assert duel.table["samples"].tolist() == [33, 16, 8, 4, 2]
     assert duel.winner == winner
     assert f"{winner} model" in duel.verdict
@@ -39,7 +39,7 @@ def test_many_small_samples_against_one_large(fit_with, runs, b, winner):
 def test_a_tie_within_the_noise_is_not_called(fit_with, runs):
     random = np.random.default_rng(0)
     columns = {name: 0.5 + random.normal(0, 0.01, len(runs)) for name in passes(runs, 0)}
-    assert fit_sampling(fit_with(**columns)).duel.winner == "cannot tell"
+    assert fit_sampling(fit_with(**columns)).against_largest.winner == "cannot tell"
 
 
 def test_a_model_not_yet_trained_is_forecast_through_its_loss(fit_with, runs, law):
@@ -55,7 +55,7 @@ def test_there_may_be_nothing_to_compare(fit_with, runs):
     del columns["pass@1"]
     sampling = fit_sampling(fit_with(**columns))
     assert "pass@1" in sampling.against("7B", "1T").verdict
-    assert sampling.duel.winner != "cannot tell"
+    assert sampling.against_largest.winner != "cannot tell"
 
 
 def test_tasks_are_kept_apart(fit_with, runs):

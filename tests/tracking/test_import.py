@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 
-from sl_tracker.points.table import read_points
+from sl_tracker.sources.tables import read_points
 from sl_tracker.tracking.importer import import_points
 
 TABLE = """run,N,D,Val Loss,lr,pass@8,holdout,note

@@ -3,10 +3,8 @@ import pytest
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.client import connect
-from sl_tracker.tracking.curves import read_curves
-from sl_tracker.tracking.reader import read_experiments
-from sl_tracker.tracking.search import search
+from sl_tracker.tracking.reading.experiments import Experiments, load_points
+from sl_tracker.tracking.reading.trunk_curves import read_curves
 from sl_tracker.tracking.spool.destination import Destination
 from sl_tracker.tracking.spool.files import Header
 from tests.flaky_proxy import FlakyProxy
@@ -93,7 +91,7 @@ def test_tags_on_a_trunk_apply_to_its_branches_unless_a_branch_has_its_own(store
     assert points["study"].tolist() == ["c4", "c4", "pile", "c4"]
 
 
-@pytest.mark.parametrize("fact", keys.STUDY_FACTS)
+@pytest.mark.parametrize("fact", ["data", "tokenizer", "validation_set"])
 def test_runs_whose_facts_differ_are_not_pooled_until_a_tag_says_they_agree(store, fact):
     log_trunk(store, "a", study="s", **{fact: "one"})
     log_trunk(store, "b", study="s")
@@ -153,15 +151,14 @@ def test_runs_come_by_pages_with_no_request_for_each(server, served_store, monke
     monkeypatch.setattr("sl_tracker.tracking.client.PAGE_SIZE", 3)
 
     with FlakyProxy(server.uri) as proxy:
-        points = read_experiments(served_store.experiment, tracking_uri=proxy.uri)
+        points = load_points(served_store.experiment, tracking_uri=proxy.uri)
 
     assert sorted(points["tokens"]) == list(range(1000, 8000, 1000))
     assert [path.split("?")[0].rpartition("/")[2] for path in proxy.paths] == ["get-by-name"] + ["search"] * 3
 
 
 def curves_of(store, **options):
-    with connect(store.uri) as client:
-        return read_curves(client, search(client, store.experiment), **options)
+    return read_curves(Experiments.read(store.experiment, store.uri, None, False), **options)
 
 
 def test_curves_hold_the_later_value_of_a_step_that_a_resumed_trunk_repeated(store):

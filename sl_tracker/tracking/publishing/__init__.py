@@ -1,0 +1,1 @@
+"""Writes an analysis to MLflow as a run and a registered model."""

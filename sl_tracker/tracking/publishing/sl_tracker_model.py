@@ -1,4 +1,8 @@
-"""The law as an MLflow pyfunc. This file is copied into each logged model and imported from there."""
+"""The law as an MLflow pyfunc. This file is copied into each logged model and imported from there.
+
+It uses only the public names of sl_tracker, since a later release may be the one that is installed. They are
+imported late because the path to the model's own copy has to be set first.
+"""
 
 import sys
 from pathlib import Path
@@ -11,8 +15,8 @@ FIT_FILE = "fit.json"
 SOURCE_FILE = "sl_tracker.zip"
 
 
-class Law:
-    """Takes columns `params` and `tokens`; gives the table of `Fit.predict`."""
+class ServedLaw:
+    """A model that takes the columns `params` and `tokens`, and gives the table of `Fit.predict`."""
 
     def __init__(self, path: Path) -> None:
         from sl_tracker import Fit
@@ -32,7 +36,7 @@ class Law:
             raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
-def _load_pyfunc(data_path: str) -> Law:
-    # Last on the path: an installed sl_tracker wins, and a serving image needs none.
+def _load_pyfunc(data_path: str) -> ServedLaw:
+    # The copy goes last on the path, so an installed sl_tracker wins and a serving image needs none.
     sys.path.append(str(Path(data_path, SOURCE_FILE)))
-    return Law(Path(data_path, FIT_FILE))
+    return ServedLaw(Path(data_path, FIT_FILE))

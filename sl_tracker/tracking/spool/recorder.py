@@ -7,6 +7,7 @@ from time import time_ns
 from typing import Any
 
 from sl_tracker.errors import InputError
+from sl_tracker.points.schema import column_of_fact
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.credentials import redact
 from sl_tracker.tracking.spool.files import Record
@@ -112,7 +113,7 @@ class Recorder:
     def describe(self, facts: Mapping[str, object]) -> None:
         """Record fixed facts of the trunk. None means unknown."""
         texts = {str(name): redact(str(fact), self._uri) for name, fact in facts.items() if fact is not None}
-        self._facts |= {name: text for name, text in texts.items() if keys.is_point_fact(name)}
+        self._facts |= {name: text for name, text in texts.items() if column_of_fact(name)}
         self._put({"kind": "facts", "time": now(), "facts": texts})
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -1,0 +1,94 @@
+"""The plan for the target budget, and the alternatives to it that the report shows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.analysis.budget_lab import BudgetLab, build_lab
+from sl_tracker.design.suggest import suggest
+from sl_tracker.design.suggestion import Suggestion
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.result import Fit, reach_columns
+from sl_tracker.numerics import Array, interval_columns
+from sl_tracker.planning.planner import make_plan, tradeoff_for
+from sl_tracker.planning.plans import Plan
+from sl_tracker.planning.repeated_data import corpus_size
+from sl_tracker.planning.request import PlanRequest
+from sl_tracker.planning.tradeoff import Solution, Tradeoff
+
+T = TypeVar("T")
+
+# Alternatives have these multiples of the recommended run's size, and serve these multiples of its tokens.
+_OTHER_SIZES = (0.1, 0.3, 3, 10)
+_SERVED = (1, 10, 100)
+
+
+class PlanAlternatives:
+    """The recommended `plan`. The other answers are made on first use, since a printed fit needs none.
+
+    Where a question has no answer, the planner's reason stands in its place.
+    """
+
+    def __init__(self, fit: Fit, request: PlanRequest, budgets: Array) -> None:
+        self._fit, self._request, self._budgets = fit, request, budgets
+        self._any_shape = replace(request, params=None, max_params=None, tokens_per_param=None)
+        self.plan = make_plan(fit, request)
+
+    @cached_property
+    def loss(self) -> Array:
+        """The recommended run's loss in each draw, with the quality and the repeats of its tokens counted."""
+        return self._tradeoff.loss(self.plan.params, self.plan.tokens)
+
+    @cached_property
+    def _tradeoff(self) -> Tradeoff:
+        return tradeoff_for(self._fit, self._any_shape)[0]
+
+    @cached_property
+    def lab(self) -> BudgetLab:
+        return build_lab(self._fit, self._budgets, self.plan.tokens, self._request, self.plan.hardware)
+
+    @cached_property
+    def next_runs(self) -> Suggestion | str:
+        return _or_reason(
+            lambda: suggest(self._fit, target_params=self.plan.params, target_tokens=self.plan.tokens)
+        )
+
+    @cached_property
+    def other_sizes(self) -> Plan | str:
+        """A plan whose candidates are smaller and larger models on the same budget."""
+        sizes = tuple(float(f"{factor * self.plan.params:.2g}") for factor in _OTHER_SIZES)
+        return _or_reason(lambda: make_plan(self._fit, replace(self._any_shape, params=sizes)))
+
+    @cached_property
+    def limited_data(self) -> Plan | str | None:
+        """The plan with repeats, if the runs recorded a corpus that the recommended run would exhaust."""
+        corpus = corpus_size(self._fit.points)
+        if self.plan.epochs is not None or not self.plan.tokens > corpus:
+            return None
+        return _or_reason(lambda: make_plan(self._fit, replace(self._request, unique_tokens=corpus)))
+
+    @cached_property
+    def serving(self) -> pd.DataFrame:
+        """For each number of served tokens, the cheapest run that matches the recommended one."""
+        size, data = self.plan.params, self.plan.tokens
+        served = np.array([float(f"{factor * data:.0e}") for factor in _SERVED])
+        tradeoff = replace(self._tradeoff, served_tokens=served)
+        # One search for all three takes a third of the time that three plans would.
+        params, tokens = Solution(tradeoff, goal=self.loss + 0 * served).runs
+        saved = 1 - tradeoff.total_flops(params, tokens) / tradeoff.total_flops(size, data)
+        columns = {"served_tokens": served}
+        for name, values in {"params": params, "tokens": tokens, "saved": np.maximum(saved, 0)}.items():
+            columns |= interval_columns(name, values)
+        reach = reach_columns(self._fit, params[0], tokens[0], self._fit.cost(params[0]) * tokens[0])
+        return pd.DataFrame(columns | reach).dropna(subset="tokens")
+
+
+def _or_reason(question: Callable[[], T]) -> T | str:
+    try:
+        return question()
+    except InputError as error:
+        return str(error)

@@ -1,0 +1,80 @@
+"""A study as the pipeline receives it from any source, and the names and addresses that are made for it."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+from urllib.parse import quote
+
+import pandas as pd
+
+from sl_tracker.analysis.ledger import History
+from sl_tracker.analysis.watch import Watch
+from sl_tracker.plain import to_plain
+from sl_tracker.points.table import by_study, one_study
+
+_LONGEST_SLUG = 60
+
+
+class MlflowUi(NamedTuple):
+    """Where links to runs point. Without a `url` they are relative to the UI's own page."""
+
+    url: str = ""
+    workspace: str = ""
+
+    def run_url(self, experiment_id: str, run_id: str, artifact: str = "") -> str:
+        """Give the address of a run's page, or of one of its artifacts."""
+        path = f"experiments/{quote(experiment_id, safe='')}/runs/{quote(run_id, safe='')}"
+        if artifact:
+            path += f"/artifacts/{quote(artifact)}"
+        base = self.url.rstrip("/") + "/" if self.url else ""
+        workspace = f"&workspace={quote(self.workspace, safe='')}" if self.workspace else ""
+        # Without workflowType, MLflow 3 opens its GenAI view, which has no page for a training run.
+        return f"{base}#/{path}?workflowType=machine_learning{workspace}"
+
+
+@dataclass
+class Study:
+    """One study's points. A source that also has curves or earlier analyses supplies them in a subclass.
+
+    They are properties so that a source fetches them only if they are needed.
+    """
+
+    name: str
+    points: pd.DataFrame
+    title: str = ""
+    ui: MlflowUi = field(default_factory=MlflowUi)
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """The trunks' own evaluations, which are not annealed."""
+        return pd.DataFrame()
+
+    @cached_property
+    def watch(self) -> Watch:
+        """Where the running trunks stand."""
+        return Watch({})
+
+    @cached_property
+    def history(self) -> History | None:
+        """The earlier analyses, if there are any."""
+        return None
+
+
+def chosen_studies(points: pd.DataFrame, study: str | None) -> dict[str, pd.DataFrame]:
+    return by_study(points if study is None else one_study(points, study))
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(to_plain(values), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def slug(*parts: str) -> str:
+    """Make users' names safe for folders, addresses and MLflow's filters.
+
+    One plain word stays as it is, and anything else gains a digest so that distinct names stay distinct.
+    """
+    word = "-".join(re.findall(r"\w+", " ".join(parts), re.ASCII))[:_LONGEST_SLUG]
+    return word if word and (word,) == parts else f"{word or 'unnamed'}-{digest(*parts)[:6]}"

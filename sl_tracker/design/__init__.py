@@ -1,0 +1,1 @@
+"""Which runs to do: a first ladder, and the next runs of a study."""

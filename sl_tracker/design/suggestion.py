@@ -1,0 +1,83 @@
+"""Suggested runs, as trunks with decay branches: what they cost, and the table that a launcher reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.fitting.fit_settings import COUNTS
+from sl_tracker.fitting.summary import describe_run
+from sl_tracker.fitting.surface import TokenCost
+from sl_tracker.numerics import Array
+from sl_tracker.points.sizes import format_size
+from sl_tracker.wording import format_flops
+
+START, EXTEND, HOLD_OUT = "start", "extend", "hold out"
+RUN_COLUMNS = ["action", "run", "params", "budgets", "tokens", "flops", "uncertainty"]
+
+
+def added_tokens(budget: Array | float, reached: Array | float, decay: float) -> Array:
+    """Count the tokens trained to gain a point at `budget`, on a trunk whose longest point is `reached`."""
+    return np.asarray((1 - decay) * np.maximum(budget - reached, 0) + decay * budget)
+
+
+def trunk_tokens(budgets: Sequence[float], decay: float, reached: float = 0.0) -> float:
+    ordered = np.sort(budgets)
+    return float(added_tokens(ordered, np.maximum(np.r_[0, ordered[:-1]], reached), decay).sum())
+
+
+def round_down(values: Array | float) -> Array:
+    """Round down to three significant digits, so that numbers are round and a budget still holds."""
+    unit = 10.0 ** np.maximum(np.floor(np.log10(values)) - 2, 0)
+    return np.asarray(np.floor(values / unit + 1e-9) * unit)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Suggestion:
+    """The runs to do, from `sl_tracker.suggest`. Printing it shows them.
+
+    `runs` has a row for each trunk, with `action`, `run`, `params`, `budgets`, `tokens`, `flops` and
+    `uncertainty`. `flops` is their total, and `saved_flops` is what branches and extensions save against
+    training every point from scratch.
+    """
+
+    runs: pd.DataFrame
+    flops: float
+    saved_flops: float
+    decay: float
+    count: str
+    unit: str
+    target_params: float | None
+    target_tokens: float | None
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        runs = self.runs
+        shown = runs[["action", "run"]].assign(
+            params=runs["params"].map(format_size),
+            budgets=[" ".join(map(format_size, budgets)) for budgets in runs["budgets"]],
+            FLOPs=runs["flops"].map(format_flops),
+        )
+        if runs["uncertainty"].notna().any():
+            shown["uncertainty left"] = runs["uncertainty"].map("{:.0%}".format)
+        lines = [f"These runs take {format_flops(self.flops)} FLOPs."]
+        if self.saved_flops > 1e-9 * self.flops:
+            factor = 1 + self.saved_flops / self.flops
+            lines[0] += (
+                f" Branches save {format_flops(self.saved_flops)}: from scratch they would cost "
+                f"{factor:.2f}×."
+            )
+        if self.target_params and self.target_tokens:
+            target = describe_run(self.target_params, self.target_tokens, self.count, self.unit)
+            lines.append(f"The target is {target}.")
+        table = shown.to_string(index=False)
+        return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes])
+
+    __repr__ = __str__
+
+
+def flops_and_saving(runs: pd.DataFrame, cost: TokenCost) -> tuple[float, float]:
+    """Give the FLOPs that `runs` take, and the FLOPs that their branches save."""
+    flops = float(runs["flops"].sum())
+    return flops, float(cost(runs["params"]) @ runs["budgets"].map(sum).to_numpy(float)) - flops

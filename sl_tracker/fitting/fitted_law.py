@@ -1,0 +1,110 @@
+"""What a fit holds, and the figures that follow directly from it. Nothing here fits anything."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.fitting.allocation import allocation_exponents
+from sl_tracker.fitting.backtests import BACKTEST_COLUMNS, holdout_error, supported_reach
+from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.sample import Sample
+from sl_tracker.fitting.surface import Surface, TokenCost
+from sl_tracker.laws.forms import Law
+from sl_tracker.points.schema import FIRST_COLUMNS
+from sl_tracker.points.table import usable
+from sl_tracker.wording import shorten
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FittedLaw:
+    """The contents of a `Fit`, which the fit file stores and the summary describes.
+
+    Attributes:
+        settings: The law's name and the other choices that shaped the fit.
+        surface: The best fit and its draws.
+        points: The study's whole table, including the rows left out. It is empty for a published or typed
+            law.
+        backtests: How the law did on runs that were hidden from it.
+        objective: What the solver minimised.
+        diagnostics: What may be wrong with the fit, the serious findings first.
+    """
+
+    settings: FitSettings
+    surface: Surface
+    points: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(FIRST_COLUMNS)))
+    backtests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(BACKTEST_COLUMNS)))
+    objective: float = np.nan
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+
+    @property
+    def law(self) -> Law:
+        """The form that was fitted."""
+        return self.surface.law
+
+    @property
+    def study(self) -> str:
+        """The name of the study, which may be empty."""
+        return str(self.points["study"].iloc[0]) if len(self.points) else ""
+
+    @property
+    def cost(self) -> TokenCost:
+        """The FLOPs of training on one token, as a function of N: `fit.cost(7e9)`."""
+        return self.surface.cost
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        """The best fit's coefficients, by name."""
+        return {name: float(values[0]) for name, values in self.surface.coefficients.items()}
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """Standard errors, as half the range of 68% of the draws, since A and B have very long tails."""
+        return {
+            name: float(np.ptp(np.quantile(values[1:], [0.1587, 0.8413])) / 2) if len(values) > 1 else np.nan
+            for name, values in self.surface.coefficients.items()
+        }
+
+    @property
+    def formula(self) -> str:
+        """The law as text, with its coefficients filled in."""
+        return "L = " + self.law.formula.format(**{k: f"{v:.4g}" for k, v in self.coefficients.items()})
+
+    @cached_property
+    def sample(self) -> Sample:
+        """The rows that fed the law, as arrays."""
+        return Sample.of(usable(self.points), self.law.further_inputs)
+
+    @cached_property
+    def residuals(self) -> pd.DataFrame:
+        """The rows that fed the law, with the `fitted` loss and its relative `error`."""
+        rows, fitted = usable(self.points), self.surface.fitted(self.sample)[np.argsort(self.sample.rows)]
+        return rows.assign(fitted=fitted, error=fitted / rows["loss"] - 1)
+
+    @cached_property
+    def data_unit(self) -> str:
+        """What D counts: tokens, unless the runs say images or samples."""
+        units = list(usable(self.points)["unit"].dropna().unique()) if "unit" in self.points else []
+        return (
+            shorten(units[0], 20) if len(units) == 1 and isinstance(units[0], str) and units[0] else "tokens"
+        )
+
+    @cached_property
+    def supported_reach(self) -> dict[str, float]:
+        """How far beyond the data, in N, D and C, the backtests held."""
+        return supported_reach(self.backtests)
+
+    @property
+    def holdout_error(self) -> float:
+        """The mean relative miss on the largest size, by a fit that did not see it.
+
+        NaN if that was not tested.
+        """
+        return holdout_error(self.backtests)
+
+    @cached_property
+    def allocations(self) -> pd.DataFrame:
+        """The exponent a in N* ∝ C^a, by each method that the points allow."""
+        return allocation_exponents(self.sample, self.surface)

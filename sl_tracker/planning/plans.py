@@ -1,0 +1,207 @@
+"""`Plan`: the run to launch, how sure that is and what it costs, as data and in words."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.fit_settings import COUNTS
+from sl_tracker.fitting.result import Optimum
+from sl_tracker.fitting.summary import describe_reach, describe_run
+from sl_tracker.planning.cluster import Cluster
+from sl_tracker.planning.hyperparameters import TUNED_SETTINGS, TunedSetting
+from sl_tracker.planning.repeated_data import Repetition
+from sl_tracker.points.sizes import format_size
+from sl_tracker.wording import format_dollars, format_flops, format_rough, with_interval
+
+
+@dataclass(frozen=True)
+class MatchedModel:
+    """The model that a plan equals, and the plan's costs as multiples of that model's."""
+
+    params: float
+    tokens: float
+    training_ratio: float
+    serving_ratio: float
+
+
+@dataclass(frozen=True)
+class ScoreForecast:
+    """The score that a planned run is expected to reach, with its 95% interval."""
+
+    name: str
+    score: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan(Optimum):
+    """The best run under a request's constraints, from `sl_tracker.plan`. Printing it explains it.
+
+    Names that end in `_low` and `_high` bound 95% intervals. They are NaN for a published or typed law, and
+    infinite where some draws never reach the goal. `flops`, time and money are those of training alone.
+
+    Attributes:
+        count, unit: What N counts, and what D counts.
+        needed_mfu: The MFU at which the FLOPs asked for would fit in the hours asked for, if both were given.
+        valley_low, valley_high: The sizes whose loss on the same compute is `within` of the best.
+        extra_loss, wasted: What the constraints on size cost, in loss and as a share of the compute.
+        candidates: A row for each size that was offered in `params`.
+        match, score, epochs, repetition, tuning: These are filled in where they apply.
+        notes: Warnings and assumptions, in sentences.
+    """
+
+    flops_low: float
+    flops_high: float
+    serving_flops: float
+    count: str
+    unit: str
+    hardware: Cluster
+    needed_mfu: float | None
+    within: float
+    valley_low: float
+    valley_high: float
+    match: MatchedModel | None
+    score: ScoreForecast | None
+    epochs: float | None
+    repetition: Repetition | None
+    tuning: dict[str, TunedSetting]
+    extra_loss: float = 0.0
+    extra_loss_low: float = 0.0
+    extra_loss_high: float = 0.0
+    wasted: float = 0.0
+    wasted_low: float = 0.0
+    wasted_high: float = 0.0
+    candidates: pd.DataFrame = field(default_factory=pd.DataFrame)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def tokens_per_param(self) -> float:
+        return self.tokens / self.params
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.hardware.gpu_hours(self.flops)
+
+    @property
+    def days(self) -> float:
+        return self.hardware.days(self.flops)
+
+    @property
+    def dollars(self) -> float:
+        return self.hardware.dollars(self.flops)
+
+    @property
+    def dollars_low(self) -> float:
+        return self.hardware.dollars(self.flops_low)
+
+    @property
+    def dollars_high(self) -> float:
+        return self.hardware.dollars(self.flops_high)
+
+    def record(self) -> dict[str, Any]:
+        """Give every attribute by name, as `--json` prints them."""
+        derived = ("tokens_per_param", "gpu_hours", "days", "dollars", "dollars_low", "dollars_high")
+        return vars(self) | {name: getattr(self, name) for name in derived}
+
+    def __repr__(self) -> str:
+        return f"<Plan {describe_run(self.params, self.tokens, self.count, self.unit)}, loss {self.loss:.4g}>"
+
+    def __str__(self) -> str:
+        rows = "\n".join(f"  {label:<13} {text}" for label, text in plan_rows(self))
+        candidates = [_candidates(self.candidates)] if len(self.candidates) > 1 else []
+        notes = "\n".join([f"N counts {COUNTS[self.count]}.", *self.notes])
+        return "\n\n".join([f"Train {_headline(self)}.", rows, *candidates, notes])
+
+
+class Impossible(InputError):
+    """No run meets the request. `nearest` is the closest plan that can be had."""
+
+    def __init__(self, reason: str, nearest: Plan) -> None:
+        super().__init__(
+            f"{reason}. The nearest possible plan is {_headline(nearest)}; N counts {COUNTS[nearest.count]}"
+        )
+        self.nearest = nearest
+
+
+def _headline(plan: Plan) -> str:
+    run = describe_run(plan.params, plan.tokens, plan.count, plan.unit)
+    score = f" and {plan.score.name} {plan.score.score:.3g}" if plan.score else ""
+    return f"{run} ({format_flops(plan.flops)} FLOPs) for a loss of {plan.loss:.4g}{score}"
+
+
+def plan_rows(plan: Plan) -> list[tuple[str, str]]:
+    """Give the plan's facts, each with its label."""
+    return [*_run_rows(plan), *_cost_rows(plan), *_shape_rows(plan), *_recipe_rows(plan)]
+
+
+def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    yield "params", with_interval(format_size, plan.params, plan.params_low, plan.params_high)
+    tokens = with_interval(format_size, plan.tokens, plan.tokens_low, plan.tokens_high)
+    ratio = "times N" if plan.count == "flops_per_token" else "per parameter"
+    yield plan.unit, f"{tokens}, {format_rough(plan.tokens_per_param)} {ratio}"
+    yield "loss", with_interval("{:.4g}".format, plan.loss, plan.low, plan.high)
+    if score := plan.score:
+        yield "score", f"{score.name} {with_interval('{:.4g}'.format, score.score, score.low, score.high)}"
+    if not math.isnan(plan.reach_flops):
+        yield "reach", describe_reach(vars(plan)) + (": a bet" if plan.bet else "")
+
+
+def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    yield "FLOPs", with_interval(format_flops, plan.flops, plan.flops_low, plan.flops_high)
+    if plan.serving_flops:
+        price = format_dollars(plan.hardware.dollars(plan.serving_flops))
+        yield "serving", f"{format_flops(plan.serving_flops)} FLOPs more, {price} at the same MFU and price"
+    yield "hardware", str(plan.hardware)
+    yield "time", f"{format_rough(plan.gpu_hours)} GPU-hours, {_duration(plan.days)}"
+    yield "cost", with_interval(format_dollars, plan.dollars, plan.dollars_low, plan.dollars_high)
+    if match := plan.match:
+        training, serving = format_rough(match.training_ratio), format_rough(match.serving_ratio)
+        costs = f"{training}× the training cost and {serving}× the serving cost"
+        yield "matches", f"{format_size(match.params)} on {format_size(match.tokens)} {plan.unit}, at {costs}"
+
+
+def _duration(days: float) -> str:
+    if days >= 1:
+        return f"{format_rough(days)} days"
+    return f"{format_rough(24 * days)} hours" if 24 * days >= 1 else f"{format_rough(24 * 60 * days)} minutes"
+
+
+def _shape_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    sizes = f"{format_size(plan.valley_low)} to {format_size(plan.valley_high)}"
+    yield "valley", f"{sizes} come within {plan.within:g} of the best loss on this compute"
+    if plan.wasted or len(plan.candidates):
+        extra = with_interval("{:+.4f}".format, plan.extra_loss, plan.extra_loss_low, plan.extra_loss_high)
+        wasted = with_interval("{:.1%}".format, plan.wasted, plan.wasted_low, plan.wasted_high)
+        yield "price of size", f"{extra} in loss; {wasted} of the compute is wasted"
+
+
+def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    if plan.epochs and (law := plan.repetition):
+        yield "epochs", format_rough(plan.epochs)
+        repeats = with_interval(
+            format_rough, law.token_repeats, law.token_repeats_low, law.token_repeats_high
+        )
+        error = f", {law.error:.1%} median error on {law.points} repeated points" if law.points else ""
+        yield "repeats", f"R_D* {repeats}, R_N* {format_rough(law.param_repeats)} ({law.source}{error})"
+    for name, tuned in plan.tuning.items():
+        label, show = TUNED_SETTINGS[name]
+        yield label, f"{with_interval(show, tuned.value, tuned.low, tuned.high)}, from {tuned.formula}"
+
+
+def _candidates(table: pd.DataFrame) -> str:
+    formats: dict[str, Callable[[float], str]] = {
+        "params": format_size,
+        "tokens": format_size,
+        "flops": format_flops,
+        "loss": "{:.4f}".format,
+        "extra_loss": "{:+.4f}".format,
+        "wasted": "{:.1%}".format,
+        "chance_best": "{:.0%}".format,
+    }
+    shown = {name: table[name].map(show, na_action="ignore") for name, show in formats.items()}
+    return pd.DataFrame(shown).dropna(axis=1, how="all").to_string(index=False, na_rep="–")

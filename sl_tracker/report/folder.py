@@ -1,0 +1,99 @@
+"""Writes an analysis to a folder: the fit, the tables, the figures and the report."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.options import AnalysisOptions
+from sl_tracker.analysis.outcomes import Outcome, Outcomes
+from sl_tracker.analysis.pipeline import analyze_studies
+from sl_tracker.analysis.study import Study, chosen_studies, slug
+from sl_tracker.errors import InputError
+from sl_tracker.points.table import usable, write_csv
+from sl_tracker.progress import progress
+from sl_tracker.sources.tables import read_table
+
+REPORT_FILE = "report.html"
+FIT_FILE = "fit.json"
+# Only some analyses have these, and one left from an earlier analysis would pass for current.
+_OCCASIONAL = (
+    *(f"tables/{name}_by_budget.csv" for name in ("optimum", "forecast")),
+    *(f"tables/{name}.csv" for name in ("backtests", "next_runs", "ledger", "watch", "scores")),
+    *(f"figures/{name}.png" for name in ("surface", "isoflop", "trunks")),
+    *(f"figures/{name}_[1-9].png" for name in ("on_track", "score", "emergence", "sampling")),
+)
+
+
+class FolderOutput:
+    """The pipeline's output for `--out`.
+
+    Several studies get a subfolder each. With no folder, nothing is written.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None, studies: Iterable[Study]) -> None:
+        self._folder = folder
+        self._has_several = sum(len(usable(study.points)) > 0 for study in studies) > 1
+
+    def unchanged(self, study: str) -> None:
+        """A folder is always written anew."""
+
+    def write(self, analysis: Analysis, outcome: Outcome) -> Outcome:
+        if self._folder is None:
+            return outcome
+        folder = Path(self._folder, slug(outcome.study) if self._has_several else "")
+        return replace(outcome, report=str(write_analysis(analysis, folder)))
+
+
+def analyze_table(file: str, options: AnalysisOptions, folder: str | None) -> Outcomes:
+    """Run the pipeline from a table to a folder."""
+    points = read_table(file, options.mapping, options.settings.higher_is_better)
+    studies = [
+        Study(name, rows, Path(file).name) for name, rows in chosen_studies(points, options.study).items()
+    ]
+    return Outcomes(analyze_studies(studies, options, FolderOutput(folder, studies)))
+
+
+def write_analysis(analysis: Analysis, folder: str | os.PathLike[str]) -> Path:
+    """Write the files and give the report's path. Nothing in `folder` changes until all are complete."""
+    folder = Path(folder).absolute()
+    try:
+        # The files are staged on the folder's own file system, so that each move is a rename.
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        with TemporaryDirectory(prefix=".sl-tracker-", dir=nearest) as temporary:
+            staged = Path(temporary) / "analysis"
+            _write(analysis, staged)
+            _move(staged, folder)
+    except OSError as error:
+        raise InputError(f"cannot write the analysis to {folder}: {error.strerror}") from error
+    return folder / REPORT_FILE
+
+
+def _write(analysis: Analysis, folder: Path) -> None:
+    # Matplotlib would double the time of a fit that is only printed, or of a refit that finds nothing
+    # changed.
+    from sl_tracker.report.html_page import charts_of, render_page
+    from sl_tracker.report.png import write_png
+
+    (folder / "tables").mkdir(parents=True)
+    (folder / "figures").mkdir()
+    analysis.fit.save(folder / FIT_FILE)
+    for name, table in analysis.tables.items():
+        write_csv(table, folder / "tables" / f"{name}.csv")
+    charts = charts_of(analysis)
+    for name in progress(charts, "Drawing figures"):
+        write_png(charts[name], folder / "figures" / f"{name}.png")
+    (folder / REPORT_FILE).write_text(render_page(analysis, charts), encoding="utf-8")
+
+
+def _move(staged: Path, folder: Path) -> None:
+    for name in ("tables", "figures"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    stale = {path for pattern in _OCCASIONAL for path in folder.glob(pattern)}
+    # The report goes last: once it is there, so is the rest.
+    for path in (*staged.glob("*/*"), staged / FIT_FILE, staged / REPORT_FILE):
+        stale.discard(path.replace(folder / path.relative_to(staged)))
+    for path in stale:
+        path.unlink()

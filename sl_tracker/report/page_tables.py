@@ -1,0 +1,286 @@
+"""The page's tables, as text in every cell and with a bounded number of rows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from sl_tracker.analysis.alternatives import PlanAlternatives
+from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.forecasts import ScoreForecasts
+from sl_tracker.analysis.study import MlflowUi
+from sl_tracker.fitting.backtests import TOLERATED_ERROR
+from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.points.sizes import format_size
+from sl_tracker.points.table import left_out_rows
+from sl_tracker.report.plotly_figures import TableRow, link_to, name_of
+from sl_tracker.wording import (
+    format_change,
+    format_flops,
+    format_number,
+    format_percent,
+    format_ratio,
+    shorten,
+)
+
+_MOST_ROWS = 100
+
+_WORST = 10
+_METHODS = {"surface": "This surface", "envelope": "Envelope of the runs", "isoflop": "IsoFLOP parabolas"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    # The detail is set smaller, under the text. It is usually the interval.
+    detail: str = ""
+    url: str = ""
+    # Words are set to the left, and numbers to the right.
+    words: bool = False
+    flagged: bool = False
+
+
+TableColumn = Callable[[TableRow], Cell]
+
+
+@dataclass(frozen=True)
+class PageTable:
+    headers: list[str]
+    rows: list[list[Cell]]
+    omitted: int
+
+    @classmethod
+    def of(
+        cls, frame: pd.DataFrame, columns: Mapping[str, TableColumn], most: int = _MOST_ROWS
+    ) -> "PageTable":
+        rows = [[cell(row) for cell in columns.values()] for row in frame[:most].to_dict("records")]
+        return cls(list(columns), rows, len(frame) - len(rows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def _value(name: str, show: Callable[[Any], str] = format_size) -> TableColumn:
+    return lambda row: Cell(_shown(show, row[name]))
+
+
+def _with_interval(
+    name: str, show: Callable[[Any], str] = format_size, ends: str | None = None
+) -> TableColumn:
+    """Show a value over its interval, which is NAME_low to NAME_high unless `ends` gives another prefix."""
+    low, high = (f"{f'{name}_' if ends is None else ends}{end}" for end in ("low", "high"))
+
+    def cell(row: TableRow) -> Cell:
+        first, last = _shown(show, row[low]), _shown(show, row[high])
+        return Cell(_shown(show, row[name]), "" if first == last else f"{first} to {last}")
+
+    return cell
+
+
+def _loss(name: str = "loss") -> TableColumn:
+    return _with_interval(name, format_number, ends="")
+
+
+def _words(name: str) -> TableColumn:
+    return lambda row: Cell(shorten(str(row[name]), 300), words=True)
+
+
+def _run_name(ui: MlflowUi) -> TableColumn:
+    return lambda row: Cell(name_of(row), url=link_to(ui, row), words=True)
+
+
+def _shown(show: Callable[[Any], str], figure: Any) -> str:
+    return "–" if pd.isna(figure) else show(figure)
+
+
+def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
+    fit, changes = analysis.fit, analysis.changes
+    point = {"Run": _run_name(analysis.ui), "N": _value("params"), "D": _value("tokens")}
+    measured = point | {"L": _value("loss", format_number)}
+    left_out = left_out_rows(fit.points)
+    reasons = left_out["left_out"].value_counts()
+    # Rare reasons come first, so that one diverged run is not lost among a thousand evaluations.
+    left_out = left_out.iloc[left_out["left_out"].map(reasons).argsort(kind="stable")]
+    worst = fit.residuals.sort_values("error", key=abs, ascending=False)[:_WORST]
+    tables = {
+        "backtests": _backtests(fit),
+        "coefficients": _coefficients(fit),
+        "allocations": PageTable.of(
+            fit.allocations.replace({"method": _METHODS}),
+            {"Method": _words("method"), "Exponent a": _with_interval("exponent", "{:.3f}".format, ends="")},
+        ),
+        "worst": PageTable.of(
+            worst,
+            measured | {"Law": _value("fitted", format_number), "Error": _value("error", format_change)},
+        ),
+        "reasons": PageTable.of(
+            reasons.reset_index(),
+            {"Reason": _words("left_out"), "Points": _value("count", "{:,}".format)},
+            10,
+        ),
+        "left_out": PageTable.of(left_out, {"Run": point["Run"], "Reason": _words("left_out")} | measured),
+        "ledger": _ledger(analysis),
+        "watch": _watch(analysis),
+    }
+    if changes:
+        sides = {name.title(): _value(name, str) for name in ("before", "now", "change")}
+        tables["quantities"] = PageTable.of(changes.quantities, {"": _words("quantity")} | sides)
+        tables["changed"] = PageTable.of(
+            changes.points, {"Run": point["Run"], "Was": _words("change")} | measured
+        )
+    return tables
+
+
+def _backtests(fit: FittedLaw) -> PageTable:
+    def error(row: TableRow) -> Cell:
+        return Cell(
+            format_percent(row["error"]),
+            f"bias {format_change(row['bias'])}",
+            flagged=row["error"] > TOLERATED_ERROR,
+        )
+
+    return PageTable.of(
+        fit.backtests,
+        {
+            "Test": lambda row: Cell(
+                row["test"], f"{row['fitted']:,} fitted, {row['hidden']:,} hidden", words=True
+            ),
+            "Reach in C": lambda row: Cell(
+                format_ratio(row["reach_flops"]),
+                f"N\xa0{format_ratio(row['reach_params'])}, D\xa0{format_ratio(row['reach_tokens'])}",
+            ),
+            "Error": error,
+            "Baseline": _value("baseline_error", format_percent),
+        },
+    )
+
+
+def _coefficients(fit: FittedLaw) -> PageTable:
+    frame = pd.DataFrame({"value": fit.coefficients, "error": fit.errors}).reset_index()
+    return PageTable.of(
+        frame,
+        {
+            "Coefficient": _words("index"),
+            "Value": _value("value", format_number),
+            "Standard error": _value("error", "{:.2g}".format),
+        },
+    )
+
+
+def _ledger(analysis: Analysis) -> PageTable:
+    def published(row: TableRow) -> Cell:
+        day = f"{pd.Timestamp(row['published_at'], unit='s'):%Y-%m-%d}"
+        return Cell(day, url=link_to(analysis.ui, row, "analysis_id"))
+
+    return PageTable.of(
+        analysis.ledger[::-1],
+        {
+            "Run": _run_name(analysis.ui),
+            "Forecast": _loss("forecast"),
+            "Measured": lambda row: Cell(
+                format_number(row["loss"]),
+                "inside" if row["inside"] else "outside",
+                flagged=not row["inside"],
+            ),
+            "Error": _value("error", format_change),
+            "Reach": _value("reach_flops", format_ratio),
+            "Forecast on": published,
+        },
+    )
+
+
+def _watch(analysis: Analysis) -> PageTable:
+    def status(row: TableRow) -> Cell:
+        known: str = "cannot tell yet" if pd.isna(row["high"]) else "on track"
+        return Cell("off track" if row["off_track"] else known, words=True, flagged=row["off_track"])
+
+    latest = analysis.watch
+    if len(latest):
+        latest = latest.groupby("run").tail(1).sort_values(["off_track", "params"], ascending=False)
+    return PageTable.of(
+        latest,
+        {
+            "Run": _run_name(analysis.ui),
+            "Status": status,
+            "N": _value("params"),
+            "D so far": _value("tokens"),
+            "Loss": _value("loss", format_number),
+            "Expected": _loss("expected"),
+        },
+    )
+
+
+def plan_tables(analysis: Analysis) -> dict[str, PageTable]:
+    run = {"N": _value("params"), "D": _value("tokens")}
+    optimum = {"N": _with_interval("params"), "D": _with_interval("tokens")} if analysis.optimum else run
+    forecast = {"L": _loss(), "Reach in C": _reach}
+    budgets = analysis.by_budget
+    budgets = budgets[budgets["flops"] >= min(analysis.fit.sample.flops.max(), analysis.flops)]
+    tables = {
+        "by_budget": PageTable.of(budgets, {"FLOPs": _value("flops", format_flops)} | optimum | forecast),
+        "extrapolations": PageTable.of(analysis.extrapolations, run | forecast),
+    }
+    return tables | _scores(analysis.scores) | (_plans(analysis.plans) if analysis.plans else {})
+
+
+def _scores(scores: ScoreForecasts) -> dict[str, PageTable]:
+    three_digits = "{:#.3g}".format
+    columns = {
+        "Score": lambda row: replace(_words("name")(row), detail=row["problem"]),
+        "Best measured": _value("best_measured", three_digits),
+        "Forecast": _with_interval("score", three_digits),
+    }
+    sampling_columns = {
+        "N": _value("params"),
+        "Samples": lambda row: Cell(f"{row['samples']:,.0f}", "a bet" if row["bet"] else ""),
+        "Solves": _with_interval("coverage", format_percent, ends=""),
+        "Large, once": _value("large_coverage", format_percent),
+        "Winner": _value("winner", str),
+    }
+    by_task = {
+        f"sampling_{at}": PageTable.of(found.table, sampling_columns)
+        for at, (_, found) in enumerate(scores.sampling, 1)
+    }
+    return {"scores": PageTable.of(scores.forecasts, columns)} | by_task
+
+
+def _reach(row: TableRow) -> Cell:
+    return Cell(format_ratio(row["reach_flops"]), "a bet" if row["bet"] else "")
+
+
+def _plans(plans: PlanAlternatives) -> dict[str, PageTable]:
+    tables = {}
+    if not isinstance(plans.next_runs, str):
+        tables["next_runs"] = PageTable.of(
+            plans.next_runs.runs,
+            {
+                "Run": lambda row: replace(
+                    _words("run")(row), detail=f"{row['action']}, N {format_size(row['params'])}"
+                ),
+                "Branch at": lambda row: Cell(", ".join(map(format_size, row["budgets"])), words=True),
+                "FLOPs": _value("flops", format_flops),
+                "Uncertainty left": _value("uncertainty", "{:.0%}".format),
+            },
+        )
+    if not isinstance(plans.other_sizes, str):
+        tables["other_sizes"] = PageTable.of(
+            plans.other_sizes.candidates,
+            {
+                "N": _value("params"),
+                "D": _value("tokens"),
+                "Extra loss": _with_interval("extra_loss", "{:+.4f}".format),
+                "Compute wasted": _with_interval("wasted", format_percent),
+            },
+        )
+    tables["serving"] = PageTable.of(
+        plans.serving,
+        {
+            "Tokens served": _value("served_tokens"),
+            "N": _with_interval("params"),
+            "D": _with_interval("tokens"),
+            "FLOPs saved": _with_interval("saved", "{:.0%}".format),
+            "Reach in C": _reach,
+        },
+    )
+    return tables

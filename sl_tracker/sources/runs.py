@@ -1,0 +1,140 @@
+"""Turns a tracker's runs into the points table: names their trunks and studies, and checks their numbers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+
+import pandas as pd
+
+from sl_tracker.errors import InputError, TooFewPoints
+from sl_tracker.limits import MAX_SIZE
+from sl_tracker.points.exclusions import DELETED
+from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, REQUIRED, SIZES, column_of_fact
+from sl_tracker.points.table import split_studies
+from sl_tracker.sources.mapping import MAPPABLE, is_text_column, mapped_rows, unmapped_row
+from sl_tracker.sources.records import Row, RunRecord
+from sl_tracker.sources.tables import read_table
+
+# This key of a row identifies its trunk until the trunks have been given distinct names.
+TRUNK_KEY = "trunk key"
+_UNMAPPED = "not logged by sl-tracker, and its keys are not mapped"
+
+
+def point_rows(
+    own: list[Row],
+    trunks: list[Row],
+    others: Sequence[RunRecord],
+    columns: Mapping[str, str],
+    higher_is_better: bool,
+) -> list[Row]:
+    """Give a row for each point, and name the trunks of those rows and of `trunks`.
+
+    Args:
+        own: The points that the callback logged or that were imported.
+        trunks: The callback's trunks.
+        others: The runs that never used the callback.
+        columns: Maps our names to the keys of `others`, or to other columns of `own`.
+        higher_is_better: Whether the loss is a score, which may then be zero or negative.
+    """
+    if unknown := [name for name in columns if name not in MAPPABLE and not column_of_fact(name)]:
+        raise InputError(
+            f"{unknown[0]!r} is not a column that can be chosen; those are {', '.join(MAPPABLE)}"
+        )
+    unused = _choose_columns(own, columns)
+    has_own = any(row["left_out"] != DELETED for row in own + trunks)
+    # Beside points of our own, other runs join the fit only when the user's mapping is meant for them.
+    if others and (not has_own or unused or {"params", "tokens"} <= columns.keys()):
+        foreign = mapped_rows(others, columns)
+    elif unused and own:
+        names = ", ".join(sorted({name for row in own for name in row} - {TRUNK_KEY}))
+        raise InputError(f"no point has {columns[unused[0]]!r} to use as {unused[0]}; they have {names}")
+    else:
+        foreign = [unmapped_row(run, _UNMAPPED) for run in others]
+    for row in foreign:
+        row[TRUNK_KEY] = f"{row['experiment_id']} {row['run']}" if row.get("run") else row["run_id"]
+    for row in own + foreign:
+        row["left_out"] = row["left_out"] or _bad_number(row, higher_is_better)
+    _name_trunks(trunks + own + foreign)
+    return own + foreign
+
+
+def rows_to_points(rows: Sequence[Row], higher_is_better: bool) -> pd.DataFrame:
+    if not rows:
+        raise TooFewPoints("the experiment has no training runs yet")
+    frame = rows_to_frame(rows).assign(study=_study_names(rows, [not row["left_out"] for row in rows]))
+    return read_table(frame, None, higher_is_better)
+
+
+def study_of_trunks(trunks: Sequence[Row], points: Sequence[Row]) -> list[str]:
+    """Name each trunk's study. A trunk whose conditions differ from those of all the points stands apart."""
+    # One point for each combination of conditions is enough to tell which of them differ.
+    distinct = {
+        (row.get("study", ""), *_conditions(row).values()): row for row in points if not row["left_out"]
+    }
+    feeds = [True] * (len(distinct) + 1)
+    return [_study_names([*distinct.values(), trunk], feeds)[-1] for trunk in trunks]
+
+
+def _study_names(rows: Sequence[Row], feeds: Sequence[bool]) -> list[str]:
+    def name(study: str, differing: dict[str, str]) -> str:
+        parts = [f"{fact}={value or 'unknown'}" for fact, value in differing.items()]
+        return " ".join(filter(None, [study, *parts]))
+
+    by_row = [_conditions(row) for row in rows]
+    conditions = {column.fact: [values[column.fact] for values in by_row] for column in CONDITIONS}
+    return split_studies([row.get("study", "") for row in rows], conditions, feeds, name)
+
+
+def _conditions(row: Row) -> dict[str, str]:
+    """A number under such a name, as in a column of amounts of "data", is not a condition."""
+    return {
+        column.fact: value if isinstance(value := row.get(column.fact), str) else "" for column in CONDITIONS
+    }
+
+
+def rows_to_frame(rows: Sequence[Row]) -> pd.DataFrame:
+    frame = pd.DataFrame(rows).drop(columns=TRUNK_KEY, errors="ignore")
+    return frame.reindex(columns=list(dict.fromkeys([*FIRST_COLUMNS, *frame])))
+
+
+def _choose_columns(points: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
+    """Apply `columns` to our own points, and give the names whose column none of them has."""
+    present = {ours: theirs for ours, theirs in columns.items() if any(theirs in row for row in points)}
+    for row in points if present else ():
+        values = {ours: row.get(theirs) for ours, theirs in present.items()}
+        for ours, value in values.items():
+            if ours in row and present[ours] != ours:
+                row[f"original_{ours}"] = row[ours]
+            row[ours] = str(value or "") if is_text_column(ours) else value
+            if value is None and ours in REQUIRED:
+                row["left_out"] = row["left_out"] or f"it has no {present[ours]!r}"
+        if "run" in present:
+            row[TRUNK_KEY] = row["run"]
+    return [ours for ours in columns if ours not in present]
+
+
+def _name_trunks(rows: Sequence[Row]) -> None:
+    """Give distinct trunks distinct names, which runs need not have. The oldest keeps its name as it is."""
+    first_with: dict[str, str] = {}
+    for row in rows:
+        name, key = row.get("run") or row["name"], row[TRUNK_KEY]
+        is_first = first_with.setdefault(name, key) == key
+        row["run"] = name if is_first else f"{name} ({sha256(key.encode()).hexdigest()[:6]})"
+
+
+def _bad_number(row: Row, higher_is_better: bool) -> str:
+    """Give the reason to leave out a broken run.
+
+    In a table it would be an error, but runs cannot be edited.
+    """
+    loss = row.get("loss")
+    if isinstance(loss, float) and not abs(loss) < MAX_SIZE:
+        return "diverged: its loss is not finite"
+    for name in dict.fromkeys((*REQUIRED, *SIZES)):
+        value = row.get(name, math.nan)
+        least = -MAX_SIZE if name == "loss" and higher_is_better else 0
+        if not isinstance(value, float) or value <= least or value > MAX_SIZE:
+            if name in REQUIRED:
+                return f"its {name} is {value!r}, and must be a positive number"
+            row[name] = math.nan
+    return ""

@@ -1,0 +1,274 @@
+"""Turns a file or a DataFrame into the points table. The rows of every other source pass through here too."""
+
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.errors import InputError, TooFewPoints
+from sl_tracker.limits import MAX_SIZE
+from sl_tracker.points.exclusions import exclude_for_law, exclude_missing, exclude_unfinished, leave_out
+from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, SIZES, Kind, table_columns
+from sl_tracker.points.sizes import format_size
+from sl_tracker.points.table import Arrays, split_studies
+from sl_tracker.sources.cells import (
+    ParsedNumbers,
+    Sheet,
+    cell_text,
+    decimal_mark,
+    is_blank,
+    parse_flag,
+    read_counts,
+    read_flags,
+    read_inferred,
+    read_measures,
+    read_texts,
+)
+from sl_tracker.sources.file_formats import check_shape, read_sheet
+from sl_tracker.sources.headers import data_unit_of, find_columns, is_points_table, unit_of
+from sl_tracker.sources.units import find_suspect_unit
+
+TableSource = pd.DataFrame | str | os.PathLike[str]
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|min)\W*", re.IGNORECASE)
+
+_USUAL_UNIT = {"params": ("millions", "M"), "tokens": ("billions", "B"), "flops": ("units of 1e18", "1e18")}
+
+
+def read_points(
+    source: TableSource, *, columns: Mapping[str, str] | None = None, higher_is_better: bool = False
+) -> pd.DataFrame:
+    """Read and check a table of results, and show which rows the default law would use.
+
+    Args:
+        source: A DataFrame, or the path of a CSV, TSV, Excel, Parquet or JSON Lines file.
+        columns: Maps our names to the table's headers where those are not recognised, as in `{"loss":
+            "bpb"}`.
+        higher_is_better: Whether `loss` holds a score that rises as models improve.
+
+    Returns:
+        The points table. It begins with `study`, `run`, `params`, `tokens`, `flops`, `loss` and `left_out`,
+        which holds the reason for each row that does not feed the law. Reading it again changes nothing.
+
+    Raises:
+        InputError: The file cannot be read, a column is missing or ambiguous, or a cell is wrong.
+
+    Example:
+        >>> points = sl_tracker.read_points("ladder.csv")
+        >>> reasons = points["left_out"].value_counts()
+    """
+    return exclude_for_law(read_table(source, columns, higher_is_better), higher_is_better=higher_is_better)
+
+
+def read_table(
+    source: TableSource, columns: Mapping[str, str] | None, higher_is_better: bool
+) -> pd.DataFrame:
+    """Make the points table, without the exclusions that depend on the law."""
+    chosen = dict(columns or {})
+    sheet = _sheet_of(source, chosen)
+    is_new = not is_points_table(sheet)
+    found = find_columns(sheet, chosen)
+    if sheet.cells.empty and sheet.file:
+        raise TooFewPoints(f"{sheet.file} has no rows below its header")
+    table = _read_columns(sheet, found, higher_is_better)
+    _complete_sizes(table, prefer_active=is_new and "params" not in chosen)
+    exclude_missing(table)
+    if is_new:
+        _check_units(sheet, found, table)
+    table["study"] = _study_names(table)
+    table["run"] = _run_names(sheet, table)
+    ours = {name: table[name] for name in (*FIRST_COLUMNS, *(column.name for column in table_columns(table)))}
+    others = _other_columns(sheet, found, chosen, ours)
+    if unit := data_unit_of(found.get("tokens", "")):
+        others.setdefault("unit", unit)
+    return pd.DataFrame(ours | others)
+
+
+def _sheet_of(source: TableSource, chosen: Mapping[str, str]) -> Sheet:
+    if isinstance(source, str | os.PathLike):
+        return read_sheet(Path(source), list(chosen.values()))
+    if not isinstance(source, pd.DataFrame):
+        raise InputError(f"points must be a DataFrame or the path of a table, not a {type(source).__name__}")
+    check_shape("the table", *source.shape)
+    if named := [name for name in source.index.names if name is not None and name not in source]:
+        source = source.reset_index(named)
+    return Sheet.of(source)
+
+
+def _read_columns(sheet: Sheet, found: Mapping[str, str], higher_is_better: bool) -> dict[str, np.ndarray]:
+    """Read the schema's columns, and check every number on a row that feeds the law."""
+    kinds = {column.name: column.kind for column in table_columns(found)}
+    numeric = [name for kind in (Kind.COUNT, Kind.MEASURE) for name in kinds if kinds[name] is kind]
+    mark = decimal_mark(*(sheet.cells[found[name]] for name in numeric))
+    numbers = {name: _read_numbers(sheet, found[name], kinds[name], mark) for name in numeric}
+    table = {
+        name: numbers[name].values if name in numbers else _READERS[kind](sheet, found[name])
+        for name, kind in kinds.items()
+    }
+    reasons = table["left_out"] = _given_reasons(table.get("left_out"), len(sheet.cells))
+    exclude_unfinished(table)
+    _exclude_notes(sheet, table)
+    for name, column in numbers.items():
+        for position, problem in column.problems.items():
+            if not reasons[position]:
+                raise sheet.error(position, found[name], problem)
+        if name in SIZES or (name == "loss" and not higher_is_better):
+            _check_range(sheet, found[name], name, np.where(reasons == "", column.values, np.nan))
+    return table
+
+
+def _read_numbers(sheet: Sheet, header: str, kind: Kind, mark: str) -> ParsedNumbers:
+    if kind is Kind.MEASURE:
+        return read_measures(sheet.cells[header])
+    counts = read_counts(sheet.cells[header], mark)
+    counts.values[counts.bare] *= unit_of(header) or 1
+    return counts
+
+
+def _read_ticks(sheet: Sheet, header: str) -> np.ndarray:
+    """A blank means no in a file's column that holds only ticks and blanks. Anywhere else it means yes."""
+    marks = read_flags(sheet, header)
+    return np.asarray(marks == 1 if sheet.file and set(marks[marks >= 0]) == {1} else marks != 0)
+
+
+_READERS = {Kind.FLAG: _read_ticks, Kind.LABEL: read_inferred, Kind.TEXT: read_texts}
+
+
+def _given_reasons(given: np.ndarray | None, length: int) -> np.ndarray:
+    reasons = np.full(length, "", dtype=object) if given is None else given
+    for text in set(reasons):
+        if (flag := parse_flag(text)) is not None:
+            reasons[reasons == text] = "marked as left out" if flag == 1 else ""
+    return reasons
+
+
+def _exclude_notes(sheet: Sheet, table: dict[str, np.ndarray]) -> None:
+    """Leave out the units, footnotes and totals that stand among the results in a spreadsheet."""
+    core = [table[name] for name in ("params", "tokens", "flops", "loss") if name in table]
+    notes = np.asarray(np.isnan(core).all(axis=0))
+    totals = np.zeros_like(notes)
+    if sheet.file:
+        for position, row in enumerate(sheet.cells.iloc[:, :3].to_numpy(object).tolist()):
+            totals[position] = bool(_SUMMARY.fullmatch(next(filter(None, map(cell_text, row)), "")))
+        # A whole study may be called "mean", whereas summaries are only a few rows.
+        totals &= 4 * totals.sum() <= len(totals)
+    if "study" in table:
+        unnamed = (notes | totals) & (table["left_out"] == "")
+        table["study"][unnamed & ~np.isin(table["study"], list(set(table["study"][~unnamed])))] = ""
+    leave_out(table["left_out"], totals, "a summary of other rows")
+    leave_out(table["left_out"], notes, "no number for params, tokens or loss")
+
+
+def _check_range(sheet: Sheet, header: str, name: str, values: np.ndarray) -> None:
+    if name == "loss":
+        wrong = (values <= 0) & np.isfinite(values)
+        advice = "a loss must be above zero; if the run has no result, leave the cell empty"
+    else:
+        wrong = (values <= 0) | (values > MAX_SIZE)
+        advice = f"{name} must be above zero and below {MAX_SIZE:g}; correct the cell or leave it empty"
+    for position in np.flatnonzero(wrong)[:1]:
+        raise sheet.error(position, header, f"{values[position]:g} cannot be right: {advice}")
+
+
+def _complete_sizes(table: dict[str, np.ndarray], prefer_active: bool) -> None:
+    """Decide what `params` counts, and work out tokens or FLOPs from the other."""
+    if prefer_active and "active_params" in table:
+        if not np.array_equal(table["params"], table["active_params"], equal_nan=True):
+            table.setdefault("total_params", table["params"])
+        table["params"] = _filled(table["active_params"], table["params"])
+    blank = np.full(len(table["params"]), np.nan)
+    with np.errstate(all="ignore"):
+        per_token = 6 * _filled(table.get("active_params", blank), table["params"])
+        table["tokens"] = _filled(table.get("tokens", blank), table.get("flops", blank) / per_token)
+        table["flops"] = _filled(table.get("flops", blank), per_token * table["tokens"])
+
+
+def _filled(values: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(values), otherwise, values)
+
+
+def _check_units(sheet: Sheet, found: Mapping[str, str], table: Arrays) -> None:
+    # A bare "d" is checked like tokens, since it may really be the model's width.
+    data = found.get("tokens", "").lower()
+    stated = [name for name, header in found.items() if unit_of(header)]
+    if not (suspect := find_suspect_unit(table, found, stated, is_text="token" in data or data == "d")):
+        return
+    header, (words, unit) = found[suspect.column], _USUAL_UNIT[suspect.column]
+    value = f"{table[suspect.column][suspect.row]:.6g}"
+    example = f"{value}{unit}" if unit.isalpha() else "2.5e18"
+    message = (
+        f"{sheet.place(suspect.row, header)}: {value} looks like a size in {words} or another unit, "
+        f"as {suspect.evidence}. Write it in full or like {example}, or head the column '{header} ({unit})'; "
+        f"if it is right as it stands, head it '{header} (count)'"
+    )
+    if sheet.file:
+        raise InputError(message)
+    # A DataFrame may have been rescaled on purpose, and the law holds in any units.
+    warnings.warn(message, stacklevel=4)
+
+
+def _study_names(table: Arrays) -> np.ndarray:
+    """A `study` column is the user's own grouping. Without one, the conditions that vary name the studies."""
+    feeds = table["left_out"] == ""
+    names = table.get("study", np.full(len(feeds), "", dtype=object))
+    # People often fill in a value that never changes on the first row only, so blanks alone split nothing.
+    varying = {
+        column.name: table[column.name].tolist()
+        for column in CONDITIONS
+        if column.name in table and sum(not is_blank(value) for value in set(table[column.name][feeds])) > 1
+    }
+    if varying and "study" not in table:
+        names[:] = split_studies(
+            names.tolist(),
+            varying,
+            feeds.tolist(),
+            lambda _, values: ", ".join(filter(None, values.values())),
+        )
+    # A note, or a run that crashed before it logged its study, is listed with the rows around it.
+    if (names == "").any() and feeds.any() and (names[feeds] != "").all():
+        return pd.Series(names).mask(names == "").ffill().bfill().to_numpy(object)
+    return names
+
+
+def _run_names(sheet: Sheet, table: Arrays) -> np.ndarray:
+    """Name each row's trunk.
+
+    A row that names none gets a trunk of its own, called after its sizes so that sorting the table renames
+    nothing.
+    """
+    names = table["run"].copy() if "run" in table else np.full(len(sheet.cells), "", dtype=object)
+    for column in ("parent_run_id", "name", "run_id"):
+        if column in table and (names == "").any():
+            # A trunk has one size. A name shared by several is that of a sweep or of a script.
+            sizes = pd.Series(table["params"]).groupby(table[column]).transform("nunique").to_numpy()
+            rows = (names == "") & (sizes <= 1)
+            names[rows] = table[column][rows]
+    rows = np.flatnonzero(names == "")
+    seen: Counter[str] = Counter()
+    for row in rows[np.lexsort([table[name][rows] for name in ("loss", "tokens", "params")])].tolist():
+        params, tokens = float(table["params"][row]), float(table["tokens"][row])
+        name = f"{format_size(params)} on {format_size(tokens)}" if params * tokens > 0 else sheet.row(row)
+        seen[name] += 1
+        names[row] = name if seen[name] == 1 else f"{name} #{seen[name]}"
+    return names
+
+
+def _other_columns(
+    sheet: Sheet, found: Mapping[str, str], chosen: Mapping[str, str], ours: Mapping[str, object]
+) -> dict[str, Any]:
+    """Keep the scores and whatever else the table holds.
+
+    A column that has one of our names without being used for it is kept as original_NAME.
+    """
+    used = {header for name, header in found.items() if name not in chosen or name == header}
+    others: dict[str, Any] = {}
+    for header in sheet.headers:
+        if header not in used and not (header in ours and header in found.values()):
+            values = read_inferred(sheet, header) if sheet.file else sheet.cells[header].array
+            others[f"original_{header}" if header in ours else header] = values
+    return others
