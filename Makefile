@@ -15,7 +15,7 @@ test: .venv/dev-ready
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-oldest: .venv-oldest/ready system-packages
-	.venv-oldest/bin/pytest -W ignore::DeprecationWarning tests/publishing/test_stores.py
+	.venv-oldest/bin/pytest -W ignore::DeprecationWarning tests/publishing/test_stores.py tests/spool/test_address.py
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -28,7 +28,7 @@ system-packages:
 
 .venv/demo-ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH) --editable .
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[torch]"
 	touch $@
 
 .venv/dev-ready: .venv/demo-ready
