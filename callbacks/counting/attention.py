@@ -21,6 +21,7 @@ ATTENTION_NAME = re.compile(r"attn|attention|flash|fmha|sdpa|mha", re.IGNORECASE
 # Masks add minus infinity, the least number of their type or, in older code, -10,000.
 _MASKED_BELOW = -5000
 _SAMPLED_QUERIES = 64
+_QUERY_PROJECTION = re.compile(r"(w_?|to_|c_)?(q|qkv|query|query_key_value|attn)(_proj)?", re.IGNORECASE)
 _WINDOW_NAMES = ("sliding_window", "window_size", "sliding_window_size", "window")
 
 
@@ -110,10 +111,13 @@ def declared_attention(model: nn.Module) -> Counter[float]:
     if widths := attention_in_config(model):
         return widths
     for layer in model.modules():
-        projections = [each for each in layer.children() if isinstance(each, nn.Linear)]
+        projections = {name: each for name, each in layer.named_children() if isinstance(each, nn.Linear)}
+        queries = [each for name, each in projections.items() if _QUERY_PROJECTION.fullmatch(name)]
         if projections and ATTENTION_NAME.search(type(layer).__name__):
             # The last projection takes the outputs of all heads.
-            widths[window_of_layer(layer)] += projections[-1].in_features
+            widths[window_of_layer(layer)] += [*projections.values()][-1].in_features
+        elif queries:
+            widths[window_of_layer(layer)] += queries[0].in_features
     return widths
 
 

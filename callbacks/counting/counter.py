@@ -8,13 +8,13 @@ from torch import nn
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting import flops
-from sl_tracker.callbacks.counting.census import Census, Result, Step
 from sl_tracker.callbacks.counting.flops import Cost, Extent, extents_of
 from sl_tracker.callbacks.counting.forward_calls import ForwardCalls
 from sl_tracker.callbacks.counting.meter import describe_device
 from sl_tracker.callbacks.counting.parallelism import Sample, sample_of
 from sl_tracker.callbacks.counting.params import compute_device, count_devices
 from sl_tracker.callbacks.counting.tokens import count_tokens, read_count
+from sl_tracker.callbacks.counting.whole_model import Counts, Step, WholeModel
 from sl_tracker.callbacks.notices import describe_error
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.state.batches import freeze, tensors_in, thaw
@@ -39,8 +39,8 @@ class Counter:
         self._training = training
         self._settings = settings
         self._ranks = ranks
-        self._census = Census(training, settings, ranks)
-        self._result = self._census.take(Step())
+        self._whole_model = WholeModel(training, settings, ranks)
+        self._result = self._whole_model.count(Step())
         self.params = self._result.params
         given = settings.tokens_per_step
         self._count_tokens = given if callable(given) else count_tokens
@@ -70,7 +70,7 @@ class Counter:
         self._trainable: list[bool] = []
         self._longest = 0
         self._grown = False
-        self._counts = 0
+        self._full_counts = 0
 
     def model_facts(self) -> dict[str, Any]:
         """What is known before the first step. This involves no other rank."""
@@ -109,7 +109,7 @@ class Counter:
     def watch(self, modules: list[nn.Module]) -> None:
         """Record the calls of these modules in the first step."""
         if not self._modules:
-            self._modules = [*modules, *self._census.stage_modules()]
+            self._modules = [*modules, *self._whole_model.stage_modules()]
             self._record()
 
     def add(self, call: Any, batch: Any, share: float) -> None:
@@ -159,7 +159,7 @@ class Counter:
             raise InputError(self._result.params_problem)
 
     def _record(self) -> None:
-        if self._training.forward is None and self._modules and self._census.needs_forward:
+        if self._training.forward is None and self._modules and self._whole_model.needs_forward:
             self._forward_calls = ForwardCalls(self._modules)
 
     def _add(self, batch: Any, share: float) -> None:
@@ -186,12 +186,12 @@ class Counter:
         self._context = next((each.shape[-1] for each in ids), self._context)
         if tensors and self._ranks.size > 1:
             self._batch = sample_of(tensors[0])
-        if self._training.forward is not None and self._census.needs_forward:
+        if self._training.forward is not None and self._whole_model.needs_forward:
             self._framework_calls.append(freeze(call, TensorStore()))
 
     def _cost_has_changed(self) -> bool:
         """Whether other layers train now, or sequences have grown. All ranks give the same answer."""
-        if self._cost is None or self._cost.method != flops.COUNTED or self._counts >= _MOST_COUNTS:
+        if self._cost is None or self._cost.method != flops.COUNTED or self._full_counts >= _MOST_COUNTS:
             return False
         changed = self._grown or [each.requires_grad for each in self._parameters] != self._trainable
         return any(self._ranks.gather(changed)) if self._result.pipelined else changed
@@ -203,7 +203,7 @@ class Counter:
             self.forget()
             return
         self.close()
-        result = self._census.take(self._step_seen(tokens))
+        result = self._whole_model.count(self._step_seen(tokens))
         self.forget()
         self._forward_calls = None
         if first and (problem := result.params_problem or result.step_problem):
@@ -214,7 +214,7 @@ class Counter:
         if first or (result.method == flops.COUNTED and not result.step_problem):
             self._adopt(result, tokens, extents)
         self._counting = self._grown = False
-        self._counts += 1
+        self._full_counts += 1
         self._longest = max(self._longest, extents[0].length if extents else 0)
         self._parameters = list(self._training.model.parameters())
         self._trainable = [each.requires_grad for each in self._parameters]
@@ -243,7 +243,7 @@ class Counter:
             batch=self._batch if first is None or self._ranks.size == 1 else sample_of(first),
         )
 
-    def _adopt(self, result: Result, tokens: float, extents: list[Extent]) -> None:
+    def _adopt(self, result: Counts, tokens: float, extents: list[Extent]) -> None:
         extents = extents if result.method == flops.COUNTED else []
         if self._tokens_per_step is None:
             # One rank of each replica counts for all of it.

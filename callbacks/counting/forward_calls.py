@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sl_tracker.callbacks import torch_internals as internals
 from sl_tracker.callbacks.core.training import unwrap
-from sl_tracker.callbacks.counting.operations import GraphOperation
+from sl_tracker.callbacks.counting.kernels import GraphOperation
 from sl_tracker.callbacks.counting.params import compute_device
 from sl_tracker.callbacks.state.batches import freeze, tensors_in, thaw
 from sl_tracker.callbacks.state.tensor_store import TensorStore
@@ -53,9 +53,9 @@ class ForwardCalls:
                 after = each.register_forward_hook(self._leave, always_call=True)
                 self._removers += [before.remove, after.remove]
 
-    def __deepcopy__(self, memo: object) -> "ForwardCalls":
+    def __getstate__(self) -> dict[str, Any]:
         """A copy of the model, made for an EMA say, takes the hooks along. There they do nothing."""
-        return self
+        return {"_watched": set()}
 
     @property
     def calls(self) -> list[Call]:

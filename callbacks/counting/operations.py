@@ -27,7 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from sl_tracker.callbacks import torch_internals as internals
 from sl_tracker.callbacks.counting import attention
 from sl_tracker.callbacks.counting.attention import ATTENTION_NAME, FULL
-from sl_tracker.callbacks.counting.kernels import Kernel
+from sl_tracker.callbacks.counting.kernels import GraphOperation, Kernel
 from sl_tracker.callbacks.counting.parallelism import Product, sample_of
 from sl_tracker.callbacks.counting.params import Usage
 
@@ -41,43 +41,6 @@ _TRANSPOSED = ("linear", "_weight_int8pack_mm")
 _FUSED_ATTENTION = ("_scaled_dot_product", "_flash_attention_forward", "_efficient_attention_forward")
 _ALLOCATION = re.compile(r"empty|zeros|lift_fresh")
 _PYTORCH_NAMESPACE = re.compile(r"aten|prims?|profiler|fsdp|_dtensor|.*c10d.*")
-_PRODUCT_NODE = re.compile(r"(Mm|Addmm|Bmm|Baddbmm)Backward")
-_ATTENTION_NODE = re.compile(r"ScaledDotProduct")
-_COMPILED_NODE = "CompiledFunctionBackward"
-
-
-@dataclass(frozen=True)
-class GraphOperation:
-    """What a node of the autograd graph still tells of its forward operation."""
-
-    name: str
-    inputs: list[Tensor | None]  # parameters, stand-ins without data, and None where no gradient is needed
-    shapes: list[torch.Size]  # of the inputs, as the operation took them
-    outputs: list[torch.Size]
-
-    @classmethod
-    def of(cls, node: Any) -> "GraphOperation | None":
-        """None for the nodes of PyTorch's own operations, other than products and attention."""
-        name = node.name()
-        custom = isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in name
-        if not (custom or _PRODUCT_NODE.match(name) or _ATTENTION_NODE.match(name)):
-            return None
-        inputs: list[Tensor | None] = []
-        shapes = []
-        for source, index in node.next_functions:
-            shapes.append(torch.Size() if source is None else internals.output_shapes(source)[index])
-            inputs.append(None if source is None else _input_from(source, shapes[-1]))
-        return cls(name, inputs, shapes, internals.output_shapes(node))
-
-
-def _input_from(node: Any, shape: torch.Size) -> Tensor:
-    """The parameter that a node casts or transposes, or else a stand-in for its result."""
-    while len(node.next_functions) == 1 and node.next_functions[0][0] is not None:
-        node = node.next_functions[0][0]
-    leaf = getattr(node, "variable", None)
-    if isinstance(leaf, nn.Parameter) and sorted(leaf.shape) == sorted(shape):
-        return leaf
-    return torch.empty(shape, device="meta", requires_grad=True)
 
 
 @dataclass
@@ -146,7 +109,7 @@ class OperationCounter(internals.TorchDispatchMode):
         """
         for operation in operations:
             weights = [each for each in operation.inputs if each is not None and self._weight_name(each)]
-            if operation.name == _COMPILED_NODE and sum(each.dim() > 1 for each in weights) > 1:
+            if operation.is_compiled and sum(each.dim() > 1 for each in weights) > 1:
                 self.partly_compiled = True
             elif weights or (piecewise and not any(len(shape) == 2 for shape in operation.shapes)):
                 self._graph_operation(operation)
@@ -412,7 +375,7 @@ class OperationCounter(internals.TorchDispatchMode):
             torch.empty(shape, device="meta") if each is None else each
             for each, shape in zip(operation.inputs, operation.shapes, strict=True)
         ]
-        if _PRODUCT_NODE.match(operation.name):
+        if operation.is_product:
             left, right = operation.shapes[-2:]
             if inner := left[-1] if left else right[-2] if right else 0:
                 flops = 2 * operation.outputs[0].numel() * inner
@@ -420,7 +383,7 @@ class OperationCounter(internals.TorchDispatchMode):
                     self._add(flops * self._passes(*inputs[-2:]), FULL, *inputs[-2:])
                 else:
                     self._dense(inputs[-2], inputs[-1], flops // 2)
-        elif _ATTENTION_NODE.match(operation.name):
+        elif operation.is_attention:
             output = torch.empty(operation.outputs[0], device="meta")
             keys = (operation.shapes[1] or operation.shapes[2] or output.shape)[-2]
             query, key, value = (each if each.dim() else output for each in inputs[:3])

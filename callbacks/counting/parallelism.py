@@ -11,6 +11,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -75,6 +76,11 @@ class Holding:
     declared_shards: frozenset[str]  # the parameters that Megatron marks as split
     products: list[Product]
 
+    @cached_property
+    def inputs(self) -> dict[str, Sample]:
+        """What each weight was multiplied by."""
+        return {each.place: each.samples[0] for each in self.products if each.samples}
+
 
 def sample_of(tensor: Tensor) -> Sample:
     """A few values of this rank's part of a tensor."""
@@ -136,7 +142,8 @@ def find_replicas(placements: Sequence[Placement]) -> tuple[list[list[int]], str
     by_hand = [
         group
         for group in {group for each in placements for group in each.collectives}
-        if _same_batch(group, placements) and len({placements[rank].plain_values for rank in group}) > 1
+        if _same_batch(group, placements)
+        and len({(placements[rank].values, placements[rank].plain_values) for rank in group}) > 1
     ]
     replicas = _connected(ranks, [*meshes, *by_hand, *(each.pipeline for each in placements)])
     firsts = [each[0] for each in replicas]
@@ -245,50 +252,63 @@ def unclear_split(stage: Sequence[Holding], left_out: Sequence[Holding], pipelin
 
 def _split_by_hand(holdings: Sequence[Holding]) -> bool:
     """Whether ranks hold different values under one name, in tensors that do not say that they are shards."""
-    return any(holding.declared_shards for holding in holdings) or any(
-        not _alike(_telling_values(holdings)[0].get(weight.name, ()), values.get(weight.name, ()))
-        for values in _telling_values(holdings)[1:]
-        for weight in holdings[0].weights
-        if not weight.whole
+    return any(
+        _differ(weight.name, first, other)
+        for (weight, first), *others in _versions(holdings)
+        for _, other in others
     )
 
 
-def _telling_values(holdings: Sequence[Holding]) -> list[Mapping[str, Sample]]:
-    """The values before any step, unless all ranks began alike and may have loaded their shards later."""
-    began_alike = all(each.first_values == holdings[0].first_values for each in holdings)
-    return [each.values if began_alike else each.first_values for each in holdings]
+def _versions(holdings: Sequence[Holding]) -> list[list[tuple[Weight, Holding]]]:
+    """For each name, the ranks' tensors that may be shards or copies of each other.
+
+    The ranks of a DTensor's mesh hold one tensor between them.
+    """
+    held = ((weight, holding) for holding in holdings for weight in holding.weights)
+    return [
+        _distinct(versions, lambda a, b: a[0].whole and a[0].mesh == b[0].mesh)
+        for versions in _grouped(held, lambda each: each[0].name)
+    ]
+
+
+def _differ(name: str, a: Holding, b: Holding) -> bool:
+    """Whether two ranks hold different shards of a parameter, as far as its values tell."""
+    if name in a.declared_shards:
+        return True
+    if _alike(a.values[name], b.values[name]):
+        return False
+    # Copies that began equal may have drifted. If all began equal, the shards may have been loaded later.
+    return a.first_values == b.first_values or not _alike(
+        a.first_values.get(name, ()), b.first_values.get(name, ())
+    )
 
 
 def _stage_weights(holdings: Sequence[Holding]) -> list[tuple[Weight, Holding]]:
-    by_hand, values = _split_by_hand(holdings), _telling_values(holdings)
-    inputs = [
-        {each.place: each.samples[0] for each in holding.products if each.samples} for holding in holdings
-    ]
+    by_hand = _split_by_hand(holdings)
 
-    def copies(first: tuple[Weight, int], second: tuple[Weight, int]) -> bool:
+    def copies(first: tuple[Weight, Holding], second: tuple[Weight, Holding]) -> bool:
         (weight, a), (other, b) = first, second
-        name = weight.name
-
-        def alike(samples: Sequence[Mapping[str, Sample]], key: str) -> bool:
-            return _alike(samples[a].get(key, ()), samples[b].get(key, ()))
-
-        if weight.whole or not by_hand:
+        if not by_hand:
             return True
-        if name in holdings[a].declared_shards or weight.shape != other.shape or not alike(values, name):
+        if weight.shape != other.shape or _differ(weight.name, a, b):
             return False
-        if not _constant(values[a].get(name, ())):
-            return True
-        # Zeros and ones look alike on all ranks, so the layer's input has to tell. A layer whose ranks get
-        # the same input splits its outputs, and so its bias. One that splits its inputs adds a whole bias.
-        now = [each.values for each in holdings]
-        if len(weight.shape) > 1:
-            return alike(now, name) and alike(inputs, name)
-        matrix = name.removesuffix("bias") + "weight"
-        return matrix not in inputs[a] or alike(now, matrix) or not alike(inputs, matrix)
+        return not _constant(a.first_values.get(weight.name, ())) or _constant_is_copied(weight, a, b)
 
-    held = [(weight, index) for index, holding in enumerate(holdings) for weight in holding.weights]
-    names = _grouped(held, lambda each: each[0].name)
-    return [(weight, holdings[index]) for each in names for weight, index in _distinct(each, copies)]
+    return [each for versions in _versions(holdings) for each in _distinct(versions, copies)]
+
+
+def _constant_is_copied(weight: Weight, a: Holding, b: Holding) -> bool:
+    """A parameter that starts as zeros or ones looks alike on all ranks, so its layer's input has to tell.
+
+    A layer whose ranks get different inputs has split its matrix and adds one whole bias. A split layer whose
+    ranks get the same input has split its outputs, and with them its bias.
+    """
+    matrix = weight.name.removesuffix("bias") + "weight" if len(weight.shape) == 1 else weight.name
+    if matrix not in a.inputs or matrix not in a.values:
+        return True
+    same_values = _alike(a.values[matrix], b.values.get(matrix, ()))
+    same_inputs = _alike(a.inputs[matrix], b.inputs.get(matrix, ()))
+    return same_values and same_inputs if matrix == weight.name else same_values or not same_inputs
 
 
 def _same_work(first: Product, second: Product) -> bool:

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +34,7 @@ class Weight:
     embedding: bool
     head: bool
     whole: bool  # whether `size` is known to include what other ranks hold of it
+    mesh: tuple[int, ...]  # the ranks that a DTensor is spread over
 
 
 @dataclass(frozen=True)
@@ -93,8 +96,14 @@ def list_weights(model: nn.Module, vocabularies: Collection[int], usage: Usage) 
         size = math.prod(shape) * holders
         whole = holders > 1 or hasattr(param, "device_mesh") or hasattr(param, "ds_numel")
         roles = param.requires_grad, id(param) in tables, id(param) in head
-        weights.append(Weight(name, shape, size, size * share, *roles, whole))
+        mesh = _ranks_of(param.device_mesh) if hasattr(param, "device_mesh") else ()
+        weights.append(Weight(name, shape, size, size * share, *roles, whole, mesh))
     return weights, problem
+
+
+@lru_cache(maxsize=16)
+def _ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(mesh.mesh.flatten().tolist())
 
 
 def true_shape(param: Tensor) -> tuple[int, ...]:

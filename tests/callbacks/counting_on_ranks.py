@@ -112,13 +112,13 @@ class Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, forward):
         ctx.forward, x = forward, x.clone()
-        dist.all_reduce(x) if forward else None
+        dist.all_reduce(x, group=Sum.group) if forward else None
         return x
 
     @staticmethod
     def backward(ctx, gradient):
         gradient = gradient.clone()
-        None if ctx.forward else dist.all_reduce(gradient)
+        None if ctx.forward else dist.all_reduce(gradient, group=Sum.group)
         return gradient, None
 
 
@@ -127,8 +127,8 @@ class RowLinear(nn.Linear):
         return Sum.apply(x @ self.weight.T, True) + self.bias
 
 
-def by_hand(model, zeros=False, rank=None):
-    rank = dist.get_rank() if rank is None else rank
+def by_hand(model, zeros=False, rank=None, group=None):
+    Sum.group, rank = group, dist.get_rank(group) if rank is None else rank
     for block in model[1:-1]:
         for layer in (block.q, block.k, block.v):
             layer.weight, layer.bias = (
@@ -192,6 +192,17 @@ def copies_count_once():
     model = [DistributedDataParallel(half(layers(), index)) for index in range(2)]
     run = train(model, lambda ids: loss_of(model[1](model[0](ids)), ids).backward(), batches(dist.get_rank()))
     check(run, replicas=2)
+
+
+@case(2)
+def unrelated_weights_on_one_batch_are_refused():
+    model = layers()
+    torch.manual_seed(dist.get_rank())
+    model[1].q.reset_parameters()
+    with pytest.raises(InputError, match="pass active_params="):
+        train(model, data_group=alone())
+    with pytest.raises(InputError, match="pass data_group="):
+        train(model)
 
 
 @case(2)
@@ -331,10 +342,28 @@ def pipeline_with_data_parallel():
 
 
 @case(4)
+def counting_leaves_a_sharded_pipeline_as_it_was():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pipeline", "data"))
+    rank, replica = mesh.get_coordinate()
+    counted, plain = (fully_shard(half(layers(), rank), mesh=mesh["data"]) for _ in range(2))
+    train(counted, pipeline([counted], [rank], "1F1B", mesh.get_group("pipeline")), batches(replica))
+    backward = pipeline([plain], [rank], "1F1B", mesh.get_group("pipeline"))
+    optimizer = torch.optim.SGD(plain.parameters(), foreach=False)
+    for ids in batches(replica):
+        backward(ids)
+        optimizer.step()
+        optimizer.zero_grad()
+    for ours, theirs in zip(counted.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours.to_local(), theirs.to_local())
+
+
+@case(4)
 def tensor_parallel_with_fsdp2():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     for keywords in ({"data_group": mesh.get_group("data")}, {}):
         model = fully_shard(with_dtensor(layers(), mesh["tensor"]), mesh=mesh["data"])
+        check(train(model, data=batches(mesh.get_coordinate()[0]), **keywords), replicas=2)
+        model = fully_shard(by_hand(layers(), group=mesh.get_group("tensor")), mesh=mesh["data"])
         check(train(model, data=batches(mesh.get_coordinate()[0]), **keywords), replicas=2)
 
 

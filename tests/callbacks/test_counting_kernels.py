@@ -1,5 +1,7 @@
 """FLOPs and N of models with external kernels, windows, experts and unusual weights."""
 
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -392,3 +394,48 @@ def test_a_forward_pass_that_takes_gradients_itself(offline):
 
     # The product of the forward pass and that of the inner gradient each have two gradients of their own.
     assert our_count(Force(4, 5), [torch.randn(3, 4)], tokens_per_step=3) == 2 * 6 * 3 * 4 * 5
+
+
+def test_a_fused_layer_is_counted_by_its_weights(offline):
+    def forward(ctx, x, weight):
+        return filled_unseen(x.repeat(1, 1, 3))
+
+    fused = function("QuantNormLinear", forward, lambda _, gradient: (gradient[..., :WIDTH], None))
+    model = Model()
+    model.qkv.forward = lambda x: fused(x, model.qkv.weight)
+    assert per_token(model) == DENSE + attention_flops()
+
+
+def test_a_compiled_head_and_backward_pass_after_an_eager_body(offline):
+    model = Model()
+
+    @torch.compile(backend="aot_eager")
+    def finish(hidden, batch):
+        cross_entropy((hidden @ model.last.weight.T).flatten(0, 1), batch.flatten()).backward()
+
+    def step(batch):
+        finish(model(batch, head=False), batch)
+
+    with ScalingRun(model, torch.optim.SGD(model.parameters()), step, tokens_per_step=TOKENS) as run:
+        run.step(ids())
+    assert run.flops / TOKENS == DENSE + attention_flops()
+
+
+def test_the_formula_finds_attention_without_a_config(offline):
+    assert per_token(Model(), loss=torch.compile(loss_of, backend="eager")) == DENSE + attention_flops()
+
+
+@pytest.mark.parametrize("attend", [flash_attn, masked(LENGTH)])
+def test_mixed_precision_changes_no_count(attend, offline):
+    loss = torch.autocast("cpu", torch.bfloat16)(loss_of)
+    model = Model(lambda *qkv: attend(*(each.float() for each in qkv)))
+    assert per_token(model, loss=loss) == DENSE + attention_flops()
+
+
+def test_a_watched_model_can_be_pickled(offline):
+    model = Tied()
+    with ScalingRun(model, torch.optim.SGD(model.parameters()), tokens_per_step=TOKENS) as run:
+        loss_of(model, ids()).backward()
+        loss_of(pickle.loads(pickle.dumps(model)), ids()).backward()
+        run.step()
+    assert run.flops == pytorchs_count(Tied(), [ids()])

@@ -13,7 +13,8 @@ from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting import flops, parallelism
 from sl_tracker.callbacks.counting.attention import attention_in_config
 from sl_tracker.callbacks.counting.flops import PASS_FLOPS, Flops
-from sl_tracker.callbacks.counting.operations import GraphOperation, OperationCounter
+from sl_tracker.callbacks.counting.kernels import GraphOperation
+from sl_tracker.callbacks.counting.operations import OperationCounter
 from sl_tracker.callbacks.counting.parallelism import Holding, Placement, Product, Sample, Stage, checksum
 from sl_tracker.callbacks.counting.params import (
     Params,
@@ -43,7 +44,7 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Counts:
     """The whole model's counts. Each problem is a sentence that says what to pass, or is empty."""
 
     params: Params
@@ -73,7 +74,9 @@ class _Report:
     params_problem: str
 
 
-class Census:
+class WholeModel:
+    """The model as all ranks hold it together."""
+
     def __init__(self, training: Training, settings: Settings, ranks: Ranks) -> None:
         """Raises InputError on every rank if parameters hide their size."""
         self._training = training
@@ -96,7 +99,7 @@ class Census:
         """The modules that a pipeline calls, which a tracer may have made from the model's."""
         return [stage.module for stage in self._stages()]
 
-    def take(self, step: Step) -> Result:
+    def count(self, step: Step) -> Counts:
         """Every rank must call this. It may repeat the step's forward passes, and undoes what they change."""
         counter, problem = self._count_operations(step)
         usage = Usage() if counter is None else counter.usage
@@ -192,7 +195,7 @@ class Census:
             batch=step.batch,
         )
 
-    def _combine(self, reports: list[_Report], holding: Holding) -> Result:
+    def _combine(self, reports: list[_Report], holding: Holding) -> Counts:
         placements = [each.placement for each in reports]
         replicas, layout_problem = parallelism.find_replicas(placements)
         sent = self._ranks.gather(holding if self._ranks.rank in replicas[0] else None)
@@ -219,7 +222,7 @@ class Census:
         except InputError as error:
             method, each_flops, problem = "", [{}] * len(replicas), problem or str(error)
         own = next(index for index, ranks in enumerate(replicas) if self._ranks.rank in ranks)
-        return Result(
+        return Counts(
             params=params,
             params_problem=layout_problem or unknown,
             step_problem=self._ranks.first_problem(problem),
