@@ -74,7 +74,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 def compiled_inner(module: nn.Module) -> nn.Module | None:
     """The module inside a `torch.compile` wrapper, or None for any other module."""
-    return module._modules.get("_orig_mod")
+    return dict(module.named_children()).get("_orig_mod")
 
 
 def wrap_compiled_call(module: nn.Module, wrap: Callable[[Any], Any]) -> Callable[[], None] | None:

@@ -296,7 +296,7 @@ def test_emptied_parameters_have_their_noted_size_or_are_refused(offline):
     assert (offline.points[0].params, offline.points[0].flops) == (total, 60 * total)
 
 
-@pytest.mark.parametrize("kind", ["int8", "nf4"])
+@pytest.mark.parametrize("kind", ["int8", "float8", "nf4"])
 def test_quantized_weights(kind, offline):
     model = Model()
     if kind == "int8":
@@ -304,6 +304,10 @@ def test_quantized_weights(kind, offline):
         from torchao.quantization import quantize_
 
         quantize_(model, int8_weight_only_quantized_training())
+    elif kind == "float8":
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
     else:
         from torchao.quantization import to_nf4
 
@@ -439,3 +443,10 @@ def test_a_watched_model_can_be_pickled(offline):
         loss_of(pickle.loads(pickle.dumps(model)), ids()).backward()
         run.step()
     assert run.flops == pytorchs_count(Tied(), [ids()])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer(offline):
+    model = Model()
+    model.qkv = torch.jit.script(model.qkv)
+    assert per_token(model) == DENSE + attention_flops()
