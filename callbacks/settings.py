@@ -1,15 +1,14 @@
 """The keywords that ScalingRun and both ScalingCallbacks share."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral, Real
 from os import PathLike
-from typing import Any, Self
+from typing import Any
 
-from sl_tracker.callbacks.schedule import DECAY_SHAPES
+from sl_tracker.callbacks.schedule import DECAY_SHAPES, Decay
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_BUDGETS, MAX_SIZE
 from sl_tracker.points.sizes import parse_size
@@ -21,12 +20,12 @@ _SIZES = ("flops_per_token", "active_params", "peak_flops", "unique_tokens")
 _TEXTS = ("experiment", "run_id", "name", "study", "data", "tokenizer", "validation_set")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
-    """Each field is described in docs/training.md."""
+    """The keywords of a run. `ScalingRun` describes each of them."""
 
     experiment: str | None = None
-    tracking_uri: str | None = None
+    tracking_uri: str | None = field(default=None, repr=False)  # it may hold a password
     run_id: str | None = None
     name: str | None = None
 
@@ -38,6 +37,7 @@ class Settings:
     seed: int | None = None
 
     tokens_per_step: Size | Callable[[Any], Any] | None = None
+    tokens_seen: Size | None = None
     unit: str = "tokens"
     active_params: Size | None = None
     flops_per_token: Size | None = None
@@ -50,20 +50,14 @@ class Settings:
 
     budgets: Sequence[Size] = ()
     decay: float = 0.2
-    decay_shape: str = "sqrt"
+    decay_shape: str | Callable[[float], float] = "sqrt"
+    decay_floor: float = 0.0
+    on_decay: Callable[[float], Any] | None = None
     decay_last: bool = False
     state: Sequence[Any] = ()
     snapshot_dir: Folder | None = None
     weights_dir: Folder | None = None
     fork_dir: Folder | None = None
-
-    @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> Self:
-        known = [field.name for field in fields(cls)]
-        for name in keywords.keys() - known:
-            hint = "".join(f"; did you mean {close!r}?" for close in get_close_matches(name, known, n=1))
-            raise InputError(f"there is no keyword {name!r}{hint}")
-        return cls(**keywords)
 
     def __post_init__(self) -> None:
         for name in ("snapshot_dir", "weights_dir", "fork_dir"):
@@ -81,8 +75,14 @@ class Settings:
                 unset or (isinstance(value, Integral) and int(value) > 0),
                 "a whole number of steps, 1 or more",
             )
-        self._require("evaluate", self.evaluate is None or callable(self.evaluate), "a function")
-        self._require("decay_shape", self.decay_shape in DECAY_SHAPES, f"one of {', '.join(DECAY_SHAPES)}")
+        for name in ("evaluate", "on_decay"):
+            self._require(name, getattr(self, name) is None or callable(getattr(self, name)), "a function")
+        shape, floor = self.decay_shape, self.decay_floor
+        known = callable(shape) or (isinstance(shape, str) and shape in DECAY_SHAPES)
+        self._require("decay_shape", known, f"one of {', '.join(DECAY_SHAPES)}, or a function")
+        self._require("decay_floor", isinstance(floor, Real) and 0 <= floor < 1, "0 or more, and below 1")
+        self.rate_decay.check()
+        _ = self.earlier_tokens
         self._require("decay", isinstance(self.decay, Real) and 0 < self.decay < 1, "between 0 and 1")
         self._require(
             "state",
@@ -106,6 +106,20 @@ class Settings:
         if len(self.budgets) > MAX_BUDGETS:
             raise InputError(f"a trunk takes at most {MAX_BUDGETS} budgets, not {len(self.budgets)}")
         return tuple(sorted({round(read_size("budgets", budget)) for budget in self.budgets}))
+
+    @property
+    def size_of_step(self) -> float:
+        """`tokens_per_step` if that is a number, and zero if tokens are counted in each batch."""
+        return 0 if callable(self.tokens_per_step) else self.size("tokens_per_step") or 0
+
+    @property
+    def rate_decay(self) -> Decay:
+        return Decay(self.decay_shape, float(self.decay_floor))
+
+    @property
+    def earlier_tokens(self) -> int:
+        """`tokens_seen` as a number. Unlike other sizes it may be zero."""
+        return 0 if self.tokens_seen in (None, 0, "0") else round(read_size("tokens_seen", self.tokens_seen))
 
     def fork_tokens(self, budget: int) -> int:
         """Where the decay of a budget starts."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sl_tracker.callbacks.core.learning_rates import innermost
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, reshard, unwrap
 from sl_tracker.callbacks.settings import Folder
@@ -34,12 +35,13 @@ def save_fork(training: Training, trunk: dict[str, Any], folder: Path, ranks: Ra
 
     problem = ""
     try:
+        states = {key: each.state_dict() for key, each in _registered(training, False).items()}
         with training.weights_kept(), warnings.catch_warnings(action="ignore"):
             own = {
                 "random": read_states(training.find().generators),
                 # Batch norm's statistics differ by rank, and the shared files hold one rank's.
                 "buffers": {name: local(each) for name, each in unwrap(training.model).named_buffers()},
-                "state": {key: each.state_dict() for key, each in _registered(training, False).items()},
+                "state": states,
             }
             dcp.save(_shared(training), checkpoint_id=folder)  # type: ignore[attr-defined]
             save_whole(own, folder / f"rank-{ranks.rank}.pt")
@@ -84,7 +86,7 @@ def load_fork(training: Training, folder: Folder, saved_ranks: int, ranks: Ranks
         set_model_state_dict(module, shared[key])
     set_state_dict(
         training.model,
-        training.optimizers,
+        innermost(training.updaters()),
         model_state_dict=shared["model"],
         optim_state_dict=shared["optimizer"],
     )
@@ -108,7 +110,7 @@ def save_whole(contents: Any, path: Path) -> None:
 def _shared(training: Training) -> dict[str, Any]:
     from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict
 
-    model, optimizer = get_state_dict(training.model, training.optimizers)
+    model, optimizer = get_state_dict(training.model, innermost(training.updaters()))
     modules = {key: get_model_state_dict(each) for key, each in _registered(training, True).items()}
     return {"model": model, "optimizer": optimizer, **modules}
 

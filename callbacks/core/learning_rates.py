@@ -1,82 +1,198 @@
-"""The learning rate as optimizers really use it: watched on the trunk, scaled in a decay.
+"""The learning rates that optimizers really use: watched on the trunk, and scaled in a decay.
 
-Both happen in hooks around `optimizer.step`, so it does not matter who sets the rate, or where.
+Both happen in hooks around `optimizer.step`, so it does not matter who sets a rate, or where.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from copy import copy, deepcopy
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.torch_internals import local
+from sl_tracker.callbacks.torch_state import has_step_hooks, norms_of, run_first
 
 Rate = float | Tensor
+Used = dict[int, list[Rate]]  # the rate of each parameter group, by the optimizer's number
 _SAME = 1e-6
 
 
+@dataclass
+class _Update:
+    """One call of `optimizer.step` that is under way, with its rates scaled."""
+
+    optimizer: Optimizer
+    own: list[Rate] = field(default_factory=list)  # the rates that were there, to be put back
+    base: list[Rate] = field(default_factory=list)  # the rates before the decay
+    written: list[Rate] = field(default_factory=list)
+    settings: list[tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=list)  # before `on_decay`
+
+
 class Rates:
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+    """Every optimizer that steps is scaled, also one inside another, and each rate exactly once."""
+
+    def __init__(self, training: Training) -> None:
         self.optimizers: list[Optimizer] = []
         self.factor = 1.0
+        self.progress: float | None = None  # of the decay, if this step is part of one
+        self.used: Used = {}  # on this step, before the factor
         self.on_device = False  # whether a rate is a tensor on a GPU
-        self.recorded: dict[int, list[Rate]] = {}  # in a replay, what the trunk used on this step
-        self.used: dict[int, list[Rate]] = {}  # by optimizer, before `factor`
-        self._unscaled: dict[int, list[Rate]] = {}
-        self._nested: list[Optimizer] = []  # a subclass's `super().step()` runs the hooks again
-        self._index: dict[int, int] = {}
-        self._hooks: list[Any] = []
-        self.add(optimizers)
+        self.in_step = False
+        self.keeps_gradients = False
+        self.gradients: Tensor | None = None  # their norms at this step's first update
+        self.overridden = ""  # the problem, if an optimizer has put its own rate in place of a scaled one
+        self.stepped: list[Optimizer] = []  # in the branch that is running
+        # How often each optimizer has updated the trunk: in all, and inside the run's steps.
+        self.updates: Counter[int] = Counter()
+        self.updates_in_steps: Counter[int] = Counter()
+        self._training = training
+        self._recorded: Used = {}
+        self._latest: Used = {}
+        self._under_way: list[_Update] = []
+        self._numbers: dict[int, int] = {}  # by the optimizer's id
+        self._hooks: dict[int, list[Any]] = {}
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.add(training.updaters())
 
     def add(self, optimizers: Sequence[Optimizer]) -> None:
-        for optimizer in _distinct([*self.optimizers, *optimizers])[len(self.optimizers) :]:
-            self._index[id(optimizer)] = len(self.optimizers)
-            self.optimizers.append(optimizer)
-            self._hooks.append(optimizer.register_step_pre_hook(_untraced(self._before)))
-            self._hooks.append(optimizer.register_step_post_hook(_untraced(self._after)))
+        for optimizer in optimizers:
+            if id(optimizer) not in self._numbers and has_step_hooks(optimizer):
+                self.optimizers.append(optimizer)
+                self._hook(len(self.optimizers) - 1)
 
-    def reset(self, factor: float, recorded: dict[int, list[Rate]] | None = None) -> None:
-        """Get ready for one step."""
-        self.factor, self.recorded, self.used, self._unscaled = factor, recorded or {}, {}, {}
-        self._nested.clear()
+    def watch_for_others(self) -> None:
+        """Notice optimizers that step without having been found, such as one that is made later."""
+        notice = weakref.WeakMethod(self._notice)
+
+        def hook(optimizer: Optimizer, *_: Any) -> None:
+            if (method := notice()) is not None:
+                method(optimizer)
+
+        handle = register_optimizer_step_pre_hook(_untraced(hook))
+        self._hooks[-1] = [handle]
+        weakref.finalize(self, handle.remove)
+
+    def reset(self, factor: float, recorded: Used | None = None, progress: float | None = None) -> None:
+        """Get ready for one step. With `recorded`, those rates are scaled in place of the optimizers' own."""
+        while self._under_way:  # an optimizer's step has raised
+            self._unscale(self._under_way.pop())
+        self.factor, self.progress, self._recorded = factor, progress, recorded or {}
+        self.used, self.gradients = {}, None
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """A branch runs inside, and leaves no trace here."""
+        names = (
+            "factor",
+            "progress",
+            "used",
+            "in_step",
+            "keeps_gradients",
+            "overridden",
+            "_recorded",
+            "_latest",
+        )
+        before = {name: getattr(self, name) for name in names}
+        self.overridden, self._latest = "", dict(self._latest)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+            self.stepped = []
 
     def close(self) -> None:
-        for hook in self._hooks:
+        for hooks in self._hooks.values():
+            for hook in hooks:
+                hook.remove()
+
+    def _hook(self, number: int) -> None:
+        optimizer = self.optimizers[number]
+        self._numbers[id(optimizer)] = number
+        before = optimizer.register_step_pre_hook(_untraced(self._before))
+        after = optimizer.register_step_post_hook(_untraced(self._after))
+        run_first(optimizer, after)  # another hook may step a scheduler, which must see the unscaled rate
+        self._hooks[number] = [before, after]
+
+    def _notice(self, optimizer: Optimizer) -> None:
+        if not self.in_step or id(optimizer) in self._numbers or not optimizer.param_groups[0]["params"]:
+            return
+        weights = set(map(id, self._training.model.parameters()))
+        # One that is made for a single step and leaves the model alone, as in an adversarial attack, is no
+        # part of the schedule.
+        if weights.isdisjoint(_params_of(optimizer)) and optimizer not in self._strangers:
+            self._strangers.add(optimizer)
+            return
+        alike = (
+            number
+            for number, each in enumerate(self.optimizers)
+            if type(each) is type(optimizer) and _params_of(each) == _params_of(optimizer)
+        )
+        if (number := next(alike, None)) is None:
+            self.add([optimizer])
+            self._training.adopted.append(optimizer)
+            return
+        # It has been made anew, and takes the place of the old one.
+        old, self.optimizers[number] = self.optimizers[number], optimizer
+        for hook in self._hooks[number]:
             hook.remove()
+        del self._numbers[id(old)]
+        self._hook(number)
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if self.factor == 1 and not self.recorded:
+        if self.factor == 1 and not self._recorded and self.progress is None:
             return None
-        if self._index[id(optimizer)] in self._unscaled:
-            self._nested.append(optimizer)
+        if id(optimizer) not in self._numbers or (self._training.is_aside and not self.in_step):
             return None
-        self._scale(optimizer)
-        if kwargs.get("closure") is not None:
-            return args, {**kwargs, "closure": self._around(optimizer, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._around(optimizer, args[1]), *args[2:]), kwargs
-        return None
-
-    def _around(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """Lightning runs the whole training step as the closure, and that step may set the rate."""
+        again = any(each.optimizer is optimizer for each in self._under_way)  # as in `super().step()`
+        self._under_way.append(update := _Update(optimizer))
+        if again:
+            return None
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 and callable(args[1]) else None)
+        self._scale(update, calls_hook=closure is None)
+        if closure is None:
+            return None
 
         def unscaled_closure() -> Any:
-            self._unscale(optimizer)
+            # Lightning runs the whole training step as the closure, and that step may set the rate.
+            self._unscale(update)
             result = closure()
-            self._scale(optimizer)
+            self._scale(update, calls_hook=True)
             return result
 
-        return unscaled_closure
+        if kwargs.get("closure") is not None:
+            return args, {**kwargs, "closure": unscaled_closure}
+        return (args[0], unscaled_closure, *args[2:]), kwargs
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._nested and self._nested[-1] is optimizer:
-            self._nested.pop()
+        number, aside = self._numbers.get(id(optimizer)), self._training.is_aside
+        if number is None or (aside and not self.in_step):
             return
-        # Left scaled, the rate would be compounded by schedulers that multiply it.
-        if self._unscaled:
-            self._unscale(optimizer)
-        self.used[self._index[id(optimizer)]] = self._read(optimizer)
+        if self._under_way and self._under_way[-1].optimizer is optimizer:
+            update = self._under_way.pop()
+            if not update.own:
+                return
+            self._check(update)
+            self._unscale(update)  # Left scaled, a rate would be compounded by schedulers that multiply it.
+            rates = update.base
+        else:
+            rates = self._read(optimizer)
+        self.used[number] = self._latest[number] = rates
+        if self.keeps_gradients and self.gradients is None:
+            self.gradients = _gradient_norms(optimizer)
+        if not aside:
+            self.updates[number] += 1
+            self.updates_in_steps[number] += self.in_step
+        elif optimizer not in self.stepped:
+            self.stepped.append(optimizer)
 
     def _read(self, optimizer: Optimizer) -> list[Rate]:
         rates = [group.get("lr") for group in optimizer.param_groups]
@@ -88,32 +204,83 @@ class Rates:
             return rate.clone()
         return float(rate or 0)  # some optimizers choose their own, and have None here
 
-    def _scale(self, optimizer: Optimizer) -> None:
-        index = self._index[id(optimizer)]
-        rates = self._unscaled[index] = self._read(optimizer)
-        _write(optimizer, [rate * self.factor for rate in self.recorded.get(index, rates)])
+    def _scale(self, update: _Update, calls_hook: bool) -> None:
+        optimizer, on_decay = update.optimizer, self._training.on_decay
+        number, is_inner = self._numbers[id(optimizer)], self._under_way[0] is not update
+        update.own = update.base = self._read(optimizer)
+        if number in self._recorded:
+            update.base = self._recorded[number]
+        elif is_inner and number in self._latest:
+            # The optimizer around this one may share its groups, or have copied its scaled rates into them.
+            pairs = zip(update.own, self._latest[number], strict=False)
+            update.base = [last if _is_scaled(own, last, self.factor) else own for own, last in pairs]
+        if on_decay is not None and self.progress is not None and calls_hook and not is_inner:
+            groups = [group for each in self.optimizers for group in each.param_groups]
+            before = list(map(dict, groups))
+            on_decay(self.progress)
+            update.settings = [
+                (group, {key: value for key, value in old.items() if group.get(key) is not value})
+                for group, old in zip(groups, before, strict=True)
+            ]
+        update.written = [rate * self.factor for rate in update.base]
+        _write(optimizer, update.written)
 
-    def _unscale(self, optimizer: Optimizer) -> None:
-        if rates := self._unscaled.pop(self._index[id(optimizer)], None):
-            _write(optimizer, rates)
+    def _unscale(self, update: _Update) -> None:
+        for group, settings in update.settings:
+            group.update(settings)
+        update.settings = []
+        _write(update.optimizer, update.own)
+
+    def _check(self, update: _Update) -> None:
+        now = [group.get("lr") for group in update.optimizer.param_groups]
+        pairs = zip(now, update.written, strict=False)
+        if self.factor != 1 and any(type(rate) is float and rate != written for rate, written in pairs):
+            self.overridden = (
+                f"{type(update.optimizer).__name__} sets its own learning rate inside step(), so the decay "
+                "did not reach it; set the rate before optimizer.step()"
+            )
 
 
 class RateHistory:
-    """Whether the trunk's rate is what a branch needs: a warm-up, then constant."""
+    """Whether the trunk's rates are what a branch needs: a warm-up, and then constant."""
+
+    _SAVED = ("latest", "peaks", "steady_since", "fell", "fell_on", "changed_on")
 
     def __init__(self) -> None:
         self.latest: dict[int, list[float]] = {}
+        self.peaks: dict[int, list[float]] = {}
         self.steady_since = 0  # the last step on which a rate rose
-        self.fell = ""
-        self.peak = 0.0
-        self._unread: list[tuple[int, dict[int, list[Rate]]]] = []
+        self.fell = ""  # how a rate first fell
+        self.fell_on = self.changed_on = 0  # steps
+        self.groups = [(0, 0)]  # the optimizer and place of each group that is reported
+        self.main = (0, 0)  # the group whose rate stands for the run
+        self._unread: list[tuple[int, Used]] = []
 
     @property
     def rate(self) -> float:
-        """That of the first optimizer's first group."""
-        return self.latest.get(0, [math.nan])[0]
+        return _rate_of(self.latest, self.main)
 
-    def add(self, step: int, used: dict[int, list[Rate]], later: bool) -> bool:
+    @property
+    def peak(self) -> float:
+        return _rate_of(self.peaks, self.main) if self.main[0] in self.peaks else 0.0
+
+    def by_group(self, peaks: bool = False) -> list[float]:
+        return [_rate_of(self.peaks if peaks else self.latest, group) for group in self.groups]
+
+    def choose_groups(self, optimizers: Sequence[Optimizer], ignored: Collection[int]) -> None:
+        """The main group is the one that trains the most weights, less those whose ids are `ignored`."""
+        stepped = [each for number, each in enumerate(optimizers) if number in self.latest]
+        sizes = {
+            (optimizers.index(optimizer), place): sum(
+                p.numel() for p in group["params"] if id(p) not in ignored
+            )
+            for optimizer in innermost(stepped)
+            for place, group in enumerate(optimizer.param_groups)
+        }
+        if sizes:
+            self.groups, self.main = list(sizes), max(sizes, key=sizes.__getitem__)
+
+    def add(self, step: int, used: Used, later: bool) -> bool:
         """True if a rate has changed. `later` puts off reading, which for a rate on a GPU means a wait."""
         if not later and not self._unread and used == self.latest:
             return False
@@ -123,54 +290,73 @@ class RateHistory:
     def settle(self) -> bool:
         changed = False
         for step, used in self._unread:
-            for index, rates in used.items():
+            for number, rates in used.items():
                 now = list(map(float, rates))
                 # Compared with the last real change, so that a very slow decay adds up and is seen.
-                if now != (before := self.latest.get(index)) and self._differ(step, before or [], now):
-                    self.latest[index] = now
-                    self.peak = max(self.peak, self.rate)
+                if now != (before := self.latest.get(number)) and self._differ(step, before or [], now):
+                    peaks = self.peaks.get(number, [])
+                    self.latest[number] = now
+                    self.peaks[number] = [*map(max, peaks, now), *now[len(peaks) :]]
                     changed = True
         self._unread.clear()
         return changed
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
-        return {name: copy(getattr(self, name)) for name in ("latest", "steady_since", "fell", "peak")}
+        return deepcopy({name: getattr(self, name) for name in self._SAVED})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._unread.clear()
-        vars(self).update(deepcopy(state))
+        vars(self).update(deepcopy({name: state[name] for name in self._SAVED}))
 
     def _differ(self, step: int, before: list[float], now: list[float]) -> bool:
         pairs = zip(before, now, strict=False)  # groups may be added on the way
         changes = [(old, new) for old, new in pairs if not math.isclose(old, new, rel_tol=_SAME)]
         for old, new in changes:
+            self.changed_on = step
             # A loop that sets the rate after each step takes its first step at the peak.
             if new > old or step <= 2:
                 self.steady_since = step
             elif not self.fell:
-                self.fell = f"it fell from {old:.6g} to {new:.6g} on step {step}"
+                self.fell, self.fell_on = f"it fell from {old:.6g} to {new:.6g} on step {step}", step
         return bool(changes) or len(before) != len(now)
+
+
+def innermost(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Leaves out a container, which holds only weights that the optimizers after it hold too."""
+    chosen: list[Optimizer] = []
+    covered: set[int] = set()
+    for optimizer in reversed(optimizers):
+        if not covered.issuperset(held := _params_of(optimizer)):
+            chosen.append(optimizer)
+            covered.update(held)
+    return chosen[::-1]
+
+
+def _params_of(optimizer: Optimizer) -> list[int]:
+    return [id(param) for group in optimizer.param_groups for param in group["params"]]
+
+
+def _rate_of(rates: dict[int, list[float]], group: tuple[int, int]) -> float:
+    of_optimizer = rates.get(group[0], [])
+    return of_optimizer[group[1]] if group[1] < len(of_optimizer) else math.nan
+
+
+def _is_scaled(rate: Rate, unscaled: Rate, factor: float) -> bool:
+    return isinstance(rate, Tensor) or math.isclose(rate, float(unscaled) * factor, rel_tol=_SAME)
+
+
+def _gradient_norms(optimizer: Optimizer) -> Tensor | None:
+    params: list[nn.Parameter] = [param for group in optimizer.param_groups for param in group["params"]]
+    grads = [local(each.grad) for each in params if each.grad is not None and not each.grad.is_sparse]
+    alike = [each for each in grads if (each.device, each.dtype) == (grads[0].device, grads[0].dtype)]
+    return norms_of(alike) if alike and alike[0].is_floating_point() else None
 
 
 def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
     """A compiled `optimizer.step` must not trace a hook, or it would recompile for each factor."""
     hidden = torch.compiler.disable(hook)  # type: ignore[no-untyped-call]
     return lambda *args: hidden(*args) if torch.compiler.is_compiling() else hook(*args)
-
-
-def _distinct(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-    """One optimizer for each parameter: a wrapper and the optimizer inside it must not both be scaled."""
-    chosen: list[Optimizer] = []
-    covered: set[int] = set()
-    for optimizer in optimizers:
-        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = optimizer.optimizer  # type: ignore[attr-defined]
-        owned = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        if not owned <= covered:
-            chosen.append(optimizer)
-            covered |= owned
-    return chosen
 
 
 def _write(optimizer: Optimizer, rates: list[Rate]) -> None:

@@ -57,11 +57,6 @@ def foresee(
             yield f"{name} lies past the end of training, near {format_size(total_tokens)} {settings.unit}"
 
 
-def steps_taken(optimizer: Optimizer) -> int:
-    """By the optimizer's own count, where it keeps one."""
-    return int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
-
-
 def _shortfall(each_process: float, what: str) -> str:
     needed = each_process * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if not hasattr(os, "sysconf") or needed <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
@@ -73,15 +68,16 @@ def _shortfall(each_process: float, what: str) -> str:
 
 
 def _snapshot_bytes(training: Training) -> int:
-    tensors = training.find().tensors.items()
-    held = [tensor for path, tensor in tensors if path.startswith(("model", "state"))]
-    return sum(local(tensor).nbytes for tensor in held if not tensor.is_sparse) + sum(
-        local(param).nbytes * (1 + _moments(optimizer, group))  # one for the gradient
-        for optimizer in training.optimizers
+    found = training.find()
+    held = [tensor for path, tensor in found.tensors.items() if path.startswith(("model", "state"))]
+    moments = {
+        id(param): local(param).nbytes * (1 + _moments(optimizer, group))  # one more for the gradient
+        for optimizer in training.updaters()
         for group in optimizer.param_groups
         for param in group["params"]
         if param.requires_grad
-    )
+    }
+    return sum(local(tensor).nbytes for tensor in held if not tensor.is_sparse) + sum(moments.values())
 
 
 def _moments(optimizer: Optimizer, group: dict[str, object]) -> int:

@@ -1,36 +1,81 @@
-"""What a front end hands to the core: the model, its optimizers, and a way to repeat a step."""
+"""What a front end hands to the core, and how all of its state is set aside and brought back."""
 
+import inspect
+import os
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
+from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.signals import HeldSignals
-from sl_tracker.callbacks.state.containers import Variables
-from sl_tracker.callbacks.state.discovery import Found, discover
-from sl_tracker.callbacks.state.feeds import IteratorWalk, LoaderWalk
-from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.settings import Folder
+from sl_tracker.callbacks.state.checksums import position_of
+from sl_tracker.callbacks.state.discovery import Found, discover, readable
+from sl_tracker.callbacks.state.snapshot import Snapshot, tensors_to_copy
 from sl_tracker.callbacks.state.tensor_store import TensorStore
+from sl_tracker.callbacks.state.withholding import Withholding
+from sl_tracker.callbacks.torch_internals import compiled_inner, local
+from sl_tracker.callbacks.torch_state import LOADER_ITERATOR, has_step_hooks
 from sl_tracker.errors import InputError
 
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
+# Without branches a run has not been promised memory for snapshots, so it takes at most this share.
+_SPARE_MEMORY = 0.25
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass
+class Aside:
+    """The trunk while something else runs in its place."""
+
+    trunk: Snapshot
+    withholding: Withholding
+    signals: HeldSignals
+    damage: str = ""  # set afterwards, if something could not be put back
+
+
+class IteratorUse:
+    """Tells the iterators that only the run's own evaluations take from, which are free to go on doing so."""
+
+    def __init__(self) -> None:
+        self._left: dict[str, tuple[int, Any]] | None = None
+        self._shared: set[str] = set()
+
+    def is_shared(self, path: str) -> bool:
+        return path in self._shared or path.startswith("earlier ")
+
+    def look(self, found: Found) -> None:
+        """Any that has moved since `leave` was moved by the user's program."""
+        if self._left is not None:
+            self._shared |= {path for path, now in self._places(found).items() if self._left.get(path) != now}
+
+    def leave(self, found: Found) -> None:
+        self._left = self._places(found)
+
+    @staticmethod
+    def _places(found: Found) -> dict[str, tuple[int, Any]]:
+        return {path: (id(each), position_of(each)) for path, each in found.iterators.items()}
+
+
+@dataclass(kw_only=True, eq=False)
 class Training:
     model: nn.Module
-    optimizers: Sequence[Optimizer]
+    optimizers: Sequence[Any]  # optimizers, or objects that hold some
     evaluate: Callable[[], Any] | None
     repeat: Callable[[Any], Any] | None  # runs one recorded call again
     forward: Callable[[Any], Any] | None = None  # runs only its forward pass, where that can be done
     state: Sequence[Any] = ()
     functions: Mapping[str, Any] = field(default_factory=dict)  # the user's code that `repeat` runs
-    feeds: Sequence[Any] = ()  # where a framework's `evaluate` gets its batches
+    feeds: Sequence[Any] = ()  # what a framework's `evaluate` uses: its loaders and its hooks
     avoid: Sequence[Any] = ()  # a framework's own machinery, which `aside` looks after
     aside: Callable[[], AbstractContextManager[Any]] = nullcontext  # hides a branch from the framework
 
@@ -39,66 +84,151 @@ class Training:
             raise InputError(f"model must be a torch.nn.Module with parameters, not {self.model!r:.80}")
         if any(type(module).__name__ in _UNSUPPORTED for module in self.model.modules()):
             raise InputError("FSDP1 and DeepSpeed hide parameters and are not supported; use FSDP2 or DDP")
-        if not self.optimizers or not all(isinstance(each, Optimizer) for each in self.optimizers):
-            raise InputError(f"optimizer must be an Optimizer or a list of them, not {self.optimizers!r:.80}")
+        if not self.optimizers or not all(_optimizers_in(each) for each in self.optimizers):
+            raise InputError(
+                f"optimizer must be an Optimizer, or a list or container of them, not {self.optimizers!r:.80}"
+            )
+        # The trunk fills these in.
+        self.snapshot_dir: Folder | None = None
+        self.has_branches = False
+        self.on_decay: Callable[[float], Any] | None = None
+        self.interruption: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.adopted: list[Optimizer] = []  # optimizers that came to light only when they stepped
+        self.result: list[Any] = []  # what the step has returned, while the loop is waiting for it
+        self.written: set[str] = set()  # paths of large tensors that have been seen to change
+        self.iterators = IteratorUse()
+        self.is_aside = False
+        self._loop: frozenset[CodeType] = frozenset()
+        self._notes: set[tuple[int, Any]] = set()
 
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    def find(self) -> Found:
-        """Everything that a step can change, as it is now."""
-        reshard(self.model)
-        found = discover(self._roots, self.functions, self.avoid)
-        if self.evaluate is not None:
-            # The lists where `evaluate` keeps its notes are its own, but a generator may feed the loop too.
-            known = [*self.avoid, *found.modules, *found.optimizers, *found.generators.values()]
-            read = LoaderWalk(_numbered("feed", self.feeds), {"evaluate": self.evaluate}, known).found
-            found.generators |= read.generators
-            found.loaders |= read.loaders
-        for path, loader in found.loaders.items():
-            found.holders[f"{path}._iterator"] = Variables(vars(loader), ["_iterator"])
+    def start(self) -> Found:
+        """Called from inside the user's loop, just before the first step."""
+        callers = frozenset(each.frame.f_code for each in inspect.stack(0))
+        self._loop = callers - {getattr(each, "__code__", None) for each in self.functions.values()}
+        found = self.find()
+        self.iterators.leave(found)
         return found
 
-    def iterators(self) -> list[str]:
-        """Those that the step seems to take from."""
-        return IteratorWalk(self._roots, self.functions, self.avoid).advanced
+    def updaters(self) -> list[Optimizer]:
+        """The optimizers that were given and those inside them, less wrappers that only pass a step on."""
+        found = (optimizer for each in self.optimizers for optimizer in _optimizers_in(each))
+        return list({id(each): each for each in found if has_step_hooks(each)}.values())
 
-    def stand_in(self, changed: Container[int]) -> str:
-        """The copy of the model that `evaluate` uses, if it uses none of the tensors with these ids."""
-        read = discover({}, {"evaluate": self.evaluate}, self.avoid)
-        if any(id(each) in changed for each in read.tensors.values()):
-            return ""
-        copies = (module for module in read.modules if _shapes(module) == _shapes(self.model))
-        return next((read.paths[id(module)] for module in copies), "")
-
-    @property
-    def _roots(self) -> dict[str, Any]:
-        return (
+    def find(self) -> Found:
+        """Everything that a step or an evaluation can change, as it is now."""
+        reshard(self.model)
+        state = (
             {"model": self.model} | _numbered("optimizer", self.optimizers) | _numbered("state", self.state)
         )
+        state |= _numbered("adopted", self.adopted)
+        evaluation = {"result": self.result, "evaluate": self.evaluate} | _numbered("feed", self.feeds)
+        return discover(
+            state, {**self.functions, "on_decay": self.on_decay}, evaluation, self.avoid, self._loop
+        )
+
+    def fork(self) -> Snapshot:
+        """A snapshot to start a branch from. What only an evaluation reaches is never rewound."""
+        found = self.find()
+        copied = found.in_step(tensors_to_copy(found, self.written))
+        return Snapshot.take(found, TensorStore(self.snapshot_dir), set(copied))
+
+    def snapshot(self, earlier: Found | None = None) -> Snapshot:
+        """A snapshot of the trunk, and of the objects of an `earlier` walk that a rewind will touch."""
+        found = self.find()
+        if earlier is not None:
+            found.include(earlier)
+        whole = self.has_branches or self.snapshot_dir is not None or _fits_in_memory(found)
+        copied = tensors_to_copy(found, self.written, weights=whole)
+        snapshot = Snapshot.take(found, TensorStore(self.snapshot_dir), copied, grads=whole)
+        snapshot.added_keys = self._notes
+        return snapshot
 
     @contextmanager
-    def undone(self, trunk: Snapshot) -> Iterator[HeldSignals]:
+    def undone(self, trunk: Snapshot) -> Iterator[Aside]:
         """Whatever happens inside, the trunk is back afterwards, and no signal handler sees otherwise."""
-        with HeldSignals() as signals:
+        found, nested = trunk.found, self.is_aside
+        with nullcontext() if nested else self.interruption(), HeldSignals() as signals:
+            aside = Aside(trunk, Withholding(found), signals)
+            if not nested:
+                self.iterators.look(found)
             try:
+                self.is_aside = True
                 # Persistent workers draw a seed as they start, and serve one pass at a time.
-                for loader in trunk.found.loaders.values():
-                    loader._iterator = None
+                for loader in () if nested else found.loaders:
+                    vars(loader)[LOADER_ITERATOR] = None
                 with self.aside(), torch.set_grad_enabled(torch.is_grad_enabled()):
-                    yield signals
+                    yield aside
             finally:
                 signals.hold_interrupts()
+                self.is_aside = nested
                 reshard(self.model)
                 trunk.restore()
+                torch.clear_autocast_cache()
+                aside.damage = self._damage(trunk)
+                if not nested:
+                    self.iterators.leave(found)
 
     @contextmanager
-    def weights_kept(self) -> Iterator[Snapshot]:
-        """As `undone`, at little cost, around work that leaves parameters and optimizers alone."""
-        trunk = Snapshot(self.find(), TensorStore(), weights=False)
-        with self.undone(trunk):
-            yield trunk
+    def weights_kept(self) -> Iterator[Aside]:
+        """As `undone`, with a snapshot of its own."""
+        try:
+            trunk = self.snapshot()
+        except (OSError, RuntimeError, MemoryError):  # there is no room for the weights
+            found = self.find()
+            trunk = Snapshot.take(
+                found, TensorStore(), tensors_to_copy(found, (), weights=False), grads=False
+            )
+        nested = self.is_aside
+        with self.undone(trunk) as aside:
+            self._withhold_shared_iterators(aside, enabled=not nested)
+            yield aside
+
+    def evaluate_aside(self, aside: Aside, ranks: Ranks, keep_notes: bool = True) -> Result:
+        """Call `evaluate` while the trunk is set aside, without letting it take the loop's batches."""
+        assert self.evaluate is not None
+        self._withhold_shared_iterators(aside)
+        result = evaluate_everywhere(
+            self.evaluate, ranks, aside.trunk if keep_notes else Snapshot(Found(), {}, {}, {})
+        )
+        used = ranks.first_problem(aside.withholding.used)
+        return Result({}, used) if used else result
+
+    @contextmanager
+    def data_protected(self, trunk: Snapshot) -> Iterator[None]:
+        """NumPy arrays that were too large to copy are read-only inside."""
+        arrays = [
+            each for path in trunk.checksums if isinstance(each := trunk.found.objects[path], np.ndarray)
+        ]
+        with ExitStack() as stack:
+            # A view can be made writable again only after the array that owns its memory.
+            for array in sorted(arrays, key=lambda each: each.base is None):
+                array.flags.writeable = False
+                stack.callback(array.setflags, write=True)
+            yield
+
+    def _withhold_shared_iterators(self, aside: Aside, enabled: bool = True) -> None:
+        shared = filter(self.iterators.is_shared, aside.trunk.found.iterators if enabled else ())
+        aside.withholding.withhold(
+            {
+                path: f"evaluate takes from the iterator {readable(path)}, which the loop takes from too; "
+                "give it one of its own, for example by starting one on each call"
+                for path in shared
+            }
+        )
+
+    def _damage(self, trunk: Snapshot) -> str:
+        changed = trunk.changed_data()
+        self.written.update(path.removeprefix("earlier ") for path in changed)
+        for path in changed:
+            return (
+                f"{readable(path)} was written to while the trunk was set aside, and was too large to have "
+                "been copied; pass it in state=, or pass snapshot_dir= if it is a weight"
+            )
+        return ""
 
 
 def reshard(model: nn.Module) -> None:
@@ -114,12 +244,22 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The user's module under `torch.compile` and DDP."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = compiled_inner(model)
     return model if inner is None else unwrap(inner)
 
 
-def _shapes(module: nn.Module) -> list[torch.Size]:
-    return [param.shape for param in module.parameters()]
+def _optimizers_in(holder: Any) -> list[Optimizer]:
+    if isinstance(holder, nn.Module) or (callable(holder) and not isinstance(holder, Optimizer)):
+        return []
+    return discover({"optimizer": holder}, {}, {}).optimizers
+
+
+def _fits_in_memory(found: Found) -> bool:
+    weights = (local(each) for each in found.tensors.values() if isinstance(each, nn.Parameter))
+    # A weight comes with a gradient and two moments.
+    needed = 4 * sum(each.numel() * each.element_size() for each in weights)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return bool(needed * processes <= _SPARE_MEMORY * psutil.virtual_memory().available)
 
 
 def _numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:

@@ -1,119 +1,150 @@
-"""The core under every front end. A step is `begin` and `pause` around each call, then `end`."""
+"""The core under every front end. A step is `begin` and `pause` around each call, and then `end`."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from torch import nn
 
+from sl_tracker.callbacks.core import run_state
 from sl_tracker.callbacks.core.branches import Branches
-from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
+from sl_tracker.callbacks.core.evaluation import Result
 from sl_tracker.callbacks.core.learning_rates import RateHistory, Rates
 from sl_tracker.callbacks.core.preflight import foresee, state_cost
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.run_log import RunLog
-from sl_tracker.callbacks.core.run_state import Saved, pack, unpacked
+from sl_tracker.callbacks.core.token_history import TokenHistory
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter
 from sl_tracker.callbacks.notices import tell
-from sl_tracker.callbacks.replay.rehearsal import Rehearsal, refuse_unreplayable
-from sl_tracker.callbacks.replay.replayer import Replayer
-from sl_tracker.callbacks.replay.window import Window
+from sl_tracker.callbacks.replay.recording import Recording
+from sl_tracker.callbacks.replay.trial import Trial
+from sl_tracker.callbacks.replay.window import Step, Window
 from sl_tracker.callbacks.schedule import WARMUP_STEPS
 from sl_tracker.callbacks.settings import Settings
-from sl_tracker.callbacks.state.snapshot import Snapshot
-from sl_tracker.callbacks.state.tensor_store import TensorStore
+from sl_tracker.callbacks.torch_internals import compiled_inner
 from sl_tracker.errors import InputError
+
+T = TypeVar("T")
 
 
 class Trunk:
     def __init__(self, training: Training, settings: Settings, fixed_tokens: bool = False) -> None:
+        """`fixed_tokens` promises that every step has the same number of tokens."""
         if settings.token_budgets and training.evaluate is None:
             raise InputError("budgets need a validation loss for their points; pass evaluate=")
         if settings.replayed_budgets and training.repeat is None:
             raise InputError("budgets need the step function to replay; pass it after the optimizer")
         self.training = training
         self.settings = settings
-        self.ranks = Ranks(settings.data_group, training.device)
-        self.meter = Meter(self.ranks, training.device, fixed_tokens)
+        self.ranks = ranks = Ranks(settings.data_group, training.device)
+        self.meter = meter = Meter(ranks, training.device, fixed_tokens)
+        self.rates = rates = Rates(training)
         self.history = RateHistory()
-        self.counter = Counter(training, settings, self.ranks)
-        self.run_log = RunLog(settings, self.counter, self.meter, self.history, self.ranks)
-        self.branches = Branches(training, settings, self.meter, self.history, self.run_log, self.ranks)
-        self.rates = Rates(training.optimizers)
-        self.replayer = Replayer(training, self.rates, self.ranks, settings.snapshot_dir)
+        self._recording = Recording(training, rates)
+        training.snapshot_dir, training.has_branches = settings.snapshot_dir, bool(settings.replayed_budgets)
+        training.on_decay, training.interruption = settings.on_decay, self._recording.interrupted
+        self.counter = Counter(training, settings, ranks)
+        self.run_log = RunLog(settings, self.counter, meter, self.history, ranks)
+        self.branches = Branches(training, settings, meter, rates, self.history, self.run_log, ranks)
+        self.token_history = TokenHistory(training, rates, ranks)
         self.started = self.closed = False
+        self._trial = Trial(self.branches.replayer, training, ranks)
         self._planned = (0, math.inf)  # steps of warm-up, and in all
-        self._rehearsal = Rehearsal(self.replayer, training, self.ranks)
-        self._recording: list[Window] = []
-        self._first_step = True
+        self._first_call = self._first_step = True  # of this process, or since a state was loaded
         self._next_look = self._evaluated = 0  # steps
         self._next_evaluation = settings.next_evaluation(0)
         self._next_event = 0.0  # tokens
+        if settings.earlier_tokens:
+            meter.tokens = settings.earlier_tokens
+            self.branches.open_due(list(settings.token_budgets), {})
 
     def start(self, warmup_steps: int = 0, total_steps: float = math.inf) -> None:
         """Just before the first step, on every rank."""
-        modules = [self.training.model]
-        if self.training.repeat is not None:
-            found = self.training.find()
-            modules += [each for each in found.modules if _compiles(each, self.training.model)]
-            if self.settings.replayed_budgets:
-                refuse_unreplayable(self.training, found)
-                cost = state_cost(self.training, self.settings)
-                if self.ranks.rank == 0:
-                    tell(cost)
-            self.rates.add(found.optimizers)
+        training = self.training
+        found = training.start()
+        modules = [training.model]
+        if training.repeat is not None:
+            modules += [each for each in found.modules if _compiles(each, training.model)]
+            self.rates.add([each for each in found.optimizers if found.scopes[found.paths[id(each)]].in_step])
+            if self.settings.token_budgets:
+                self.rates.watch_for_others()
+        if self.settings.replayed_budgets:
+            cost = state_cost(training, self.settings)
+            if self.ranks.rank == 0:
+                tell(cost)
         self.run_log.open()
         self.counter.watch(modules)
         known = (WARMUP_STEPS.get(optimizer, 0) for optimizer in self.rates.optimizers)
-        self._planned = max(warmup_steps, *known), total_steps
+        self._planned = max([warmup_steps, *known]), total_steps
         self.started = True
         self._prepare()
 
     @property
     def records(self) -> bool:
-        """Whether the next call is taped."""
-        return bool(self._recording)
+        """Whether the next call is recorded."""
+        return bool(self._recording.windows)
 
-    def begin(self, call: Any, batch: Any, share: float = 1.0) -> None:
-        """`call` is what `Training.repeat` would need; `batch` is what tokens are counted in."""
-        self.counter.add(call, batch, share)
-        if self._recording:
-            self.replayer.record(self._recording, call)
-            if self._recording[0].problem:
-                self._recording = []
+    def begin(self, call: Any, batch: Any, share: float = 1.0, counts: bool = True) -> None:
+        """`call` is what `Training.repeat` would need, and `batch` is what tokens are counted in."""
+        if self._first_call:
+            self._before_first_call()
+        self.rates.in_step = self.training.repeat is not None
+        if self._recording.windows:
+            self._recording.begin_call(call)
+        # Last, so that hooks which the counter puts on the model are not taken for the loop's doing.
+        if counts:
+            self.counter.add(call, batch, share)
+
+    def draw(self, source: Callable[[], T]) -> T:
+        """Take an item from a recorded iterator, on behalf of the step that is under way."""
+        item = self._recording.draw(source)
+        self.counter.add(None, item, 0)
+        return item
 
     def pause(self) -> None:
-        if self._recording:
-            self.replayer.hand_back()
+        if self._recording.windows:
+            self._recording.end_call()
 
     def abandon(self) -> None:
         """The step raised, so it does not count."""
         self.counter.forget()
-        self.replayer.forget_step()
+        self._recording.forget_step()
+        self.rates.in_step = False
+        self._prepare()
 
-    def end(self) -> None:
-        """One optimizer step is done. Returns with the trunk in place, whatever ran in between."""
-        meter, rates = self.meter, self.rates
-        if self._recording:
-            self.replayer.end_step(self._recording, meter.position)
-        meter.add(*self.counter.take())
-        steps = meter.steps
-        logs = steps % self.settings.log_every == 0
-        # An ordinary step ends within these few lines.
-        eventful = self.run_log.logs_trunk and self.history.add(
-            steps, rates.used, rates.on_device and not logs
-        )
-        rates.used = {}
-        if logs:
-            meter.settle()
-            self.run_log.progress(rates.factor)
-        if eventful or steps >= self._next_look or (meter.tokens >= self._next_event and not meter.lags):
-            self._look()
-        if steps >= self._next_evaluation:
-            self._next_evaluation = self.settings.next_evaluation(steps)
-            self._evaluate_if_new()
+    def end(self, result: Any = None) -> Any:
+        """One optimizer step is done. Returns with the trunk in place, whatever ran in between.
+
+        Gives the step's `result` back. Where a branch has overwritten a tensor in it, that is a copy.
+        """
+        meter, rates, held = self.meter, self.rates, self.training.result
+        rates.in_step = False
+        if self._recording.windows:
+            self._recording.end_step(meter.position)
+        held.append(result)
+        try:
+            meter.add(*self.counter.take())
+            steps = meter.steps
+            logs = steps % self.settings.log_every == 0
+            later = rates.on_device and not logs
+            eventful = self.run_log.logs_trunk and self.history.add(steps, rates.used, later)
+            rates.used, rates.gradients = {}, None
+            if self._first_step:
+                self._describe_first_step()
+            if logs:
+                meter.settle()
+                self.run_log.progress(rates.factor)
+                self.token_history.check(wait=False)
+            if eventful or steps >= self._next_look or (meter.tokens >= self._next_event and not meter.lags):
+                self._look()
+            if steps >= self._next_evaluation:
+                self._next_evaluation = self.settings.next_evaluation(steps)
+                self._evaluate_if_new()
+        finally:
+            result = held.pop()
+        return result
 
     def evaluate(self) -> Result:
         """Evaluate the trunk and log it. The trunk goes on as if this had not happened."""
@@ -122,11 +153,24 @@ class Trunk:
         self.meter.settle()
         self._evaluated = self.meter.steps
         with self.run_log.clock_stopped():
-            trunk = self._set_aside()
-            with self.training.undone(trunk):
-                result = evaluate_everywhere(self.training.evaluate, self.ranks, trunk)
+            with self.training.weights_kept() as aside:
+                result = self.training.evaluate_aside(aside, self.ranks)
             self.run_log.evaluation(result, decayed=self.rates.factor < 1)
+        if aside.damage:
+            self.run_log.warn(aside.damage)
         return result
+
+    def point_here(self, budget: int) -> None:
+        """Record the trunk as it is now as a point, when its own schedule has annealed it."""
+        self.meter.settle()
+        problem = self.history_problem()
+        result = Result({}, problem) if problem else self.branches.assess(budget)
+        self.run_log.point(budget, self.meter.position, result)
+
+    def history_problem(self) -> str:
+        """Why the count of tokens cannot be trusted, if it cannot. Every rank must ask."""
+        self.token_history.check(wait=True)
+        return self.ranks.first_problem(self.token_history.problem)
 
     def close(self, failed: bool = False) -> None:
         """After a failure nothing here waits for other ranks, which may never come."""
@@ -140,90 +184,137 @@ class Trunk:
                 if self.meter.steps % self.settings.log_every and not self._first_step:
                     self.run_log.progress(self.rates.factor)
                 self._evaluate_if_new()
+                self._give_up_without_history()
             if self.started:
-                self.branches.close(None if failed else self.replayer)
+                self.branches.close(failed)
         finally:
             self.counter.close()
             self.rates.close()
-            self.replayer.stop()
+            self._recording.close()
             self.run_log.close(failed)
 
     def state_dict(self, forks: bool = True) -> dict[str, Any]:
         """Involves no other rank."""
-        if self.replayer.in_branch:
-            raise InputError("state_dict() was called in a branch; checkpoint in the loop, not in the step")
-        self.meter.settle()
-        self.run_log.flush()
-        saved = Saved(
-            identity=dict(self.run_log.identity),
-            facts=dict(self.run_log.facts),
-            rates=self.history.state_dict(),
-            rehearsed=self._rehearsal.passed,
-        )
-        return pack(self.meter, saved, self.branches.state_dict(forks))
+        if self.training.is_aside:
+            return run_state.of_a_branch()
+        meter = self.meter
+        meter.settle()
+        self._recording.note_edits()
+        counters = run_state.counters_of(meter)
+        # A checkpoint that the step saves after its update holds a model that has taken that step.
+        updated = self.rates.in_step and bool(self.rates.used)
+        if updated:
+            counters = self._counters_after_step(counters)
+
+        def unfinished_step(window: Window) -> list[Step]:
+            return [self._recording.step_so_far(window, meter.position)] if updated and window.calls else []
+
+        branches = self.branches.state_dict(forks, unfinished_step)
+        parts = self.run_log, self.history, self.token_history
+        return run_state.RunState(counters, *(each.state_dict() for each in parts), branches).packed()  # type: ignore[call-arg]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        with unpacked(state) as (counters, saved, branches):
-            self.run_log.resume(saved.identity, saved.facts)
+        with run_state.unpacked(state) as saved:
+            self.run_log.load_state_dict(saved.log)
             self.meter.settle()
-            vars(self.meter).update(counters)
+            vars(self.meter).update(saved.counters)
             self.history.load_state_dict(saved.rates)
-            self.branches.load_state_dict(branches)
-        self._rehearsal.passed |= saved.rehearsed
-        self._rehearsal.window = None
-        self._first_step, self._next_look = True, 0
-        self._evaluated = self.meter.steps
+            self.token_history.load_state_dict(saved.history)
+            decay, facts = self.settings.rate_decay, saved.log["facts"]
+            recipe = facts.get("decay"), facts.get("decay_shape"), facts.get("decay_floor", 0.0)
+            self.branches.load_state_dict(
+                saved.branches, recipe == (self.settings.decay, decay.name, decay.floor)
+            )
+        self._trial.window = None
+        self._first_call = self._first_step = True
+        self._next_look, self._evaluated = 0, self.meter.steps
         self._next_evaluation = self.settings.next_evaluation(self.meter.steps)
-        self.replayer.stop()
+        self._recording.follow([])
+        if self.started:
+            self._prepare()
+
+    def _counters_after_step(self, counters: dict[str, Any]) -> dict[str, Any]:
+        """The step has not been counted yet, and counting it would involve other ranks."""
+        tokens = self.run_log.tokens_per_step or (self.settings.size_of_step * self.ranks.data_size)
+        per_token = (
+            counters["flops"] / counters["tokens"] if counters["flops"] else self.counter.guess_per_token()
+        )
+        return counters | {
+            "steps": counters["steps"] + 1,
+            "tokens": counters["tokens"] + round(tokens),
+            "flops": counters["flops"] + round(tokens) * per_token,
+            "largest": max(counters["largest"], round(tokens)),
+        }
+
+    def _before_first_call(self) -> None:
+        self._first_call = False
+        self.token_history.check_start(self.training.find(), stated=self.settings.tokens_seen is not None)
+        if self.token_history.problem and not self.branches.unfinished:
+            self.run_log.warn(self.token_history.problem)
+        self._give_up_without_history()
         self._prepare()
 
+    def _give_up_without_history(self) -> None:
+        if self.branches.unfinished and (problem := self.history_problem()):
+            self.branches.give_up(problem)
+
     def _look(self) -> None:
-        """Besides logging, the only place where a step may wait for a GPU or for other ranks."""
+        """Besides logging, this is the only place where a step may wait for a GPU or for other ranks."""
         meter = self.meter
         meter.settle()
         self.history.settle()
         self._next_look = 0  # if a branch is interrupted, it is tried again on the next step
         try:
             if self._first_step:
-                self._after_first_step()
-            elif self._rehearsal.is_due(meter.steps):
+                self._plan_after_first_step()
+            elif self._trial.is_due(meter.steps):
                 with self.run_log.clock_stopped():
-                    self._rehearsal.hold(meter.steps, again=bool(self.branches.unfinished))
-            self.branches.advance(self.replayer, self.state_dict)
+                    self._trial.hold(meter.steps, again=bool(self.branches.unfinished))
+            if meter.tokens >= self.branches.next_event():
+                self._give_up_without_history()
+                self.history.choose_groups(self.rates.optimizers, self.counter.head_and_embeddings())
+            self.branches.advance(self.state_dict)
         finally:
             self._prepare()
         self._next_event = self.branches.next_event()
-        if not (self._rehearsal.window or self.branches.decaying):
-            # Steps are taken to be at most twice the largest so far; a larger one delays a fork a little.
+        if not (self._trial.window or self.branches.decaying):
+            # Steps are taken to be at most twice the largest so far. A larger one delays a fork a little.
             distance = min(self._next_event - meter.tokens, 1e18)
             self._next_look = meter.steps + int(distance // (2 * meter.largest + 1))
 
-    def _after_first_step(self) -> None:
-        meter = self.meter
-        self._first_step = False
+    def _describe_first_step(self) -> None:
+        meter, earlier = self.meter, self.run_log.earlier_tokens
+        meter.settle()
+        self.history.settle()
+        if meter.steps == 1 and meter.tokens > earlier:
+            meter.flops *= meter.tokens / (meter.tokens - earlier)  # earlier tokens cost as much as these
         self.run_log.describe(self.counter.flops_facts())
-        each = meter.tokens / meter.steps
+        self.history.choose_groups(self.rates.optimizers, self.counter.head_and_embeddings())
+
+    def _plan_after_first_step(self) -> None:
+        self._first_step = False
+        each, earlier = self.run_log.tokens_per_step, self.run_log.earlier_tokens
         warmup, total = self._planned
-        for message in foresee(
-            self.settings, self.branches.waiting, (warmup - 1) * each, (total + 1) * each - 1
-        ):
+        limits = earlier + (warmup - 1) * each, earlier + (total + 1) * each - 1
+        for message in foresee(self.settings, self.branches.waiting, *limits):
             self.run_log.warn(message)
         if self.settings.replayed_budgets:
             self.branches.drop_oversized(self.counter.batch_bytes / max(each, 1))
+        if set(self.settings.replayed_budgets).intersection(self.branches.unfinished):
             # Not from step 0: DDP rebuilds its buckets after the first step, which changes its rounding.
-            self._rehearsal.plan(meter.steps)
+            self._trial.plan(self.meter.steps)
         self.run_log.start_clock()
 
     def _prepare(self) -> None:
-        """For the next step."""
-        branches, trial = self.branches, self._rehearsal.window
-        self._recording = branches.recording()
+        """Get ready for the next step."""
+        windows, trial = self.branches.recording(), self._trial.window
         if trial and trial.recording and trial.start <= self.meter.steps:
-            self._recording.append(trial)
-        if not self._recording:
-            self.replayer.stop()
+            windows.append(trial)
+        self._recording.follow(windows)
+        # A decay job's own scheduler knows nothing of the trunk, so the trunk's rates are used.
         pinned: Any = None if self.run_log.logs_trunk else self.history.latest
-        self.rates.reset(branches.trunk_factor(), pinned)
+        factor, progress = self.branches.trunk_share()
+        self.rates.reset(factor, pinned, progress)
 
     def _evaluate_if_new(self) -> None:
         # Once the trunk itself has decayed, its point says all there is to say.
@@ -231,17 +322,7 @@ class Trunk:
         if self.training.evaluate and new and self.run_log.logs_trunk:
             self.evaluate()
 
-    def _set_aside(self) -> Snapshot:
-        """Weights too, where they are known to fit: `evaluate` may load an average into the model."""
-        found = self.training.find()
-        try:
-            return Snapshot(
-                found, TensorStore(self.settings.snapshot_dir), bool(self.settings.replayed_budgets)
-            )
-        except (OSError, RuntimeError, MemoryError):
-            return Snapshot(found, TensorStore(), weights=False)
-
 
 def _compiles(wrapper: nn.Module, model: nn.Module) -> bool:
     """Whether the step calls the model through a `torch.compile` wrapper that the run was not given."""
-    return "_orig_mod" in wrapper._modules and unwrap(wrapper) in set(model.modules())
+    return compiled_inner(wrapper) is not None and unwrap(wrapper) in set(model.modules())

@@ -1,118 +1,161 @@
-"""What the trunk's steps were given, recorded so that a branch can be given the same."""
+"""Records what the trunk's steps are given inside windows, so that a branch can be given the same."""
 
-import operator
-from collections.abc import Callable
-from itertools import compress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import numpy as np
-from torch import Tensor, nn
+from sl_tracker.callbacks.core.learning_rates import Rates
+from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.counting.meter import Position
+from sl_tracker.callbacks.notices import describe_error
+from sl_tracker.callbacks.replay.loop_edits import LoopWatch
+from sl_tracker.callbacks.replay.window import Step, Window
+from sl_tracker.callbacks.state.batches import freeze
+from sl_tracker.callbacks.state.portable import from_portable
+from sl_tracker.callbacks.state.randomness import StateReader
+from sl_tracker.callbacks.state.tensor_store import TensorStore
+from sl_tracker.errors import InputError
 
-from sl_tracker.callbacks.state.batches import SCALARS, freeze, thaw
-from sl_tracker.callbacks.state.containers import ABSENT, Items, Variables
-from sl_tracker.callbacks.state.discovery import Found
-from sl_tracker.callbacks.state.randomness import StateReader, write_states
-from sl_tracker.callbacks.state.tensor_store import TensorStore, take
-
-Call = dict[str, Any]  # one call of the step function, or one micro-batch of a framework
-_LARGEST_WATCHED = 200
-
-
-class Tape:
-    """Besides its batch, a call is given random states and whatever the loop changed since the last one:
-    a step number, a rate or momentum set by hand, gradients cleared."""
-
-    def __init__(self, found: Found, store: TensorStore, resumed: bool = False) -> None:
-        self._store = store
-        self._random = StateReader(found.generators)
-        self._params = _parameters(found)
-        self._places: list[tuple[str, Any]] = []
-        self._getters: list[Callable[[Any], Any]] = []
-        for path, holder in found.holders.items():
-            if not isinstance(holder, Items) and len(contents := holder.read()) <= _LARGEST_WATCHED:
-                # A variable may hold a state now that the loop later resets to None.
-                any_value = isinstance(holder, Variables)
-                keys = [k for k, v in contents.items() if type(k) is str and (any_value or _is_setting(v))]
-                self._places += [(path, key) for key in keys]
-                self._getters += [holder.target.get] * len(keys)
-        self._keys = [key for _, key in self._places]
-        # What changed across a restart is unknown, so the first call then records every value.
-        self._left = [ABSENT] * len(self._keys) if resumed else self._read()
-        # Compiled models take their settings as tensors of one number, which the loop fills in place.
-        self._dials = {path: each for path, each in found.tensors.items() if _is_dial(path, each)}
-        self._versions = self._read_versions()
-
-    def record(self, batch: Any) -> Call:
-        now = self._read()
-        changed = map(operator.is_not, now, self._left)
-        settings = [
-            (*self._places[index], _plain(now[index]))
-            for index in compress(range(len(now)), changed)
-            if _is_setting(now[index])
-        ]
-        settings += [
-            (path, None, self._store.put(dial))
-            for (path, dial), version in zip(self._dials.items(), self._versions, strict=True)
-            if dial._version != version
-        ]
-        return {
-            "batch": freeze(batch, self._store),
-            "random": self._random.read(),
-            "settings": settings,
-            "cleared": all(param.grad is None for param in self._params),
-        }
-
-    def hand_back(self) -> None:
-        """The call is over: changes from here to the next one are the loop's."""
-        self._left, self._versions = self._read(), self._read_versions()
-
-    def _read_versions(self) -> list[int]:
-        return [dial._version for dial in self._dials.values()]
-
-    def _read(self) -> list[Any]:
-        return list(map(operator.call, self._getters, self._keys))
+T = TypeVar("T")
+# The gradients of this many steps are kept, for a replay to be compared with.
+CHECKED_STEPS = 2
 
 
-class Player:
-    def __init__(self, found: Found) -> None:
-        self._found = found
-        self._params = _parameters(found)
-        self._random: dict[str, Any] = {}
+class Recording:
+    def __init__(self, training: Training, rates: Rates) -> None:
+        self.windows: list[Window] = []
+        self._training = training
+        self._rates = rates
+        self._store = TensorStore()
+        self._random = StateReader({})
+        self._in_call = False
 
-    def prepare(self, call: Call) -> Any:
-        """Make things as they were when the trunk made this call; gives its batch."""
-        for path, key, value in call["settings"]:
-            holder = self._found.holders.get(path)
-            if key is None and path in self._found.tensors:
-                self._found.tensors[path].data.copy_(take(value))
-            elif holder is not None and not isinstance(holder, Items):
-                holder.target[key] = value
-        if call["cleared"]:
-            for param in self._params:
-                param.grad = None
-        moved = {name: state for name, state in call["random"].items() if self._random.get(name) is not state}
-        write_states(self._found.generators, moved)
-        self._random = call["random"]
-        return thaw(call["batch"])
+    def follow(self, windows: list[Window]) -> None:
+        """Record the next steps for these windows."""
+        for window in self.windows:
+            if window not in windows:
+                window.watch = None
+        self.windows = windows
+        if not windows:
+            self._store, self._random = TensorStore(), StateReader({})
+
+    def begin_call(self, batch: Any) -> None:
+        """Fork the windows that start here, and record what the call is given."""
+        try:
+            for window in self.windows:
+                if window.watch is None:
+                    self._start(window)
+                elif window.recording:
+                    window.edits += window.watch.edits()
+            given = {"batch": freeze(batch, self._store), "random": self._random.read()}
+            for window in self.windows:
+                window.calls.append({**given, "edits": window.edits, "draws": []})
+                window.edits = []
+            self._in_call = True
+            self._rates.keeps_gradients = any(len(window.steps) < CHECKED_STEPS for window in self.windows)
+        except InputError:
+            raise
+        except Exception as error:
+            self._give_up(error)
+
+    def draw(self, source: Callable[[], T]) -> T:
+        """Take an item from a recorded iterator. Like the loop's, its code does not run in a branch."""
+        if not self._in_call or not self.windows:
+            return source()
+        for watch in self._watches():
+            watch.mark(tensors=False)
+        try:
+            item = source()
+        except StopIteration:
+            self._record_draw(None, ended=True)
+            raise
+        self._record_draw(item, ended=False)
+        return item
+
+    def end_call(self) -> None:
+        """Changes from here to the next call are the loop's."""
+        self._in_call = False
+        try:
+            for watch in self._watches():
+                watch.mark()
+        except Exception as error:
+            self._give_up(error)
+
+    def step_so_far(self, window: Window, began: Position) -> Step:
+        rates = self._rates
+        step = {"began": began, "calls": window.calls, "rates": rates.used, "factor": rates.factor}
+        if len(window.steps) < CHECKED_STEPS and rates.gradients is not None:
+            step["gradients"] = TensorStore(waits=False).put(rates.gradients)
+        return step
+
+    def end_step(self, began: Position) -> None:
+        for window in self.windows:
+            window.steps.append(self.step_so_far(window, began))
+            window.calls = []
+
+    def forget_step(self) -> None:
+        """The step raised. What it changed before that is from now on seen as the loop's doing."""
+        self._in_call = False
+        for window in self.windows:
+            window.edits = [*(edit for call in window.calls for edit in call["edits"]), *window.edits]
+            window.calls = []
+
+    def note_edits(self) -> None:
+        """Collect the loop's edits now, rather than when the next call begins."""
+        try:
+            for window in () if self._in_call else self.windows:
+                window.edits += window.watch.edits() if window.watch else []
+        except Exception as error:
+            self._give_up(error)
+
+    @contextmanager
+    def interrupted(self) -> Iterator[None]:
+        """A branch or an evaluation puts all values back, but it leaves tensors with newer versions."""
+        self.note_edits()
+        try:
+            yield
+        finally:
+            for watch in self._watches():
+                watch.mark(containers=False)
+
+    def close(self) -> None:
+        """A checkpoint may still be taken of the open windows, so they keep what has been recorded."""
+        self.note_edits()
+        for window in self.windows:
+            window.numbers = window.watch.numbers() if window.watch else window.numbers
+        self.follow([])
+
+    def _start(self, window: Window) -> None:
+        if not restore_fork(window, self._training):
+            window.fork = self._training.fork()
+        assert window.fork is not None
+        self._store = TensorStore(self._training.snapshot_dir, waits=False)
+        window.watch = LoopWatch(window.fork, self._store)
+        window.edits += window.watch.edits_since(window.numbers) if window.steps else []
+        generators = [each.fork.found.generators for each in self.windows if each.fork is not None]
+        self._random = StateReader({name: each for found in generators for name, each in found.items()})
+
+    def _record_draw(self, item: Any, ended: bool) -> None:
+        try:
+            drawn = {"batch": freeze(item, self._store), "ended": ended, "random": self._random.read()}
+            for window in self.windows:
+                assert window.watch is not None
+                window.calls[-1]["draws"].append({**drawn, "edits": window.watch.edits(tensors=False)})
+        except Exception as error:
+            self._give_up(error)
+
+    def _watches(self) -> list[LoopWatch]:
+        return [window.watch for window in self.windows if window.watch is not None]
+
+    def _give_up(self, error: Exception) -> None:
+        for window in self.windows:
+            window.spoil(f"its snapshot or batches could not be kept ({describe_error(error)})")
+        self.follow([])
 
 
-def _parameters(found: Found) -> list[Any]:
-    tensors = found.tensors.values()
-    return [
-        each for each in tensors if isinstance(each, nn.Parameter) or (each.requires_grad and each.is_leaf)
-    ]
-
-
-def _is_dial(path: str, tensor: Tensor) -> bool:
-    plain = type(tensor) is Tensor and not tensor.requires_grad and not tensor.is_inference()
-    return plain and tensor.numel() == 1 and not path.startswith("optimizer[")
-
-
-def _is_setting(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(type(item) in SCALARS for item in value)
-    return type(value) in SCALARS or isinstance(value, np.number)
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.number) else value
+def restore_fork(window: Window, training: Training) -> bool:
+    """Tie a fork that came from a checkpoint to this process's objects. False if the window has no fork."""
+    if window.saved_fork is not None:
+        window.fork, window.saved_fork = from_portable(window.saved_fork, training.find()), None
+        training.written |= window.fork.copies.keys()
+    return window.fork is not None

@@ -1,33 +1,51 @@
-"""Record the trunk across windows, and run them again from their forks. The trunk always comes back."""
+"""Runs a window again from its fork, checks that the replay was faithful, and puts the trunk back."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
+import torch
+
+from sl_tracker.callbacks.core.evaluation import Result
 from sl_tracker.callbacks.core.learning_rates import Rates
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.core.training import Aside, Training
 from sl_tracker.callbacks.counting.meter import Position
-from sl_tracker.callbacks.notices import describe_error, warn
-from sl_tracker.callbacks.replay.recording import Call, Player, Tape
-from sl_tracker.callbacks.replay.window import Window
-from sl_tracker.callbacks.settings import Folder
+from sl_tracker.callbacks.notices import describe_error
+from sl_tracker.callbacks.replay import checks
+from sl_tracker.callbacks.replay.loop_edits import (
+    LoopEdits,
+    changed_by_loop,
+    trained_tensors,
+    unwatched_paths,
+)
+from sl_tracker.callbacks.replay.recording import restore_fork
+from sl_tracker.callbacks.replay.scratch_files import files_diverted
+from sl_tracker.callbacks.replay.window import Call, Step, Window
+from sl_tracker.callbacks.state.batches import thaw
 from sl_tracker.callbacks.state.discovery import readable
-from sl_tracker.callbacks.state.snapshot import Snapshot, rewind
-from sl_tracker.callbacks.state.tensor_store import TensorStore, wait_for_copies
-from sl_tracker.errors import InputError, SlTrackerError
+from sl_tracker.callbacks.state.randomness import write_states
+from sl_tracker.callbacks.state.tensor_store import wait_for_copies
+from sl_tracker.callbacks.state.withholding import WithheldError
+from sl_tracker.callbacks.torch_internals import local
+from sl_tracker.errors import SlTrackerError
 from sl_tracker.progress import progress
 
-T = TypeVar("T")
 # Ranks must leave a branch together, and asking them costs a collective.
 _STEPS_BETWEEN_ASKING = 10
+_POISONED = (
+    "the loop changed the gradients between two steps and the step uses them, which a branch cannot repeat; "
+    "make that change inside the step"
+)
 
 
 class BranchFailed(SlTrackerError):
     """The branch has no result, for a reason that the message gives."""
 
 
-class StepFailed(BranchFailed):
-    """The step itself raised."""
+class Unrepeatable(BranchFailed):
+    """The reason lies in how the step or the loop is written, so other branches would fail too."""
 
 
 class Postponed(Exception):
@@ -35,113 +53,227 @@ class Postponed(Exception):
 
 
 class Replayer:
-    def __init__(self, training: Training, rates: Rates, ranks: Ranks, folder: Folder | None) -> None:
-        self.in_branch = False
-        self.position: Position | None = None  # where the trunk was before the step now being repeated
+    def __init__(self, training: Training, rates: Rates, ranks: Ranks) -> None:
+        self.branch: Branch | None = None  # the one that is running
         self._training = training
         self._rates = rates
         self._ranks = ranks
-        self._folder = folder
-        self._tape: Tape | None = None
-        self._calls: list[Call] = []
 
-    def record(self, windows: Sequence[Window], batch: Any) -> None:
-        """Before a call: fork the windows that start here, and tape what the call is given."""
+    @contextmanager
+    def branching(self, window: Window) -> Iterator["Branch"]:
+        """Sets the trunk aside, on every rank or on none."""
+        training, problem = self._training, window.problem
         try:
-            tape = self._tape
-            fresh = [window for window in windows if window.fork is None]
-            if fresh or tape is None:
-                found, resumed = self._training.find(), tape is None and len(fresh) < len(windows)
-                self._tape = Tape(found, TensorStore(self._folder, waits=False), resumed)
-            if fresh:
-                snapshot = Snapshot(found, TensorStore(self._folder))
-                fork, data = snapshot.portable(), snapshot.data()
-                for window in fresh:
-                    window.fork, window.data = fork, data
-            tape = tape or self._tape
-            assert tape is not None
-            self._calls.append(tape.record(batch))
-        except InputError:
-            raise
-        except Exception as error:
-            warn(f"a branch is lost, and training goes on: {describe_error(error)}")
-            for window in windows:
-                window.spoil(f"its snapshot or batches could not be kept ({describe_error(error)})")
-            self.stop()
-
-    def hand_back(self) -> None:
-        if self._tape is not None:
-            self._tape.hand_back()
-
-    def end_step(self, windows: Sequence[Window], began: Position) -> None:
-        step = {"began": began, "calls": self._calls, "rates": self._rates.used, "factor": self._rates.factor}
-        for window in windows:
-            window.steps.append(step)
-        self.forget_step()
-
-    def forget_step(self) -> None:
-        self._calls = []
-
-    def stop(self) -> None:
-        """No window is open, so hold on to nothing."""
-        self._tape = None
-        self.forget_step()
-
-    def replay(
-        self, window: Window, decay: Callable[[float], float] | None, then: Callable[[Snapshot], T]
-    ) -> T:
-        """Repeat the window with its rates decayed, or as they were; `then` sees the outcome."""
-        problem = window.problem
-        try:
-            trunk = None if problem else Snapshot(self._training.find(), TensorStore(self._folder))
+            if not problem and restore_fork(window, training) and window.fork is not None:
+                problem = self._written_data(window)
+                trunk = None if problem else training.snapshot(window.fork.found)
         except Exception as error:
             problem = f"the trunk could not be set aside ({describe_error(error)})"
         if problem := self._ranks.first_problem(problem):
             raise BranchFailed(problem)
         assert trunk is not None
         wait_for_copies()
-        try:
-            with self._training.undone(trunk) as signals:
-                self.in_branch = True
-                try:
-                    self._play(window, trunk, decay, signals.waiting)
-                    return then(trunk)
-                finally:
-                    self.in_branch = False
-        finally:
-            self.hand_back()
-            if changed := trunk.changed_data():
-                raise InputError(
-                    f"the step writes to {readable(changed[0])}, which is so large that it was taken for "
-                    "data and not restored; make it a buffer of the model or of a module in state="
-                )
+        with training.undone(trunk) as aside, self._rates.kept():
+            self.branch = Branch(window, aside, training, self._rates, self._ranks)
+            try:
+                yield self.branch
+            finally:
+                self.branch = None
+        if problem := self._ranks.first_problem(aside.damage):
+            raise BranchFailed(problem)
 
-    def _play(
-        self, window: Window, trunk: Snapshot, decay: Callable[[float], float] | None, signals: list[int]
+    def _written_data(self, window: Window) -> str:
+        """Large tensors are presumed to be data. Once one has been seen to change, it is copied too."""
+        assert window.fork is not None
+        written = window.fork.found.in_step(window.fork.changed_data())
+        self._training.written.update(written)
+        for path in written:
+            return (
+                f"{readable(path)} changed inside the window, but it is so large that it had been taken for "
+                "data and was not copied; later branches will copy it, and so will all if it is in state="
+            )
+        return ""
+
+
+class Branch:
+    """One replay of a window. All ranks call the same methods, which raise BranchFailed on all or on none."""
+
+    def __init__(self, window: Window, aside: Aside, training: Training, rates: Rates, ranks: Ranks) -> None:
+        assert window.fork is not None
+        self.fork, self.aside = window.fork, aside
+        self.position: Position | None = None  # where the trunk was before the step now being repeated
+        self._window = window
+        self._training = training
+        self._rates = rates
+        self._ranks = ranks
+        self._edits = LoopEdits(self.fork.found, aside.withholding)
+        self._random: dict[str, Any] = {}
+        self._draws: deque[Call] = deque()
+        # These have to be told while the trunk is still in place.
+        self._changed_on_trunk = [path for path in unwatched_paths(self.fork) if self.fork.has_changed(path)]
+        self._copies = checks.weight_copies(aside.trunk.found)
+        self._loops_copies = [path for path in self._copies if self._is_kept_by_loop(path)]
+
+    def play(
+        self, shares: Callable[[int, Step], tuple[float, float | None]], steps: int | None = None
     ) -> None:
-        repeat = self._training.repeat
-        assert repeat is not None and window.fork is not None
-        steps, problem, factor = window.steps, "", self._rates.factor
+        """Go back to the fork and repeat the steps, each with the share of its rate and the progress of
+        the decay that `shares` gives. With `steps`, only the first few are repeated and little is checked."""
+        found = self.fork.found
+        by_hand = checks.Backpropagated({})
         try:
-            rewind(trunk.found, window.fork, window.data)
-            player = Player(trunk.found)
-            for index, step in enumerate(
-                progress(steps, "decay branch") if decay and not self._ranks.rank else steps
-            ):
-                asking = self._ranks.size == 1 or index % _STEPS_BETWEEN_ASKING == 0
-                if asking and any(self._ranks.gather(bool(signals))):
-                    raise Postponed
-                self.position = step["began"]
-                self._rates.reset(decay(index / len(steps)) if decay else step["factor"], step["rates"])
-                for call in step["calls"]:
-                    repeat(player.prepare(call))
+            self._rewind()
+            by_hand = checks.Backpropagated(checks.without_optimizer(found, self._rates.optimizers))
+            with files_diverted(self._training.snapshot_dir), self._training.data_protected(self.aside.trunk):
+                problem = self._repeat(self._window.steps[:steps], shares)
+            if not problem and steps is None:
+                problem = self._verify(by_hand.paths)
         except Postponed:
             raise
         # Many steps exit on a loss that is not finite, and a branch's must not end the trunk.
         except (Exception, SystemExit) as error:
-            problem = f"the step raised {describe_error(error)}"
+            withheld = str(error) if isinstance(error, WithheldError) else self.aside.withholding.used
+            problem = withheld or f"the step raised {describe_error(error)}"
         finally:
+            by_hand.close()
             self.position = None
-            self._rates.reset(factor)
+            self._rates.reset(1.0)
         if problem := self._ranks.first_problem(problem):
-            raise StepFailed(problem)
+            raise Unrepeatable(problem)
+
+    def evaluate(self, early: bool = False) -> Result:
+        """The loss of the branch's weights. An `early` call only looks for reasons to refuse the run."""
+        found, withholding = self.aside.trunk.found, self.aside.withholding
+        withholding.release(
+            [path for path in found.iterators if not self._training.iterators.is_shared(path)]
+        )
+        withholding.withhold({path: changed_by_loop(path) for path in self._loops_copies})
+        # Early on, a step that keeps an average may simply not have updated it yet.
+        stale = [
+            path
+            for path in self._copies
+            if not found.scopes[path].in_step or (not early and self._kept(path))
+        ]
+        stale = [path for path in stale if not withholding.holds(found.objects[path])]
+        doubted = any(self._ranks.gather(checks.amounts_to_a_model(found, stale, self._training.model)))
+        if (
+            early
+            and not doubted
+            and not any(self._ranks.gather(bool(self._edits.withheld or self._loops_copies)))
+        ):
+            return Result({})
+        if doubted:
+            with self._training.weights_kept():
+                checks.halve_weights(self.fork.found)
+                halved = self._training.evaluate_aside(self.aside, self._ranks, keep_notes=False)
+        result = self._training.evaluate_aside(self.aside, self._ranks, keep_notes=not early)
+        if doubted and not result.problem and halved.metrics.get("loss") == result.metrics["loss"]:
+            withholding.withhold({path: checks.stale_copy(path) for path in stale})
+            self._training.evaluate_aside(self.aside, self._ranks, keep_notes=False)
+        if problem := self._ranks.first_problem(withholding.used):
+            raise Unrepeatable(problem)
+        return result
+
+    def draw(self) -> Any:
+        """The next item that the trunk's step took from a recorded iterator."""
+        if not self._draws:
+            reason = "the step or evaluate took more from a recorded iterator than the trunk's step had"
+            self.aside.withholding.note_use(reason)
+            raise WithheldError(reason)
+        drawn = self._draws.popleft()
+        item = self._prepare(drawn)
+        if drawn["ended"]:
+            raise StopIteration
+        return item
+
+    def _rewind(self) -> None:
+        found, withholding = self.aside.trunk.found, self.aside.withholding
+        self.fork.restore(only_step=True)
+        self._edits, self._random = LoopEdits(self.fork.found, withholding), {}
+        withholding.forget()
+        withholding.withhold(
+            {
+                path: f"the step takes from the iterator {readable(path)}, so a branch would use up the "
+                "trunk's data; pass the iterator to run.step(), or wrap it with run.recorded()"
+                for path in found.in_step(found.iterators)
+            }
+        )
+
+    def _repeat(self, steps: list[Step], shares: Callable[[int, Step], tuple[float, float | None]]) -> str:
+        repeat, rates, ranks = self._training.repeat, self._rates, self._ranks
+        assert repeat is not None
+        problem, undecayed = "", True
+        for index, step in enumerate(
+            progress(steps, "decay branch") if not ranks.rank and steps[2:] else steps
+        ):
+            problem = problem or self.aside.withholding.used
+            if ranks.size == 1 or index % _STEPS_BETWEEN_ASKING == 0:
+                signalled, problems = zip(
+                    *ranks.gather((bool(self.aside.signals.waiting), problem)), strict=True
+                )
+                if any(signalled):
+                    raise Postponed
+                if any(problems):
+                    return problem
+            self.position = step["began"]
+            factor, decay_progress = shares(index, step)
+            rates.reset(factor, step["rates"], decay_progress)
+            rates.keeps_gradients, rates.in_step = "gradients" in step, True
+            for call in step["calls"]:
+                batch = self._prepare(call)
+                self._draws = deque(call["draws"])
+                torch.clear_autocast_cache()
+                repeat(batch)
+            if undecayed:
+                device = self._training.device
+                problem = problem or checks.other_gradients(step.get("gradients"), rates.gradients, device)
+            undecayed = undecayed and factor == step["factor"] and decay_progress is None
+            if self._edits.poisoned and len(rates.used) < len(step["rates"]):
+                problem = problem or _POISONED
+        self._draws.clear()
+        return self.aside.withholding.used or self._poison() or problem
+
+    def _prepare(self, call: Call) -> Any:
+        """Make things as they were when the trunk made this call, and give its batch."""
+        self._edits.apply(call["edits"])
+        moved = {name: state for name, state in call["random"].items() if self._random.get(name) is not state}
+        write_states(self.fork.found.generators, moved)
+        self._random = call["random"]
+        return thaw(call["batch"])
+
+    def _poison(self) -> str:
+        weights = trained_tensors(self.fork.found).values() if self._edits.poisoned else ()
+        return _POISONED if any(local(each).isnan().any() for each in weights) else ""
+
+    def _verify(self, backpropagated: set[str]) -> str:
+        self._edits.apply(self._window.edits)
+        fork = self.fork
+        free = checks.without_optimizer(fork.found, self._rates.optimizers)
+        by_hand = [path for path in backpropagated if path in free and fork.has_changed(path)]
+        unrestored = [
+            each
+            for each in self._rates.stepped
+            if id(each) in self.aside.trunk.found.paths and id(each) not in fork.found.paths
+        ]
+        return (
+            self._rates.overridden
+            or checks.updated_by_hand(by_hand)
+            or checks.unrepeated_change(fork, self._changed_on_trunk)
+            or (
+                f"a {type(unrestored[0]).__name__} was unknown at the fork; pass it in state="
+                if unrestored
+                else ""
+            )
+        )
+
+    def _is_kept_by_loop(self, path: str) -> bool:
+        """Whether a copy that only the evaluation can reach has changed since the fork."""
+        found = self.aside.trunk.found
+        earlier = self.fork.found.paths.get(id(found.objects[path]))
+        known = earlier in self.fork.checksums
+        return not found.scopes[path].in_step and known and self.fork.has_changed(earlier)  # type: ignore[arg-type]
+
+    def _kept(self, path: str) -> bool:
+        """Whether a copy that the step can reach is still as it was at the fork."""
+        earlier = self.fork.found.paths.get(id(self.aside.trunk.found.objects[path]))
+        return earlier in self.fork.copies and not self.fork.has_changed(earlier)

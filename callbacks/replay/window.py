@@ -1,25 +1,56 @@
 """The stretch of the trunk that one branch repeats."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from sl_tracker.callbacks.counting.meter import Position
+from sl_tracker.callbacks.replay.loop_edits import Edit, LoopWatch
+from sl_tracker.callbacks.state.portable import to_portable
+from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import with_host_tensors
+
+# One call of the step function, or one micro-batch of a framework: its "batch", the "random" states and the
+# loop's "edits" before it, and the "draws" that it made from recorded iterators.
+Call = dict[str, Any]
+# One optimizer step: where it "began", its "calls", the "rates" that it used, their decay "factor", and on
+# the first steps the norms of its "gradients".
+Step = dict[str, Any]
 
 
 @dataclass(eq=False)
 class Window:
     budget: int
-    start: int  # steps taken before the fork
-    fork: dict[str, Any] | None = None  # a portable snapshot, taken as the first step begins
-    data: dict[str, Any] = field(default_factory=dict)  # what the fork only refers to; never saved
-    steps: list[dict[str, Any]] = field(default_factory=list)  # shared with windows that overlap
-    end: Position | None = None  # once the budget is reached
+    start: int  # the steps taken before the fork
+    steps: list[Step] = field(default_factory=list)
+    end: Position | None = None  # set once the budget is reached
     problem: str = ""  # on this rank; the others learn of it when the window ends
-
-    def spoil(self, problem: str) -> None:
-        self.problem = self.problem or problem
-        self.fork, self.data, self.steps = None, {}, []
+    edits: list[Edit] = field(default_factory=list)  # those that the next call will be given
+    saved_fork: dict[str, Any] | None = None  # the fork as a checkpoint held it, until it is next needed
+    numbers: dict[tuple[str, str], Any] = field(default_factory=dict)  # plain values at that checkpoint
+    fork: Snapshot | None = None  # taken as the first step begins
+    watch: LoopWatch | None = None
+    calls: list[Call] = field(default_factory=list)  # of the step under way
 
     @property
     def recording(self) -> bool:
         return not self.problem and self.end is None
+
+    def spoil(self, problem: str) -> None:
+        """The branch will give no point, so its memory is freed at once."""
+        self.problem = self.problem or problem
+        self.fork = self.saved_fork = self.watch = None
+        self.steps, self.edits, self.calls = [], [], []
+
+    def state_dict(self, with_fork: bool, unfinished: list[Step]) -> dict[str, Any]:
+        """`unfinished` holds the step under way, if the checkpoint is taken inside it, after its update."""
+        state = {name: getattr(self, name) for name in ("budget", "start", "end", "problem")}
+        if with_fork:
+            fork = self.saved_fork if self.fork is None else to_portable(self.fork)
+            numbers = self.numbers if self.watch is None else self.watch.numbers()
+            steps = [*self.steps, *unfinished]
+            state |= {"saved_fork": fork, "numbers": numbers, "steps": steps, "edits": self.edits}
+        return with_host_tensors(state)  # type: ignore[no-any-return]
+
+    @classmethod
+    def load(cls, state: dict[str, Any]) -> Self:
+        return cls(**with_host_tensors(state))

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sl_tracker.callbacks.state.containers import SCALARS
 from sl_tracker.callbacks.state.tensor_store import TensorStore, take
 from sl_tracker.errors import InputError
 
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _SHARED = (type, FunctionType, MethodType, ModuleType, Enum, torch.nn.Module)
 
 # Checkpoints name classes but never import them: after a restart, the next live batch brings its own.
@@ -31,7 +31,7 @@ def freeze(batch: Any, store: TensorStore) -> Any:
     if isinstance(batch, Iterator):
         raise InputError(
             f"the batch holds an iterator ({type(batch).__name__}), which a branch cannot read twice; "
-            "pass a list of the micro-batches"
+            "pass that iterator itself to run.step(), or a list of the micro-batches"
         )
     if isinstance(batch, list | tuple):
         return ("sequence", _name(batch), [freeze(item, store) for item in batch])

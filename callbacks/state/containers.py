@@ -1,94 +1,207 @@
-"""Places that hold Python values, each of which can be read and later put back in place."""
+"""Places that hold Python values. Each can be read, and later be given the same contents again in place."""
 
+import contextvars
 import operator
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from types import BuiltinMethodType, MethodType, MethodWrapperType
+from typing import IO, Any
 
-ABSENT = object()
+import torch
 
-
-class Attributes:
-    """Attributes with no dict behind them, seen as one: a closure's cell, a class, `__slots__`."""
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-
-    def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return getattr(self._owner, name)
-        except (AttributeError, ValueError):  # an empty cell raises ValueError
-            return default
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        setattr(self._owner, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        with suppress(AttributeError):
-            delattr(self._owner, name)
-
-
-class Variables:
-    """Some names in a namespace; the others belong to someone else and are left alone."""
-
-    def __init__(self, target: dict[str, Any] | Attributes, names: Collection[str]) -> None:
-        self.target = target
-        self.names = set(names)
-
-    def read(self) -> dict[Any, Any]:
-        values = ((name, self.target.get(name, ABSENT)) for name in sorted(self.names))
-        return {name: value for name, value in values if value is not ABSENT}
-
-    def write(self, contents: dict[Any, Any]) -> None:
-        for name in self.names:
-            wanted = contents.get(name, ABSENT)
-            if self.target.get(name, ABSENT) is wanted:
-                continue
-            if wanted is ABSENT:
-                del self.target[name]
-            else:
-                self.target[name] = wanted
+ABSENT: Any = object()
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+BOUND_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 
 
 class Entries:
-    """A whole dict. `of_attributes` marks an object's `__dict__`."""
+    """A dict. With `names`, only those keys are read and written, and the others are left alone."""
 
-    def __init__(self, target: dict[Any, Any], of_attributes: bool = False) -> None:
-        self.target = target
-        self.of_attributes = of_attributes
+    def __init__(self, owner: dict[Any, Any], names: set[str] | None = None) -> None:
+        self.owner = owner
+        self.names = names
 
     def read(self) -> dict[Any, Any]:
-        return dict(self.target)
+        if self.names is None:
+            return dict(self.owner)
+        return {name: self.owner[name] for name in sorted(self.names.intersection(self.owner))}
 
     def write(self, contents: dict[Any, Any]) -> None:
-        if not (_same(self.target, contents) and _same(self.target.values(), contents.values())):
-            self.target.clear()
-            for key, value in contents.items():
-                self.target[key] = value
+        now = self.owner if self.names is None else self.read()
+        if self.names is None and not same_items(now, contents):
+            # The order of the keys matters, for example to the order in which hooks run.
+            self.owner.clear()
+        for key in [key for key in now if key not in contents]:
+            del self.owner[key]
+        for key, value in contents.items():
+            if now.get(key, ABSENT) is not value:
+                self.owner[key] = value
+
+    def set(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            self.owner.pop(key, None)
+        else:
+            self.owner[key] = value
+
+
+class Attributes:
+    """Attributes with no dict behind them: a closure's cell, `__slots__`, or those of a class."""
+
+    def __init__(self, owner: Any, names: Iterable[str]) -> None:
+        self.owner = owner
+        self.names = list(names)
+
+    def read(self) -> dict[str, Any]:
+        return {name: value for name in self.names if (value := self._get(name)) is not ABSENT}
+
+    def write(self, contents: dict[str, Any]) -> None:
+        for name in self.names:
+            self.set(name, contents.get(name, ABSENT))
+
+    def set(self, name: str, value: Any) -> None:
+        if same(self._get(name), value):
+            return
+        if value is ABSENT:
+            delattr(self.owner, name)
+        elif isinstance(self.owner, type):
+            setattr(self.owner, name, value)
+        else:
+            object.__setattr__(self.owner, name, value)  # a frozen dataclass refuses the ordinary way
+
+    def _get(self, name: str) -> Any:
+        try:
+            return getattr(self.owner, name)
+        except (AttributeError, ValueError, LookupError, OSError):  # an empty cell raises ValueError
+            return ABSENT
 
 
 class Items:
-    """A list, deque or set."""
+    """A list, a deque or a set."""
 
-    def __init__(self, target: list[Any] | deque[Any] | set[Any]) -> None:
-        self.target = target
+    def __init__(self, owner: list[Any] | deque[Any] | set[Any]) -> None:
+        self.owner = owner
 
     def read(self) -> list[Any]:
-        return list(self.target)
+        return list(self.owner)
 
-    def write(self, contents: Collection[Any]) -> None:
-        if not _same(self.target, contents):
-            self.target.clear()
-            _fill(self.target, contents)
+    def write(self, contents: list[Any]) -> None:
+        if not same_items(self.owner, contents):
+            self.owner.clear()
+            self.extend(contents)
 
-
-Holder = Variables | Entries | Items
-
-
-def _fill(target: Any, items: Iterable[Any]) -> None:
-    (target.update if isinstance(target, set) else target.extend)(items)
+    def extend(self, items: list[Any]) -> None:
+        (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(items)
 
 
-def _same(left: Collection[Any], right: Collection[Any]) -> bool:
+Container = Entries | Attributes | Items
+
+
+def same(left: Any, right: Any) -> bool:
+    """Whether these are one object, or equal plain values."""
+    return left is right or (type(left) is type(right) and type(left) in SCALARS and left == right)
+
+
+def same_items(left: Collection[Any], right: Collection[Any]) -> bool:
     return len(left) == len(right) and all(map(operator.is_, left, right))
+
+
+def replace_everywhere(containers: Iterable[Container], replacements: Mapping[int, Any]) -> None:
+    """Put other objects in the place of those with the given ids."""
+    for container in containers if replacements else ():
+        contents = container.read()
+        values = list(contents.values()) if isinstance(contents, dict) else contents
+        if SCALARS.issuperset(map(type, values)):
+            continue
+        changed = [replaced(value, replacements) for value in values]
+        if not same_items(values, changed):
+            container.write(dict(zip(contents, changed, strict=True)) if values is not contents else changed)  # type: ignore[arg-type]
+
+
+def replaced(value: Any, replacements: Mapping[int, Any]) -> Any:
+    """Tuples and bound methods cannot be changed, so those that hold a replaced object are built anew."""
+    if id(value) in replacements:
+        return replacements[id(value)]
+    if isinstance(value, tuple):
+        items = [replaced(item, replacements) for item in value]
+        return value if same_items(value, items) else getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, BOUND_METHODS) and id(value.__self__) in replacements:
+        owner, name = replacements[id(value.__self__)], value.__name__
+        return lambda *args, **kwargs: getattr(owner, name)(*args, **kwargs)
+    return value
+
+
+# The classes below show state that is reached through calls as attributes, so that `Attributes` can hold it.
+
+
+class FilePosition:
+    def __init__(self, file: IO[Any]) -> None:
+        self._file = file
+
+    @property
+    def position(self) -> int:
+        return self._file.tell()
+
+    @position.setter
+    def position(self, position: int) -> None:
+        with suppress(ValueError):  # the file has been closed since
+            self._file.seek(position)
+
+
+class PartialArguments:
+    def __init__(self, function: partial[Any]) -> None:
+        self._function: Any = function
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._function.args  # type: ignore[no-any-return]
+
+    @args.setter
+    def args(self, args: tuple[Any, ...]) -> None:
+        function = self._function
+        function.__setstate__((function.func, args, function.keywords, vars(function)))
+
+
+class ContextValue:
+    def __init__(self, variable: contextvars.ContextVar[Any]) -> None:
+        self._variable = variable
+
+    @property
+    def value(self) -> Any:
+        return self._variable.get(None)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        self._variable.set(value)
+
+
+def _switch(get: Callable[[], Any], set_to: Callable[[Any], Any]) -> property:
+    return property(lambda _: get(), lambda _, value: set_to(value))
+
+
+class TorchSwitches:
+    """PyTorch's process-wide settings that change what a step computes."""
+
+    NAMES = ("default_dtype", "threads", "cudnn_benchmark", "cudnn_deterministic", "matmul_precision")
+
+    default_dtype = _switch(torch.get_default_dtype, torch.set_default_dtype)
+    threads = _switch(torch.get_num_threads, torch.set_num_threads)
+    cudnn_benchmark = _switch(
+        lambda: torch.backends.cudnn.benchmark, partial(setattr, torch.backends.cudnn, "benchmark")
+    )
+    cudnn_deterministic = _switch(
+        lambda: torch.backends.cudnn.deterministic, partial(setattr, torch.backends.cudnn, "deterministic")
+    )
+
+    @property
+    def matmul_precision(self) -> str:
+        try:
+            return torch.get_float32_matmul_precision()
+        except RuntimeError:  # the program sets it for each back end, which PyTorch cannot sum up in one word
+            return ""
+
+    @matmul_precision.setter
+    def matmul_precision(self, precision: str) -> None:
+        if precision:
+            torch.set_float32_matmul_precision(precision)

@@ -1,236 +1,450 @@
-"""Find everything that a training step can change, by following the names that its code uses.
+"""Find everything that a training step or an evaluation can change.
 
-The walk covers the model, the optimizers, registered state, and the closures, globals and attributes that
-the user's own functions mention. It stays out of libraries' loggers, loaders and clients, which other
-threads may be using.
+The walk starts at the model, the optimizers and the user's functions. In the user's code it follows the
+closures, globals and attributes that are named there, so that the rest of the program is left alone. A
+library's objects are taken whole.
 """
 
-import io
-import random
-from argparse import Namespace
+import contextvars
+import gc
+import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from functools import cache, partial
-from types import (
-    BuiltinMethodType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    MethodWrapperType,
-    ModuleType,
-    SimpleNamespace,
-)
-from typing import Any
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from sl_tracker.callbacks.state.batches import SCALARS
-from sl_tracker.callbacks.state.containers import Attributes, Entries, Holder, Items, Variables
-from sl_tracker.callbacks.state.randomness import GENERATORS, global_generators
-from sl_tracker.callbacks.state.user_code import is_ours, is_users, names_in, package_of
+from sl_tracker.callbacks.state.containers import (
+    SCALARS,
+    Attributes,
+    Container,
+    ContextValue,
+    Entries,
+    FilePosition,
+    Items,
+    PartialArguments,
+    TorchSwitches,
+)
+from sl_tracker.callbacks.state.object_kinds import Kind, is_machinery, is_output, is_service, kind_of
+from sl_tracker.callbacks.state.randomness import global_generators
+from sl_tracker.callbacks.state.user_code import Author, author_of, names_in, package_of
+from sl_tracker.callbacks.torch_state import LOADER_ITERATOR, STEP_HOOKS, inner_tensor_names
 
-# A longer container is a data set or a history: it is put back, but its items are not looked into.
+# A longer container is a data set or a history. It is put back, but its items are not looked into.
 LONGEST_WALKED = 20_000
-_TRAINING = (Tensor, nn.Module, Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-IMPLICIT = frozenset({"forward", "__call__", "__next__", "__iter__", "__getitem__", "__enter__", "__exit__"})
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+# Containers up to this length are structure, such as a model's layers. Longer ones are rows of data.
+_SHORT = 128
+# Libraries call these methods of the user's classes, so no code of the user's needs to name them.
+_CALLED_BY_LIBRARIES = frozenset({"forward", "backward"})
+_NEVER_IN_A_STEP = frozenset({"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__"})
+_LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "base_dataloader")
+_SWITCHES = TorchSwitches()
+
+
+class Scope(NamedTuple):
+    """What is known of an object from the way by which the walk reached it."""
+
+    in_step: bool = True  # else only the evaluation or a data loader reaches it
+    users_own: bool = False  # reached through the user's variables alone, not through a model or a library
+    in_bulk: bool = False  # one of many rows of data
 
 
 @dataclass
 class Found:
     """Each thing under a path, such as "model._parameters.weight", that is the same after a restart."""
 
-    holders: dict[str, Holder] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
+    paths: dict[int, str] = field(default_factory=dict)  # by the object's id
+    scopes: dict[str, Scope] = field(default_factory=dict)
+    containers: dict[str, Container] = field(default_factory=dict)
+    shared_globals: dict[str, str] = field(default_factory=dict)  # the path that holds a function's globals
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # NumPy's arrays too, as views
+    opaque: dict[str, Any] = field(default_factory=dict)
+    iterators: dict[str, Any] = field(default_factory=dict)
     generators: dict[str, Any] = field(default_factory=global_generators)
     modules: list[nn.Module] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
-    loaders: dict[str, DataLoader[Any]] = field(default_factory=dict)
-    paths: dict[int, str] = field(default_factory=dict)  # by id
+    loaders: list[DataLoader[Any]] = field(default_factory=list)
 
-    def label(self, key: Any) -> Any:
-        """A dict's key as a checkpoint can hold it; an optimizer's keys are parameters."""
-        return key if type(key) in SCALARS else self.paths.get(id(key)) or repr(key)
+    def in_step(self, paths: Iterable[str]) -> list[str]:
+        return [path for path in paths if self.scopes[path].in_step]
+
+    def optimized(self) -> list[Tensor]:
+        """The tensors that optimizers update."""
+        groups = (group for each in self.optimizers for group in vars(each).get("param_groups", ()))
+        return list({id(param): param for group in groups for param in group["params"]}.values())
+
+    def moment_paths(self) -> tuple[str, ...]:
+        """How the paths of the optimizers' own state begin."""
+        return tuple(f"{self.paths[id(each)]}.state." for each in self.optimizers)
+
+    def include(self, earlier: "Found") -> None:
+        """Add what an earlier walk found that can no longer be reached."""
+        owners = {id(container.owner) for container in self.containers.values()}
+        gone = {path: each for path, each in earlier.objects.items() if id(each) not in self.paths}
+        for path, container in earlier.containers.items():
+            if id(container.owner) not in owners:
+                self.containers[f"earlier {path}"] = container
+                self.scopes[f"earlier {path}"] = earlier.scopes[path]
+        for path, each in gone.items():
+            name = self.paths[id(each)] = f"earlier {path}"
+            self.objects[name], self.scopes[name] = each, earlier.scopes[path]
+            for group in ("tensors", "opaque", "iterators", "generators"):
+                if path in getattr(earlier, group):
+                    getattr(self, group)[name] = getattr(earlier, group)[path]
 
 
 def readable(path: str) -> str:
-    return path.replace(".cell_contents", "")
+    """A path as the user would write it."""
+    for plumbing in ("earlier ", ".cell_contents", "._modules", "._parameters", "._buffers"):
+        path = path.replace(plumbing, "")
+    return path.replace(".__self__.", ".self.").replace(".__self__", ".self")
 
 
-def discover(state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any] = ()) -> Found:
-    """All that `state` holds and all that `functions` mention, without passing through `avoid`."""
-    return Walk(state, functions, avoid).found
+def discover(
+    state: Mapping[str, Any],
+    step: Mapping[str, Any],
+    evaluation: Mapping[str, Any],
+    avoid: Iterable[Any] = (),
+    loop: Collection[CodeType] = (),
+) -> Found:
+    """All that `state` holds and the functions reach, without passing through `avoid`.
+
+    `loop` is the code around the step, which a step does not call even if it uses the same name.
+    """
+    packages = frozenset(map(package_of, [*step.values(), *evaluation.values()]))
+    walk = _Walk(packages, state.values(), avoid, loop)
+    walk.follow(state, step, Scope())
+    walk.follow_evaluation(evaluation)
+    return walk.found
 
 
-class Walk:
-    _longest = LONGEST_WALKED
+@dataclass
+class _NamedOwner:
+    """An object, class or module that is opened only as far as the code names its attributes."""
 
-    def __init__(self, state: Mapping[str, Any], functions: Mapping[str, Any], avoid: Iterable[Any]) -> None:
+    path: str
+    owner: Any
+    scope: Scope
+    opened: set[str] = field(default_factory=set)
+
+
+class _Walk:
+    def __init__(
+        self, packages: frozenset[str], state: Iterable[Any], avoid: Iterable[Any], loop: Collection[CodeType]
+    ) -> None:
         self.found = Found()
-        self._registered = set(map(id, state.values()))
-        self._packages = frozenset(map(package_of, functions.values()))
-        self._seen = {id(each): each for each in (*avoid, *self.found.generators.values())}
-        self._names = set(IMPLICIT)
-        self._used: set[str] = set()  # those of the names that are more than text
-        self._queue: deque[tuple[str, Any]] = deque()
-        self._by_name: list[tuple[str, Any, set[str]]] = []
-        self._iterators: list[str] = []
+        self._packages = packages
+        self._registered = set(map(id, state))
+        self._loop = loop
+        self._skipped = {id(each) for each in (*avoid, *self.found.generators.values())}
+        self._names = set(_CALLED_BY_LIBRARIES)
+        self._every_name = False
+        self._in_step = True
+        self._queue: deque[tuple[str, Any, Scope]] = deque()
+        self._named_owners: list[_NamedOwner] = []
+        self._namespaces: dict[int, tuple[str, set[str]]] = {}  # by the id of their dict
+        self._loader_parts: dict[str, Any] = {}
+        self._visit = {kind: getattr(self, f"_visit_{kind.name.lower()}") for kind in Kind}
+        self._hold("torch", Attributes(_SWITCHES, _SWITCHES.NAMES), Scope())
+
+    def follow(self, state: Mapping[str, Any], functions: Mapping[str, Any], scope: Scope) -> None:
         for path, root in (*state.items(), *functions.items()):
-            self._add(path, root)
+            self._add(path, root, scope._replace(users_own=path in functions))
             self._drain()
-        # Each method found mentions more names, which may open more of an object seen earlier.
-        while pending := [entry for entry in self._by_name if len(entry[2]) < len(self._names)]:
-            for path, owner, tried in pending:
-                names = self._names - tried
-                tried |= names
-                self._open(path, owner, names)
+        # Each method that is found mentions more names, which may open more of an object seen earlier.
+        while any([self._open(each) for each in self._named_owners]):  # noqa: C419
             self._drain()
 
-    def _enters(self, name: str, value: Any) -> bool:
-        """Whether to follow this attribute of a library's object."""
-        return isinstance(value, _TRAINING)
+    def follow_evaluation(self, functions: Mapping[str, Any]) -> None:
+        self._in_step, self._namespaces = False, {}
+        self.follow({}, functions, Scope(in_step=False))
+        while parts := self._loader_parts:
+            self._loader_parts = {}
+            self.follow(parts, {}, Scope(in_step=False))
 
-    def _may_run(self, name: str, method: Any) -> bool:
-        """Whether to follow this member of one of the user's classes, whose name the code has used."""
-        return name != "__init__"
+    def _add(self, path: str, value: Any, scope: Scope) -> None:
+        found = self.found
+        if type(value) not in SCALARS and id(value) not in found.paths and id(value) not in self._skipped:
+            found.paths[id(value)], found.objects[path], found.scopes[path] = path, value, scope
+            self._queue.append((path, value, scope))
 
-    def _add(self, path: str, value: Any) -> None:
-        if type(value) not in SCALARS and id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self.found.paths[id(value)] = path
-            self._queue.append((path, value))
-
-    def _add_all(self, path: str, entries: Iterable[tuple[Any, Any]]) -> None:
+    def _add_all(self, path: str, entries: Iterable[tuple[Any, Any]], scope: Scope) -> None:
         for key, value in entries:
             if type(value) not in SCALARS:
-                self._add(f"{path}.{self.found.label(key)}", value)
+                self._add(f"{path}.{label_of(key, self.found)}", value, scope)
 
-    def _hold(self, path: str, holder: Variables) -> None:
-        self.found.holders[path] = holder
-        self._add_all(path, holder.read().items())
+    def _hold(self, path: str, container: Container, scope: Scope) -> None:
+        self.found.containers[path], self.found.scopes[path] = container, scope
+
+    def _hold_attributes(self, path: str, owner: Any, names: Iterable[str], scope: Scope) -> None:
+        if names := list(names):
+            self._hold(path, container := Attributes(owner, names), scope)
+            self._add_all(path, container.read().items(), scope)
+
+    def _hold_names(self, path: str, namespace: dict[str, Any], names: Collection[str], scope: Scope) -> None:
+        if id(namespace) not in self._namespaces:
+            own_path = self._unused(path)
+            self._namespaces[id(namespace)] = own_path, set()
+            self._hold(own_path, Entries(namespace, self._namespaces[id(namespace)][1]), scope)
+        self.found.shared_globals[path], held = self._namespaces[id(namespace)]
+        held.update(names)
+        self._add_all(path, ((name, namespace[name]) for name in sorted(namespace.keys() & names)), scope)
+
+    def _unused(self, path: str) -> str:
+        while path in self.found.containers:
+            path += "'"
+        return path
 
     def _drain(self) -> None:
         while self._queue:
-            path, value = self._queue.popleft()
-            if isinstance(value, Tensor):
-                self.found.tensors[path] = value
-                if isinstance(value, nn.Parameter):
-                    self._hold(path, Variables(Attributes(value), ["requires_grad"]))
-            elif isinstance(value, dict | list | tuple | deque | set):
-                self._container(path, value)
-            elif isinstance(value, np.ndarray):
-                self._array(path, value)
-            elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-                self.found.generators[path] = value
-            elif isinstance(value, FunctionType):
-                self._function(path, value)
-            elif isinstance(value, MethodType | BuiltinMethodType | MethodWrapperType | partial):
-                parts = ("__self__", "__func__", "func", "args", "keywords")
-                self._add_all(path, ((part, getattr(value, part, None)) for part in parts))
-            else:
-                self._object(path, value)
+            path, value, scope = self._queue.popleft()
+            cls: type = type(value)
+            self._visit[kind_of(cls, self._packages)](path, value, scope)
 
-    def _container(self, path: str, value: Any) -> None:
-        if not isinstance(value, tuple):
-            self.found.holders[path] = Entries(value) if isinstance(value, dict) else Items(value)
-        if len(value) <= self._longest and not isinstance(value, set):
-            self._add_all(path, list(value.items() if isinstance(value, dict) else enumerate(value)))
+    def _author(self, module: str | None) -> Author:
+        author = author_of(module, self._packages)
+        return Author.FRAMEWORK if author is Author.LIBRARY and is_machinery(module) else author
 
-    def _array(self, path: str, array: np.ndarray[Any, Any]) -> None:
-        plain = type(array) is np.ndarray and array.dtype.kind in "biuf" and array.dtype.isnative
-        if plain and array.flags.writeable and array.flags.forc and array.itemsize <= 8:
-            self.found.tensors[path] = torch.from_numpy(array)
+    def _visit_constant(self, path: str, value: Any, scope: Scope) -> None:
+        pass
 
-    def _function(self, path: str, function: FunctionType) -> None:
-        self._add(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
-        if not is_users(function.__globals__.get("__name__"), self._packages):
+    def _visit_machinery(self, path: str, value: Any, scope: Scope) -> None:
+        inside = list(getattr(value, "__dict__", {}).items())
+        self._add_all(path, (each for each in inside if isinstance(each[1], nn.Module | Optimizer)), scope)
+
+    def _visit_tensor(self, path: str, tensor: Tensor, scope: Scope) -> None:
+        self.found.tensors[path] = tensor
+        if isinstance(tensor, nn.Parameter):
+            self._hold(path, Attributes(tensor, ["requires_grad"]), scope)
+        # A quantized tensor keeps its numbers in other tensors, and some optimizers keep notes on a weight.
+        if attributes := inner_tensor_names(tensor):
+            self._hold_attributes(f"{path}.parts", tensor, attributes, scope)
+
+    def _visit_array(self, path: str, array: np.ndarray[Any, Any], scope: Scope) -> None:
+        if not array.flags.writeable or not array.size:
             return
-        names = names_in(function.__code__)
-        self._used |= names.used
-        self._names |= names.used | names.texts
-        self._hold(path, Variables(function.__globals__, names.variables))
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._hold(f"{path}.{name}", Variables(Attributes(cell), ["cell_contents"]))
-        extras = ("__defaults__", "__kwdefaults__", "__dict__")
-        self._add_all(path, ((extra, getattr(function, extra) or None) for extra in extras))
+        try:
+            plain = np.asarray(array)
+            self.found.tensors[path] = torch.from_numpy(
+                plain if plain.dtype.kind in "bif" else plain.view("u1")
+            )
+        except (TypeError, ValueError):  # it holds objects, or runs backwards
+            self.found.opaque[path] = array
 
-    def _object(self, path: str, value: Any) -> None:
-        kind: Any = type(value)
-        if isinstance(value, type | ModuleType):
-            if is_users(value.__module__ if isinstance(value, type) else value.__name__, self._packages):
-                self._by_name.append((path, value, set()))
+    def _visit_dict(self, path: str, value: dict[Any, Any], scope: Scope) -> None:
+        self._hold(path, Entries(value), scope)
+        if value:
+            self._add_items(path, value.items(), scope)
+        self._visit_subclass(path, value, scope)
+
+    def _visit_items(self, path: str, value: Any, scope: Scope) -> None:
+        self._hold(path, Items(value), scope)
+        if not isinstance(value, set):
+            self._visit_tuple(path, value, scope)
+        self._visit_subclass(path, value, scope)
+
+    def _visit_tuple(self, path: str, value: Any, scope: Scope) -> None:
+        if len(value) <= LONGEST_WALKED:
+            self._add_items(path, list(enumerate(value)), scope)
+
+    def _add_items(self, path: str, entries: Collection[tuple[Any, Any]], scope: Scope) -> None:
+        # A copy of the weights may be long too, but no longer than the list of tensors that came before it.
+        if len(entries) <= max(_SHORT, len(self.found.tensors)) or path.endswith("_modules"):
+            self._add_all(path, list(entries), scope)
+        elif scope.in_step and len(entries) <= LONGEST_WALKED:
+            self._add_all(path, list(entries), scope._replace(in_bulk=True))
+
+    def _visit_subclass(self, path: str, container: Any, scope: Scope) -> None:
+        if self._author(type(container).__module__) in (Author.USER, Author.LIBRARY):
+            self._add_classes(type(container), scope)
+            self._add(f"{path}.__dict__", getattr(container, "__dict__", None), scope)
+
+    def _visit_generator(self, path: str, value: Any, scope: Scope) -> None:
+        self.found.generators[path] = value
+
+    def _visit_function(self, path: str, function: FunctionType, scope: Scope) -> None:
+        self._add(f"{path}.__wrapped__", getattr(function, "__wrapped__", None), scope)
+        author = self._author(function.__globals__.get("__name__"))
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        if author is Author.FRAMEWORK:
+            # It may be a decorator around the user's function.
+            held = ((name, Attributes(cell, ["cell_contents"]).read()) for name, cell in cells.items())
+            inner = ((name, value) for name, contents in held for value in contents.values())
+            self._add_all(path, (each for each in inner if isinstance(each[1], FunctionType)), scope)
+        if author not in (Author.USER, Author.LIBRARY):
             return
-        if isinstance(value, Enum | io.IOBase) or is_ours(kind.__module__):
-            return
-        users = is_users(kind.__module__, self._packages) or isinstance(value, SimpleNamespace | Namespace)
-        if users:
-            self._add_all("class", ((base.__qualname__, base) for base in kind.__mro__))
-        if isinstance(value, DataLoader):
-            self.found.loaders[path] = value
-        if isinstance(value, Iterator) and not users:
-            self._iterators.append(path)
-        elif _is_stateful(kind, self._packages) or (id(value) in self._registered and users):
-            self._whole(path, value)
-        elif users:
-            self._by_name.append((path, value, set()))
+        names, namespace = names_in(function.__code__), function.__globals__
+        if author is Author.USER:
+            self._names |= names.mentioned
+            self._every_name |= names.computes_names
+            variables = namespace.keys() if "globals" in names.variables else names.variables
         else:
-            inside = list(getattr(value, "__dict__", {}).items())
-            self._add_all(path, (entry for entry in inside if self._enters(*entry)))
+            scope = scope._replace(users_own=False)
+            variables = frozenset(name for name in names.variables if _is_own_variable(namespace, name))
+        self._hold_names(path, namespace, {name for name in variables if not name.startswith("__")}, scope)
+        for name, cell in cells.items():
+            self._hold_attributes(f"{path}.{name}", cell, ["cell_contents"], scope)
+        defaults = [name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
+        self._hold_attributes(f"{path}.defaults", function, defaults, scope)
+        self._add(f"{path}.__dict__", vars(function), scope)
 
-    def _whole(self, path: str, value: Any) -> None:
+    def _visit_wrapper(self, path: str, value: Any, scope: Scope) -> None:
+        if isinstance(value, partial):
+            self._add_all(path, [("func", value.func), ("keywords", value.keywords)], scope)
+            self._hold_attributes(path, PartialArguments(value), ["args"], scope)
+        elif isinstance(value, contextvars.ContextVar):
+            self._hold_attributes(path, ContextValue(value), ["value"], scope)
+        elif isinstance(value, weakref.ref):
+            self._add(f"{path}()", value(), scope)
+        elif hasattr(value, "cache_info"):
+            # A cached function may hand out the same object, with its state, on every call.
+            results = [each for each in gc.get_referents(value) if each is not type(value)]
+            self._add(f"{path}.__wrapped__", value.__wrapped__, scope)
+            for index, result in enumerate(results if len(results) <= _SHORT else ()):
+                for each in result.values() if type(result) is dict else [result]:
+                    self._add(f"{path}.cache.{index}", each, scope)
+        else:
+            parts = ("__self__", "__func__")
+            self._add_all(path, ((part, getattr(value, part, None)) for part in parts), scope)
+
+    def _visit_namespace(self, path: str, value: Any, scope: Scope) -> None:
+        author = self._author(value.__module__ if isinstance(value, type) else value.__name__)
+        if author in (Author.USER, Author.LIBRARY):
+            own = scope._replace(users_own=scope.users_own and author is Author.USER, in_bulk=False)
+            self._named_owners.append(_NamedOwner(path, value, own))
+
+    def _visit_iterator(self, path: str, value: Any, scope: Scope) -> None:
+        self.found.iterators[path] = value
+
+    def _visit_file(self, path: str, file: Any, scope: Scope) -> None:
+        if not is_output(file) and not file.closed:
+            position = Attributes(FilePosition(file), ["position"])
+            if file.seekable() and position.read():
+                self._hold(path, position, scope)
+            else:
+                self.found.iterators[path] = file
+
+    def _visit_loader(self, path: str, loader: DataLoader[Any], scope: Scope) -> None:
+        # The loop's reading changes what is inside a loader, but a branch does not read from it.
+        self.found.loaders.append(loader)
+        self._hold(path, Entries(vars(loader)), scope)
+        inside = {name: each for name, each in vars(loader).items() if name != LOADER_ITERATOR}
+        self._add_all(
+            path, ((name, each) for name, each in inside.items() if name not in _LOADER_PARTS), scope
+        )
+        self._loader_parts |= {f"{path}.{name}": inside[name] for name in _LOADER_PARTS if name in inside}
+
+    def _visit_by_name(self, path: str, value: Any, scope: Scope) -> None:
+        if id(value) in self._registered:
+            self._visit_whole(path, value, scope)
+        else:
+            self._add_classes(type(value), scope)
+            self._named_owners.append(_NamedOwner(path, value, scope))
+
+    def _visit_whole(self, path: str, value: Any, scope: Scope) -> None:
+        if id(value) not in self._registered and is_service(value):
+            self._visit_machinery(path, value, scope)
+            return
+        scope = scope._replace(users_own=False)
+        attributes = getattr(value, "__dict__", {})
+        inside = list(attributes.items())
         if isinstance(value, nn.Module):
             self.found.modules.append(value)
         elif isinstance(value, Optimizer):
             self.found.optimizers.append(value)
-            # Its state is keyed by them, so those that are not the model's need their paths first.
-            owned = (param for group in value.param_groups for param in group["params"])
-            self._add_all(f"{path}.params", enumerate(owned))
-        if not hasattr(value, "__dict__"):
-            self._by_name.append((path, value, set()))
-            return
-        self.found.holders[path] = Entries(vars(value), of_attributes=True)
-        for name, item in list(vars(value).items()):
-            if name in _BOOKKEEPING or name.endswith("_hooks"):
-                # The tables of hooks are not state, but the user's hooks in them may have some.
-                if item and isinstance(item, dict):
-                    self._add_all(f"{path}.{name}", enumerate(item.values()))
-            elif type(item) not in SCALARS:
-                self._add(f"{path}.{name}", item)
+            # Its state is keyed by parameters, so those that are not the model's need their paths first.
+            groups = attributes.get("param_groups", ())
+            self._add_all(f"{path}.params", enumerate(p for each in groups for p in each["params"]), scope)
+            # The run's own hooks are among these, and a rewind must not remove them.
+            hooks = [hook for name in STEP_HOOKS for hook in attributes.get(name, {}).values()]
+            self._add_all(f"{path}.hooks", enumerate(hooks), scope)
+            inside = [each for each in inside if each[0] not in STEP_HOOKS]
+        self._add_classes(type(value), scope)
+        if hasattr(value, "__dict__"):
+            self._hold(path, Entries(attributes), scope)
+        self._add_all(path, inside, scope)
+        self._hold_attributes(f"{path}.__slots__", value, _slots_of(value), scope)
 
-    def _open(self, path: str, owner: Any, names: set[str]) -> None:
-        """Follow the attributes of one of the user's objects, classes or modules that have these names."""
-        if isinstance(owner, type):
-            self._open_class(path, owner, names)
-        elif hasattr(owner, "__dict__"):
-            self._hold(path, Variables(vars(owner), self._names.intersection(vars(owner))))
-        else:
-            slots = [
-                name for name in self._names if type(getattr(type(owner), name, 0)) is MemberDescriptorType
-            ]
-            self._hold(path, Variables(Attributes(owner), slots))
+    def _visit_opaque(self, path: str, value: Any, scope: Scope) -> None:
+        if not callable(value) and type(value) is not object:
+            self.found.opaque[path] = value
 
-    def _open_class(self, path: str, kind: type, names: set[str]) -> None:
-        members = vars(kind)
-        for name in sorted(names.intersection(members)):
-            member = getattr(members[name], "fget", getattr(members[name], "__func__", members[name]))
-            if self._may_run(name, member):
-                self._add(f"{path}.{name}", member)
-        counters = [name for name in self._names.intersection(members) if type(members[name]) in (int, float)]
-        if counters:
-            self._hold(path, Variables(Attributes(kind), counters))
+    def _add_classes(self, cls: type, scope: Scope) -> None:
+        for base in _readable_bases(cls, self._packages):
+            if id(base) not in self.found.paths:
+                self._add(f"class.{base.__qualname__}", base, scope._replace(users_own=True))
+
+    def _open(self, named: _NamedOwner) -> bool:
+        """Follow the attributes whose names have been mentioned since the last time, if there are any."""
+        path, owner = named.path, named.owner
+        scope = named.scope._replace(in_step=self._in_step)
+        is_class, is_module = isinstance(owner, type), isinstance(owner, ModuleType)
+        present = {*getattr(owner, "__dict__", ()), *_slots_of(owner)}
+        names = present if self._every_name and not is_module else set()
+        if is_class:
+            names = {name for name in present if _is_special_method(name)} | (self._names & present)
+        names = (names if is_class else names | self._names) - named.opened
+        named.opened |= names
+        if names and is_class:
+            self._open_class(path, owner, names, scope)
+        elif names:
+            if hasattr(owner, "__dict__"):
+                self._hold_names(path, vars(owner), names, scope)
+            slots = sorted(names.intersection(_slots_of(owner)))
+            self._hold_attributes(self._unused(path), owner, slots, scope)
+        return bool(names)
+
+    def _open_class(self, path: str, cls: type, names: set[str], scope: Scope) -> None:
+        variables = []
+        for name in sorted(names):
+            member = vars(cls)[name]
+            if not hasattr(type(member), "__get__"):
+                variables += [name] * (not name.startswith("__"))
+                continue
+            for part in ("fget", "fset", "func", "__func__"):
+                self._add(f"{path}.{name}.{part}", getattr(member, part, None), scope)
+            if isinstance(member, FunctionType) and member.__code__ not in self._loop:
+                self._add(f"{path}.{name}", member, scope)
+        self._hold_attributes(self._unused(path), cls, variables, scope)
+
+
+def label_of(key: Any, found: Found) -> Any:
+    """A dict's key as a checkpoint can hold it. An optimizer's keys are parameters."""
+    return key if type(key) in SCALARS else found.paths.get(id(key)) or repr(key)
+
+
+def _is_own_variable(namespace: dict[str, Any], name: str) -> bool:
+    """Whether a library's global is data or a function of the same module, rather than something imported."""
+    value = namespace.get(name)
+    if isinstance(value, FunctionType):
+        return value.__globals__ is namespace
+    return not callable(value) and not hasattr(value, "__spec__")
+
+
+def _is_special_method(name: str) -> bool:
+    return name.startswith("__") and name not in _NEVER_IN_A_STEP
+
+
+def _slots_of(value: object) -> tuple[str, ...]:
+    cls: type = type(value)
+    return _declared_slots(cls)
 
 
 @cache
-def _is_stateful(kind: type, packages: frozenset[str]) -> bool:
-    """A library says so by giving the class a `state_dict`; loaders have one, but no step changes them."""
-    if issubclass(kind, DataLoader | Dataset):
-        return False
-    return any(
-        "state_dict" in vars(base) and not is_users(base.__module__, packages) for base in kind.__mro__
-    )
+def _declared_slots(cls: type) -> tuple[str, ...]:
+    declared = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return tuple(name for each in declared for name in each if type(each[name]) is MemberDescriptorType)
+
+
+@cache
+def _readable_bases(cls: type, packages: frozenset[str]) -> tuple[type, ...]:
+    authors = (Author.USER, Author.LIBRARY)
+    return tuple(base for base in cls.__mro__ if author_of(base.__module__, packages) in authors)

@@ -1,216 +1,192 @@
-"""Copies of everything a step can change, and two ways of putting them back."""
+"""A copy of everything that a step can change, which can be put back in place."""
 
-from collections.abc import Iterator
+import pickle
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sl_tracker.callbacks.state.batches import SCALARS
-from sl_tracker.callbacks.state.containers import ABSENT, Entries, Holder, Items
-from sl_tracker.callbacks.state.discovery import LONGEST_WALKED, Found
+from sl_tracker.callbacks.state.checksums import checksum, has_values, pickled
+from sl_tracker.callbacks.state.containers import Entries, Items, replace_everywhere, same
+from sl_tracker.callbacks.state.discovery import Found
 from sl_tracker.callbacks.state.randomness import read_states, write_states
-from sl_tracker.callbacks.state.tensor_store import TensorStore, take
+from sl_tracker.callbacks.state.tensor_store import StoredTensor, TensorStore, take
 from sl_tracker.callbacks.torch_internals import local
 
-# A loose tensor above this size, and larger than any parameter, is taken for data and not copied.
-_DATA_ELEMENTS = 2**22
-_ROOTS = ("model", "optimizer[", "state[")
+# A loose tensor above this size, and larger than any weight, is presumed to be data until it changes.
+LARGE_ELEMENTS = 2**22
+# Hashing this much takes about 20 ms. Of larger data the rest is covered by its version or made read-only.
+_HASHED_BYTES = 256 << 20
 
 
+class Copy(NamedTuple):
+    values: Tensor | StoredTensor
+    device: torch.device
+    memory: Tensor | None = None  # where the values lived, in case the tensor is given other memory
+
+
+@dataclass
 class Snapshot:
-    """Restores in place, so optimizers, DDP and compiled graphs keep their references."""
+    """Restores the very same objects, so that optimizers, DDP and compiled graphs keep their references."""
 
-    def __init__(self, found: Found, store: TensorStore, weights: bool = True) -> None:
-        """Without `weights`, leaves out what is as large as the model: parameters, gradients, moments."""
-        self.found = found
-        self._weights = weights
-        self._contents = {path: holder.read() for path, holder in found.holders.items()}
-        self._random = read_states(found.generators)
-        self.values = {path: store.put(local(found.tensors[path])) for path in _to_copy(found, weights)}
-        live = {path: found.tensors[path].grad for path in self.values} if weights else {}
-        # Only their values: holding the tensors would keep a second set on the GPU during a branch.
-        self._grads = {path: store.put(local(grad)) for path, grad in live.items() if grad is not None}
-        rest = {path: each for path, each in found.tensors.items() if weights and path not in self.values}
-        # Such as a sum of losses that were not detached, which a step adds to in place.
-        self._results = {
-            path: store.put(local(each))
-            for path, each in rest.items()
-            if not each.is_leaf and each.numel() <= _DATA_ELEMENTS and each.is_contiguous()
-        }
-        self._versions = {
-            path: each._version
-            for path, each in rest.items()
-            if path not in self._results and not each.is_inference()
-        }
+    found: Found
+    contents: dict[str, Any]
+    copies: dict[str, Copy]
+    grads: dict[str, Tensor | StoredTensor | None]
+    random: dict[str, Any] = field(default_factory=dict)
+    pickles: dict[str, bytes] = field(default_factory=dict)
+    checksums: dict[str, Any] = field(default_factory=dict)  # of the tensors that were not copied
+    added_keys: set[tuple[int, Any]] = field(default_factory=set)  # see `keeping_additions`
+    _twins: dict[str, Any] = field(default_factory=dict)  # copies that stand in for objects written in C
 
-    def restore(self) -> None:
-        """Put back the very same objects."""
-        for path, holder in self.found.holders.items():
-            holder.write(self._contents[path])  # type: ignore[arg-type]
-        for path, value in self.values.items():
-            tensor = self.found.tensors[path]
-            _overwrite(tensor, take(value))
-            if self._weights:
-                _rewind_grad(tensor, self._grads.get(path))
-        for path, value in self._results.items():
-            _overwrite(self.found.tensors[path], take(value))
-        write_states(self.found.generators, self._random)
+    @classmethod
+    def take(cls, found: Found, store: TensorStore, copied: Collection[str], grads: bool = True) -> Self:
+        """Of the tensors that are not among the `copied`, only checksums are kept."""
+        snapshot = cls(found, {path: each.read() for path, each in found.containers.items()}, {}, {})
+        snapshot.random = read_states(found.generators)
+        snapshot.pickles = {path: data for path, each in found.opaque.items() if (data := pickled(each))}
+        for path, tensor in found.tensors.items():
+            own = local(tensor)
+            if grads and tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+                # Only the values: holding the gradients would keep a second set on the GPU during a branch.
+                grad = None if tensor.grad is None else local(tensor.grad)
+                snapshot.grads[path] = store.put(grad) if grad is not None and has_values(grad) else None
+            if has_values(own) and path in copied:
+                snapshot.copies[path] = Copy(store.put(own), own.device, own.data)
+            elif has_values(own):
+                snapshot.checksums[path] = checksum(own, _HASHED_BYTES)
+        return snapshot
+
+    def restore(self, only_step: bool = False) -> None:
+        """With `only_step`, what only the evaluation or a data loader can reach is left as it is."""
+        found = self.found
+        chosen = found.in_step if only_step else list
+        for path in chosen(self.contents):
+            found.containers[path].write(self.contents[path])
+        self._twins = {path: pickle.loads(self.pickles[path]) for path in self._changed_objects(chosen)}
+        replacements = {id(found.opaque[path]): twin for path, twin in self._twins.items()}
+        for path in chosen(self.copies):
+            tensor, copy = found.tensors[path], self.copies[path]
+            if not _put_back(local(tensor), copy):
+                replacements[id(tensor)] = take(copy.values).to(copy.device, copy=True)
+        for path in chosen(self.grads):
+            _put_back_grad(found.tensors[path], self.grads[path])
+        replace_everywhere(found.containers.values(), replacements)
+        write_states(found.generators, self.random)
+
+    def has_changed(self, path: str) -> bool:
+        """Whether the tensor, container or object at this path now differs from the snapshot."""
+        if path in self.pickles:
+            return pickled(self._twins.get(path, self.found.opaque[path])) != self.pickles[path]
+        if path in self.checksums:
+            return bool(checksum(local(self.found.tensors[path]), _HASHED_BYTES) != self.checksums[path])
+        if path in self.copies:
+            live = local(self.found.tensors[path])
+            return not has_values(live) or not _equal(live, take(self.copies[path].values))
+        then, now = self.contents.get(path, ()), self.found.containers[path].read()
+        pairs = zip(
+            *(each.values() if isinstance(each, dict) else each for each in (then, now)), strict=False
+        )
+        return len(then) != len(now) or not all(same(*pair) for pair in pairs)
+
+    def changed_data(self) -> list[str]:
+        """The tensors that were not copied, and have been written to since."""
+        return [path for path in self.checksums if self.has_changed(path)]
 
     @contextmanager
     def keeping_additions(self) -> Iterator[None]:
-        """What is added inside to the user's own lists and dicts, as notes are, outlives `restore`."""
-        loose = {path: holder for path, holder in self.found.holders.items() if not path.startswith(_ROOTS)}
-        before = {path: holder.read() for path, holder in loose.items()}
+        """What is added inside to the user's own lists and dicts, such as notes, outlives `restore`."""
+        found = self.found
+        own = {
+            path: container
+            for path, container in found.containers.items()
+            if found.scopes[path].users_own and found.objects.get(path) is container.owner
+        }
+        before = {path: container.read() for path, container in own.items()}
         yield
-        for path, holder in loose.items():
-            kept: Any = self._contents[path]
-            if isinstance(holder, Items) and not isinstance(holder.target, set):
-                kept += holder.read()[len(before[path]) :]
-            elif isinstance(holder, Entries):
-                for key, value in holder.read().items():
-                    if key not in before[path]:
-                        kept.setdefault(key, value)
+        for path, container in own.items():
+            if isinstance(container, Items) and not isinstance(container.owner, set):
+                self.contents[path] += _appended(before[path], container.read())  # type: ignore[arg-type]
+            elif isinstance(container, Entries):
+                for key, value in container.read().items():
+                    if key not in before[path] and key not in self.contents[path]:
+                        self.added_keys.add((id(container.owner), key))
+                    if (id(container.owner), key) in self.added_keys:
+                        self.contents[path][key] = value
 
-    def changed_data(self) -> list[str]:
-        """Tensors that were not copied and have been written to since."""
-        return [path for path, seen in self._versions.items() if self.found.tensors[path]._version != seen]
-
-    def data(self) -> dict[str, Tensor]:
-        """Shards and views of them. A step that moves on to others leaves these as they were."""
-        return {
-            path: each
-            for path, each in self.found.tensors.items()
-            if not each.requires_grad
-            and (id(each._base) in self.found.paths or (each.is_cpu and path not in self.values))
-        }
-
-    def portable(self) -> dict[str, Any]:
-        """Only values and paths: it keeps nothing alive on a GPU, and another process can `rewind` to it."""
-        contents = {
-            path: {self.found.label(key): self._encode(value) for key, value in _entries(held).items()}
-            for path, held in self._contents.items()
-            if len(held) <= LONGEST_WALKED
-        }
-        return {"contents": contents, "values": self.values, "grads": self._grads}
-
-    def _encode(self, value: Any) -> Any:
-        if type(value) in SCALARS:
-            return value
-        if isinstance(value, np.number | np.bool_):
-            return value.item()
-        if type(value) is tuple and all(type(item) in SCALARS or isinstance(item, Tensor) for item in value):
-            return ("tuple", tuple(map(self._encode, value)))
-        if isinstance(value, Tensor) and (path := self.found.paths.get(id(value))):
-            return ("tensor", path, str(value.device))
-        return ("object",)
+    def _changed_objects(self, chosen: Any) -> list[str]:
+        return [
+            path for path in chosen(self.pickles) if pickled(self.found.opaque[path]) != self.pickles[path]
+        ]
 
 
-def rewind(found: Found, fork: dict[str, Any], data: dict[str, Tensor]) -> None:
-    """Give what is alive now the values that it had in a portable snapshot, and its `data` back."""
-    tensors = {path: each for path, each in data.items() if found.tensors.get(path) is not each}
-    for path, value in fork["values"].items():
-        if path in tensors:
-            continue
-        tensor, saved = found.tensors.get(path), take(value)
-        if tensor is not None and tensor.is_leaf and local(tensor).shape == saved.shape:
-            tensors[path] = tensor
-            _overwrite(tensor, saved)
-            _rewind_grad(tensor, fork["grads"].get(path))
-        elif isinstance(tensor, nn.Parameter):
-            raise ValueError(f"{path} has changed shape since the fork")
-    for path, contents in fork["contents"].items():
-        if path in found.holders:
-            _rewind_holder(found, found.holders[path], contents, tensors, fork["values"])
+def _appended(before: list[Any], after: list[Any]) -> list[Any]:
+    return after[len(before) :] if all(map(same, before, after)) else []
 
 
-def _rewind_holder(
-    found: Found, holder: Holder, saved: dict[Any, Any], tensors: dict[str, Tensor], values: dict[str, Any]
-) -> None:
-    live = _entries(holder.read())
-    keys = {found.label(key): key for key in live}
-    # What an object has gained since the fork may be a library's own set-up, so it stays.
-    contents = live.copy() if isinstance(holder, Entries) and holder.of_attributes else {}
-    for label, value in saved.items():
-        key = keys.get(label, label)
-        if (decoded := _decode(value, tensors, values)) is not ABSENT:
-            contents[key] = decoded
-        elif key in live:
-            contents[key] = live[key]
-    holder.write(contents.values() if isinstance(holder, Items) else contents)  # type: ignore[arg-type]
+def tensors_to_copy(found: Found, written: Collection[str], weights: bool = True) -> set[str]:
+    """All but large data. `written` are the paths of large tensors that have been seen to change.
+
+    Without `weights`, what is as large as the model is left out too.
+    """
+    buffers = {id(each) for module in found.modules for each in module.buffers(recurse=False)}
+    largest = max([LARGE_ELEMENTS, *(each.numel() for each in found.tensors.values() if each.requires_grad)])
+    copied, room = set(), _HASHED_BYTES
+    for path, tensor in found.tensors.items():
+        name = path.removeprefix("earlier ")
+        if isinstance(tensor, nn.Parameter) or name.startswith("optimizer["):
+            chosen = weights
+        else:
+            named = name in written or name.startswith(("state[", "result"))
+            chosen = tensor.numel() <= largest or id(tensor) in buffers or named
+            # No trial shows beforehand whether an evaluation writes to its data, so that is copied too.
+            if not chosen and not found.scopes[path].in_step:
+                room -= tensor.numel() * tensor.element_size()
+                chosen = room >= 0
+        if chosen:
+            copied.add(path)
+    return copied
 
 
-def _decode(value: Any, tensors: dict[str, Tensor], values: dict[str, Any]) -> Any:
-    """ABSENT for what a portable snapshot cannot hold."""
-    match value:
-        case ("tuple", encoded):
-            items = tuple(_decode(item, tensors, values) for item in encoded)
-            return ABSENT if any(item is ABSENT for item in items) else items
-        case ("tensor", path, device):
-            if path not in tensors and path in values:
-                tensors[path] = take(values[path]).to(device, copy=True)
-            return tensors.get(path, ABSENT)
-        case ("object",):
-            return ABSENT
-    return value
+def _put_back(tensor: Tensor, copy: Copy) -> bool:
+    """False if the tensor can no longer be written to, as an output of a CUDA graph that has run again."""
+    saved = take(copy.values)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        with torch.no_grad():
+            tensor.copy_(saved)
+        return True
+    if not has_values(tensor) and not isinstance(tensor, nn.Parameter):
+        return False
+    memory = copy.memory if copy.memory is not None and has_values(copy.memory) else tensor.data
+    with torch.inference_mode(tensor.is_inference()):
+        if not has_values(tensor) or tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
+            tensor.data = memory
+        # Memory that PyTorch does not own may be a read-only file, where even an idle write is a crash.
+        if (memory.untyped_storage().resizable() and memory.is_contiguous()) or not _equal(memory, saved):
+            # An expanded tensor holds each element once, however often it shows it.
+            once = tuple(slice(1 if stride == 0 else None) for stride in memory.stride())
+            target, values = (memory[once], saved[once]) if 0 in memory.stride() else (memory, saved)
+            target.copy_(values)
+    return True
 
 
-def _rewind_grad(tensor: Tensor, saved: Any) -> None:
+def _put_back_grad(tensor: Tensor, saved: Tensor | StoredTensor | None) -> None:
     if saved is None:
         if tensor.grad is not None:
             tensor.grad = None
     elif take(saved).is_sparse:
         tensor.grad = take(saved).to(tensor.device, copy=True)
     else:
-        if tensor.grad is None:
+        if tensor.grad is None or not has_values(local(tensor.grad)):
             tensor.grad = torch.empty_like(tensor, dtype=take(saved).dtype)
-        _overwrite(tensor.grad, take(saved))
+        local(tensor.grad).data.copy_(take(saved))
 
 
-def _entries(contents: Any) -> dict[Any, Any]:
-    return contents if isinstance(contents, dict) else dict(enumerate(contents))
-
-
-def _overwrite(tensor: Tensor, saved: Tensor) -> None:
-    tensor = local(tensor)
-    if tensor.is_sparse or tensor.is_inference():
-        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-            tensor.copy_(saved)
-    # Memory that PyTorch does not own may be a read-only file, where even an idle write is a crash.
-    elif tensor.untyped_storage().resizable() or not _equal(tensor, saved):
-        # Through `data`, so that a graph which the user still holds sees no edit.
-        tensor.data.copy_(saved)
-
-
-def _equal(tensor: Tensor, saved: Tensor) -> bool:
-    return tensor.is_cpu and bool(((tensor == saved) | (tensor.isnan() & saved.isnan())).all())
-
-
-def _to_copy(found: Found, weights: bool) -> list[str]:
-    buffers = {id(buffer) for module in found.modules for buffer in module._buffers.values()}
-    sizes = [tensor.numel() for tensor in found.tensors.values() if tensor.requires_grad]
-    largest = max(_DATA_ELEMENTS, max(sizes, default=0))
-    return [
-        path
-        for path, tensor in found.tensors.items()
-        if _is_writable(tensor)
-        and (
-            id(tensor) in buffers
-            or (
-                path.startswith("model")
-                and not isinstance(tensor, nn.Parameter)
-                and tensor.numel() <= largest
-            )
-            or (weights and (isinstance(tensor, nn.Parameter) or tensor.numel() <= largest))
-        )
-    ]
-
-
-def _is_writable(tensor: Tensor) -> bool:
-    if not tensor.is_leaf or tensor.is_meta or nn.parameter.is_lazy(tensor):
+def _equal(live: Tensor, saved: Tensor) -> bool:
+    live, saved = live.detach().to_dense().cpu(), saved.to_dense()
+    if live.shape != saved.shape or live.dtype != saved.dtype:
         return False
-    if tensor.is_sparse or tensor.is_contiguous():
-        return True
-    return not any(step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
+    return torch.equal(live, saved) or bool(((live == saved) | (live.isnan() & saved.isnan())).all())

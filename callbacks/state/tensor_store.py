@@ -56,6 +56,13 @@ class StoredTensor:
     like: Tensor
 
 
+@dataclass(frozen=True)
+class InProcess:
+    """A value that a checkpoint cannot hold. It is saved as None."""
+
+    value: Any
+
+
 def take(copy: Tensor | StoredTensor) -> Tensor:
     return copy.store.read(copy.offset, copy.like) if isinstance(copy, StoredTensor) else copy
 
@@ -65,6 +72,8 @@ def with_host_tensors(tree: Any) -> Any:
 
     They are on the host even if they come from a checkpoint that was loaded straight onto a GPU.
     """
+    if isinstance(tree, InProcess):
+        return None
     if type(tree) is dict:
         return {key: with_host_tensors(value) for key, value in tree.items()}
     if type(tree) in (list, tuple):

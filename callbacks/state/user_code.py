@@ -4,32 +4,55 @@ import dis
 import inspect
 import sys
 import sysconfig
+from enum import Enum, auto
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
 _OURS = ("sl_tracker.callbacks", "sl_tracker.tracking")
-_FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "transformers", "accelerate", "builtins"}
+_FRAMEWORKS = frozenset(
+    {"torch", "numpy", "scipy", "pandas", "lightning", "pytorch_lightning", "transformers", "accelerate"}
+)
+_BY_COMPUTED_NAME = frozenset({"getattr", "setattr", "hasattr", "delattr"})
+_WHOLE_NAMESPACE = frozenset({"vars", "__dict__", "globals"})
+
+
+class Author(Enum):
+    USER = auto()  # the code is read, and every name in it is followed
+    LIBRARY = auto()  # the code is read for the variables of its own module
+    FRAMEWORK = auto()  # Python itself, or a library that is known to keep its state in its objects
+    SL_TRACKER = auto()
 
 
 class Names(NamedTuple):
     variables: frozenset[str]  # globals
-    used: frozenset[str]  # variables of any kind, and attributes
-    texts: frozenset[str]  # which may be keys
+    mentioned: frozenset[str]  # variables, attributes, and texts that may be the names of attributes
+    computes_names: bool  # whether it reaches attributes by names that are not written in it
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    variables = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    used = {*code.co_names, *code.co_freevars}
-    texts = {each for each in code.co_consts if isinstance(each, str)}
+    instructions = list(dis.get_instructions(code))
+    variables = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
+    mentioned = {*code.co_names, *code.co_freevars, *(text for text in code.co_consts if type(text) is str)}
+    computes = not _WHOLE_NAMESPACE.isdisjoint(code.co_names) or any(
+        each.opname == "LOAD_GLOBAL" and each.argval in _BY_COMPUTED_NAME and not _names_it(instructions[at:])
+        for at, each in enumerate(instructions)
+    )
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             variables |= names_in(inner).variables
-            used |= names_in(inner).used
-            texts |= names_in(inner).texts
-    return Names(frozenset(variables), frozenset(used), frozenset(texts))
+            mentioned |= names_in(inner).mentioned
+            computes |= names_in(inner).computes_names
+    return Names(frozenset(variables), frozenset(mentioned), computes)
+
+
+def _names_it(call: list[dis.Instruction]) -> bool:
+    """Whether a call such as `getattr(self.config, "name", None)` has the name written out."""
+    rest = [each for each in call[1:12] if each.opname not in ("LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")]
+    formats = any(each.opname.startswith(("FORMAT_", "BINARY_OP")) for each in rest[2:4])
+    return len(rest) > 1 and type(rest[1].argval) is str and rest[1].opname == "LOAD_CONST" and not formats
 
 
 def package_of(function: Any) -> str:
@@ -40,20 +63,20 @@ def package_of(function: Any) -> str:
 
 
 @cache
-def is_users(module: str | None, packages: frozenset[str]) -> bool:
-    """Code that is not installed, or that is installed in one of the user's own `packages`."""
-    package = (module or "").partition(".")[0]
-    if package in _FRAMEWORKS or is_ours(module):
-        return False
-    if package in packages or package == "__main__":
-        return True
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
+def author_of(module: str | None, own_packages: frozenset[str]) -> Author:
+    """The user's code is that which is not installed, or is installed in one of the user's own packages."""
+    module = module or ""
+    package = module.partition(".")[0]
+    if module.startswith(_OURS):
+        return Author.SL_TRACKER
+    if package in _FRAMEWORKS or package == "builtins":
+        return Author.FRAMEWORK
+    if package == "__main__" or (package in own_packages and package not in sys.stdlib_module_names):
+        return Author.USER
+    file = getattr(sys.modules.get(module), "__file__", None)
     if file is None:
-        return package not in sys.stdlib_module_names and module not in sys.modules
-    path = Path(file)
-    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    return not installed and not path.is_relative_to(sysconfig.get_path("stdlib"))
-
-
-def is_ours(module: str | None) -> bool:
-    return (module or "").startswith(_OURS)
+        built_in = package in sys.stdlib_module_names or module in sys.modules
+        return Author.FRAMEWORK if built_in else Author.USER
+    if {"site-packages", "dist-packages"}.intersection(Path(file).parts):
+        return Author.LIBRARY
+    return Author.FRAMEWORK if Path(file).is_relative_to(sysconfig.get_path("stdlib")) else Author.USER

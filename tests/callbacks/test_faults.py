@@ -187,7 +187,7 @@ def test_the_first_stored_format_still_resumes(offline):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade sl-tracker"),
+        ({"version": 3}, "upgrade sl-tracker"),
         ({"version": None}, "state_dict"),
         ({"branches": ({},)}, "damaged"),
     ],

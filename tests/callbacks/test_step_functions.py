@@ -9,6 +9,7 @@ import functools
 import itertools
 import random
 import sys
+import time
 from collections import deque, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -493,18 +494,6 @@ def takes_from_an_iterator(model, optimizer, share):
     return lambda _: update(model, optimizer, next(batches)), each_batch, list
 
 
-def takes_from_an_iterator_only_now_and_then(model, optimizer, share):
-    holder = SimpleNamespace(shards=itertools.count(), calls=0)
-
-    def step(batch):
-        holder.calls += 1
-        if holder.calls % 17 == 0:
-            next(holder.shards)
-        update(model, optimizer, batch)
-
-    return step, each_batch, list
-
-
 def takes_from_an_iterator_without_next(model, optimizer, share):
     batches = iter([make_batch() for _ in range(100)])
     return (
@@ -514,12 +503,12 @@ def takes_from_an_iterator_without_next(model, optimizer, share):
     )
 
 
-def is_given_an_iterator(model, optimizer, share):
+def is_given_an_iterator_inside_its_batch(model, optimizer, share):
     def loop(call):
         for _ in range(STEPS):
-            call(make_batch() for _ in range(2))
+            call({"micro": (make_batch() for _ in range(2))})
 
-    return lambda micro: [update(model, optimizer, batch) for batch in micro], loop, list
+    return lambda batch: [update(model, optimizer, each) for each in batch["micro"]], loop, list
 
 
 def leaves_the_update_to_the_loop(model, optimizer, share):
@@ -554,22 +543,59 @@ def updates_the_weights_by_hand(model, optimizer, share):
     return step, each_batch, list
 
 
-def writes_to_a_huge_loose_tensor(model, optimizer, share):
-    memory = torch.zeros(2**22 + 1, dtype=torch.uint8)
-    return lambda batch: (update(model, optimizer, batch), memory.add_(1)), each_batch, list
+def updates_one_layer_by_hand(model, optimizer, share):
+    optimizer.param_groups[0]["params"] = list(model[:4].parameters())
+
+    def step(batch):
+        update(model, optimizer, batch)
+        for param in model[4].parameters():
+            param.data -= RATE * param.grad
+        model.zero_grad()
+
+    return step, each_batch, list
+
+
+def keeps_its_rate_outside_the_groups(model, optimizer, share):
+    def ignore_the_groups(optimizer, *_):
+        optimizer.param_groups[0]["lr"] = RATE
+
+    def step(batch):
+        hook = optimizer.register_step_pre_hook(ignore_the_groups)
+        update(model, optimizer, batch)
+        hook.remove()
+
+    return step, each_batch, list
+
+
+def reads_the_clock(model, optimizer, share):
+    def step(batch):
+        update(model, optimizer, (batch[0], batch[1] + time.perf_counter_ns() % 9973 / 1000))
+
+    return step, each_batch, list
+
+
+def has_its_weights_clipped_by_the_loop(model, optimizer, share):
+    def loop(call):
+        for _ in range(STEPS):
+            call(make_batch())
+            model[0].weight.data.clamp_(-0.1, 0.1)
+
+    return lambda batch: update(model, optimizer, batch), loop, list
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (takes_from_an_iterator, "the iterator train_step.batches,"),
-        (takes_from_an_iterator_only_now_and_then, "the iterator train_step.holder.shards,"),
-        (takes_from_an_iterator_without_next, "cannot be replayed"),
-        (is_given_an_iterator, "pass a list"),
+        (takes_from_an_iterator_without_next, "the iterator train_step.batches,"),
+        (is_given_an_iterator_inside_its_batch, "pass that iterator itself"),
         (leaves_the_update_to_the_loop, "cannot be replayed"),
-        (reads_its_batch_from_the_loop, "cannot be replayed"),
+        (reads_its_batch_from_the_loop, "the loop changed train_step.batch "),
         (updates_the_weights_by_hand, "no rate can decay"),
-        (writes_to_a_huge_loose_tensor, "writes to train_step.memory,"),
+        (updates_one_layer_by_hand, "model.4.bias is trained, but not through the rate"),
+        (keeps_its_rate_outside_the_groups, "no rate can decay"),
+        (reads_the_clock, "cannot be put back"),
+        (has_its_weights_clipped_by_the_loop, "the loop changed model.0.weight "),
     ],
 )
 def test_is_refused_in_the_first_steps(build, message, offline):
@@ -580,7 +606,7 @@ def test_is_refused_in_the_first_steps(build, message, offline):
     assert run.steps <= 3
 
 
-@pytest.mark.parametrize("build", [takes_from_an_iterator, is_given_an_iterator])
+@pytest.mark.parametrize("build", [takes_from_an_iterator, is_given_an_iterator_inside_its_batch])
 def test_needs_no_replay_to_decay_in_the_trunk(build, offline):
     model, optimizer, step, loop, _ = start(build, schedule())
     keywords = {"tokens_per_step": ROWS, "budgets": [STEPS * ROWS], "decay_last": True}
@@ -602,37 +628,37 @@ def test_an_optimizer_that_calls_its_parents_step_is_decayed_once(offline):
     assert_same(weights_of(job.model), weights_of(scratch.model))
 
 
-def test_an_average_updated_by_the_loop_is_pointed_out(offline, caplog):
+def test_an_average_that_the_loop_keeps_and_nothing_uses_costs_no_point(offline, caplog):
     job = toy.Job()
+    job.model.register_buffer("shadow", torch.zeros(16, 4))
     averaged = torch.optim.swa_utils.AveragedModel(job.model)
-    run = job.run(budgets=[160], state=[averaged])
-    for _ in range(3):
+    run = job.run(budgets=[160], state=[averaged], evaluate=lambda: toy.validation_loss(job.model))
+    for _ in range(20):
         run.step(make_batch())
         averaged.update_parameters(job.model)
-    assert "updated outside the step function" in caplog.text
+        job.model.shadow.lerp_(job.model[0].weight.detach(), 0.1)
+    assert [point.loss for point in run.points] == [toy.validation_loss(toy.alone(20, WINDOW).model)]
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("registered", [False, True])
-def test_scoring_a_copy_that_no_branch_reaches_is_refused(registered, offline):
+@pytest.mark.parametrize("every", [1, 7, 15, 100])
+def test_scoring_a_copy_that_no_branch_reaches_gives_no_point(registered, every, offline):
     job = toy.Job()
     averaged = torch.optim.swa_utils.AveragedModel(job.model)
-    run = job.run(
-        budgets=[160], evaluate=lambda: toy.validation_loss(averaged), state=[averaged] * registered
-    )
-    with pytest.raises(InputError, match=r"scores evaluate\.averaged, a copy"):
-        for _ in range(3):
+    keywords = {"evaluate": lambda: toy.validation_loss(averaged), "state": [averaged] * registered}
+    try:
+        run = job.run(budgets=[160], **keywords)
+        for done in range(1, 21):
             run.step(make_batch())
-            averaged.update_parameters(job.model)
-
-
-def test_an_average_kept_in_buffers_by_the_loop_is_pointed_out(offline, caplog):
-    job = toy.Job()
-    job.model.register_buffer("shadow", torch.zeros(16, 4))
-    run = job.run(budgets=[160])
-    for _ in range(3):
-        run.step(make_batch())
-        job.model.shadow.lerp_(job.model[0].weight.detach(), 0.1)
-    assert "updated outside the step function" in caplog.text
+            if done % every == 0:
+                averaged.update_parameters(job.model)
+        (problem,) = (point.problem for point in run.points)
+    except InputError as error:
+        assert run.steps == 3
+        problem = str(error)
+    assert ("state[0]" if registered else "evaluate.averaged") in problem
+    assert "inside the step" in problem
 
 
 @pytest.mark.parametrize("where", ["step", "evaluate"])

@@ -1,0 +1,139 @@
+"""What must be established before a branch's result counts. Each check gives the problem, or "" for none."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sl_tracker.callbacks.replay.loop_edits import trained_tensors
+from sl_tracker.callbacks.state.checksums import has_values
+from sl_tracker.callbacks.state.discovery import Found, readable
+from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import take
+from sl_tracker.callbacks.torch_internals import local
+
+# How far the norms of a replayed step's gradients may be from the trunk's, as a share of their length. A GPU
+# adds in no fixed order, and in half precision that shows in the third digit.
+_HOST_TOLERANCE = 1e-4
+_ACCELERATOR_TOLERANCE = 2e-2
+
+STEP_RULE = (
+    "it must take its data as its argument or from a recorded iterator, and anything else that it changes "
+    "must be named in its code or passed in state="
+)
+
+
+def other_gradients(recorded: Any, replayed: Tensor | None, device: torch.device) -> str:
+    """Until a decay has changed a weight, a replay must compute the very gradients that the trunk did."""
+    if recorded is None:
+        return ""
+    expected = take(recorded).double().nan_to_num(0.0, 0.0, 0.0)
+    if replayed is not None and replayed.shape == expected.shape:
+        gap = (replayed.cpu().double().nan_to_num(0.0, 0.0, 0.0) - expected).norm()
+        if gap <= (_HOST_TOLERANCE if device.type == "cpu" else _ACCELERATOR_TOLERANCE) * expected.norm():
+            return ""
+    return (
+        "run again on the same batch, the step computed other gradients than it had on the trunk, so it "
+        f"depends on something that cannot be put back, such as the clock; {STEP_RULE}"
+    )
+
+
+def unrepeated_change(fork: Snapshot, changed_on_trunk: Iterable[str]) -> str:
+    """What changed in the trunk's window but not in the branch's was changed by the loop."""
+    for path in changed_on_trunk:
+        if not fork.has_changed(path):
+            return (
+                f"{readable(path)} changed inside the window, but not when its steps were repeated; "
+                "make that change inside the step"
+            )
+    return ""
+
+
+class Backpropagated:
+    """Notes which of some tensors receive a gradient, until it is closed."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.paths: set[str] = set()
+        self._hooks = [
+            tensor.register_post_accumulate_grad_hook(lambda _, path=path: self.paths.add(path))  # type: ignore[no-untyped-call]
+            for path, tensor in tensors.items()
+            if tensor.requires_grad
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def without_optimizer(found: Found, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
+    """The trainable tensors that none of these optimizers holds, nor holds a master copy of."""
+    held = {id(p): p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    in_modules = {id(param) for module in found.modules for param in module.parameters(recurse=False)}
+    free = {path: each for path, each in trained_tensors(found).items() if id(each) not in held}
+    masters = sum(each.numel() for key, each in held.items() if key not in in_modules)
+    return {} if sum(each.numel() for each in free.values()) <= masters else free
+
+
+def updated_by_hand(paths: Iterable[str]) -> str:
+    for path in sorted(paths):
+        return (
+            f"{readable(path)} is trained, but not through the rate in an optimizer's param_groups, so no "
+            "rate can decay for it; update it with optimizer.step()"
+        )
+    return ""
+
+
+def weight_copies(found: Found) -> list[str]:
+    """Tensors that have the shape of a weight, or of all weights in a row, and that no optimizer trains."""
+    held = found.optimized()
+    trained = set(map(id, held))
+    shapes = {each.shape for each in held} | {torch.Size([sum(each.numel() for each in held)])}
+    states = found.moment_paths()
+    return [
+        path
+        for path, each in found.tensors.items()
+        if each.shape in shapes and each.is_floating_point() and id(each) not in trained
+        if not path.startswith(states) and not found.scopes[path].in_bulk
+    ]
+
+
+def amounts_to_a_model(found: Found, copies: Iterable[str], model: nn.Module) -> bool:
+    size = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    return 2 * sum(found.tensors[path].numel() for path in copies) >= max(size, 1)
+
+
+def stale_copy(path: str) -> str:
+    owner = readable(path.split("._parameters")[0].split("._modules")[0])
+    return (
+        f"evaluate scores {owner}, a copy of the model that the branch's steps did not update, so the decay "
+        "did not reach it; update the copy inside the step, or evaluate the model"
+    )
+
+
+def halve_weights(found: Found) -> None:
+    """An evaluation that gives the same loss after this does not depend on the weights."""
+    for weight in map(local, found.optimized()):
+        if has_values(weight):
+            weight.data.mul_(0.5)
+
+
+class InPlaceDecay:
+    """Watches a decay of the trunk itself, which has no replay to show that it reached every weight."""
+
+    def __init__(self, found: Found, optimizers: Iterable[Optimizer]) -> None:
+        self._found = found
+        self._free = without_optimizer(found, optimizers)
+        self._sums = {path: local(each).detach().double().sum() for path, each in self._free.items()}
+        self._backpropagated = Backpropagated(self._free)
+
+    def problem(self, optimizers: Iterable[Optimizer]) -> str:
+        trained = self._backpropagated.paths & without_optimizer(self._found, optimizers).keys()
+        moved = [
+            path for path in trained if local(self._free[path]).detach().double().sum() != self._sums[path]
+        ]
+        return updated_by_hand(moved)
+
+    def close(self) -> None:
+        self._backpropagated.close()

@@ -1,0 +1,159 @@
+"""Cheap ways to tell whether a tensor, an iterator or an object written in C has changed."""
+
+import ctypes
+import gc
+import io
+import pickle
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from xxhash import xxh3_64_intdigest
+
+from sl_tracker.callbacks.state.containers import SCALARS
+from sl_tracker.callbacks.torch_state import is_wrapper, norms_of, version_of
+
+_LARGEST_PICKLE = 16 << 20
+_DEEPEST_ITERATOR = 6
+_READ_ONLY = 0x100
+# `Tensor.numpy` would give the same view, but it also forbids resizing the tensor's memory from then on.
+_view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False if there is nothing to read: the memory was freed, or a CUDA graph has run again and owns it."""
+    if tensor.is_meta or nn.parameter.is_lazy(tensor) or is_wrapper(tensor):
+        return False
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return True
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.data_ptr()) and storage.nbytes() >= _span(tensor)
+    except RuntimeError:
+        return False
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
+def _memory_of(tensor: Tensor, limit: int) -> Any:
+    if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and has_values(tensor):
+        return _view_memory(tensor.data_ptr(), min(_span(tensor), limit), _READ_ONLY)
+    return b""
+
+
+def checksum(tensor: Tensor, limit: int = sys.maxsize) -> tuple[int, int]:
+    """The tensor's version, and on the host a hash of its first `limit` bytes. Never waits for a GPU."""
+    return version_of(tensor), xxh3_64_intdigest(_memory_of(tensor, limit))
+
+
+class TensorChecksums:
+    """Reads the same tensors twice on every step of a window, so all that can be is prepared once.
+
+    Tensors on the host are hashed. On an accelerator their norms are taken, and stay there. Either covers
+    the `whole` tensors; of the others only the version and, on the host, the first bytes are looked at.
+    """
+
+    SAMPLE_BYTES = 1024
+
+    def __init__(self, tensors: Sequence[Tensor], whole: Sequence[bool], use_norms: bool = False) -> None:
+        self._tensors = tensors
+        groups = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            dense = tensor.is_floating_point() and tensor.layout is torch.strided and tensor.itemsize > 1
+            if whole[index] and dense and (use_norms or not tensor.is_cpu):
+                groups[tensor.device, tensor.dtype].append(index)
+        self.normed: list[list[int]] = list(groups.values())
+        normed = {index for group in self.normed for index in group}
+        self._limits = [
+            0 if index in normed else sys.maxsize if each else self.SAMPLE_BYTES
+            for index, each in enumerate(whole)
+        ]
+        # A weight that was swapped out and back has a new version, but has not changed.
+        self.decided_by_values = {
+            index
+            for index, tensor in enumerate(tensors)
+            if index in normed or 0 < len(_memory_of(tensor, sys.maxsize)) <= self._limits[index]
+        }
+        self._read_version = version_of if any(each.is_inference() for each in tensors) else _VERSION
+        self._addresses: list[int] = []
+        self._views: list[Any] = []
+        self._storages: list[Any] = []
+
+    def read(self) -> tuple[list[int], list[int], list[int], list[Tensor]]:
+        """Hashes, versions and addresses, one for each tensor, and the norms of each group in `normed`."""
+        try:
+            addresses = list(map(Tensor.data_ptr, self._tensors))
+        except RuntimeError:
+            addresses = list(map(_address_of, self._tensors))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._views = list(map(_memory_of, self._tensors, self._limits))
+            # Held so that the memory behind a view cannot be freed and given to another tensor.
+            pairs = zip(self._tensors, self._views, strict=True)
+            self._storages = [tensor.untyped_storage() for tensor, view in pairs if len(view)]
+        hashes, versions = map(xxh3_64_intdigest, self._views), map(self._read_version, self._tensors)
+        return list(hashes), list(versions), addresses, [self._norms(group) for group in self.normed]
+
+    def _norms(self, group: list[int]) -> Tensor:
+        tensors = [self._tensors[index] for index in group]
+        if not all(self._addresses[index] for index in group):
+            tensors = [each if has_values(each) else each.new_zeros(1) for each in tensors]
+        return norms_of(tensors)
+
+
+_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
+
+
+def _address_of(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def position_of(iterator: Any, depth: int = _DEEPEST_ITERATOR) -> Any:
+    """A value that is different once the iterator, or one that it reads from, has handed out an item."""
+    if isinstance(iterator, io.IOBase):
+        with suppress(OSError, ValueError):
+            return iterator.tell()
+    if hasattr(iterator, "unfinished_tasks"):  # a queue
+        return iterator.unfinished_tasks, iterator.qsize()
+    # An iterator written in C keeps its index in its own fields, after the header that all objects have.
+    fields = ctypes.string_at(id(iterator), type(iterator).__basicsize__)[object.__basicsize__ :]
+    held = [*gc.get_referents(iterator), *getattr(iterator, "__dict__", {}).values()]
+    held += [item for each in held if type(each) is tuple and len(each) < 10 for item in each]  # as in `zip`
+    inner = [position_of(each, depth - 1) for each in held if depth and isinstance(each, Iterator)]
+    own = [each if type(each) in SCALARS else id(each) for each in held]
+    return hash((b"" if isinstance(iterator, GeneratorType) else fields, *own, *inner))
+
+
+class _Limited(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _LARGEST_PICKLE:
+            raise OverflowError
+        return super().write(data)
+
+
+def pickled(value: Any) -> bytes | None:
+    """None for a handle to something outside the process, and for what is so large that it must be data."""
+    file = _Limited()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+    except Exception:  # each class refuses in its own way
+        return None
+    return file.getvalue()

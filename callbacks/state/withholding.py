@@ -1,0 +1,135 @@
+"""Stand-ins for what a branch must not use, which report it when they are used.
+
+Some things cannot be given to a branch: an iterator, whose items would be lost to the trunk, or a tensor
+that the loop computed from the trunk's own weights. Most steps never touch them. So they are replaced by
+stand-ins, and the branch's result counts as long as no stand-in is used.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from sl_tracker.callbacks.state.containers import replace_everywhere, replaced
+from sl_tracker.callbacks.state.discovery import Found
+from sl_tracker.errors import SlTrackerError
+
+# Asking these of a tensor reveals none of its values.
+_DESCRIPTIONS = {"size", "dim", "numel", "stride", "element_size", "is_floating_point", "requires_grad_"}
+_DESCRIPTIONS |= {"shape", "ndim", "dtype", "device", "layout", "grad", "requires_grad", "is_leaf", "__len__"}
+_DESCRIPTIONS |= {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_complex", "_version", "__hash__"}
+_ALIASES = {"data", "detach"}
+_OVERWRITES = {"copy_", "zero_", "fill_"}
+# These take nothing from a queue or an iterator. Many programs log through a queue.
+_HARMLESS = ("put", "put_nowait", "state_dict")
+
+
+class WithheldError(SlTrackerError):
+    """A stand-in was used, and has nothing to give."""
+
+
+class Withholding:
+    """The stand-ins of one branch or evaluation. Restoring the trunk's snapshot takes them out again."""
+
+    def __init__(self, found: Found) -> None:
+        self.used = ""  # the reason that goes with the first stand-in that was used
+        self._found = found
+        self._stand_ins: dict[int, Any] = {}  # by the id of the real object
+        self._lifted = False
+
+    def withhold(self, reasons: Mapping[str, str]) -> None:
+        """Replace the objects at these paths, wherever they are held. Each path comes with its reason."""
+        objects = ((self._found.objects[path], reason) for path, reason in reasons.items())
+        new = {id(each): self.stand_in(reason, each) for each, reason in objects if not self.holds(each)}
+        self._stand_ins |= new
+        replace_everywhere(self._found.containers.values(), new)
+
+    def release(self, paths: list[str]) -> None:
+        objects = [each for path in paths if self.holds(each := self._found.objects[path])]
+        back = {id(self._stand_ins.pop(id(each))): each for each in objects}
+        replace_everywhere(self._found.containers.values(), back)
+
+    def forget(self) -> None:
+        """A rewind has put the real objects back."""
+        self._stand_ins = {}
+
+    def holds(self, real: Any) -> bool:
+        return id(real) in self._stand_ins
+
+    def visible(self, real: Any) -> Any:
+        """The object as a branch is allowed to see it."""
+        return replaced(real, self._stand_ins)
+
+    def stand_in(self, reason: str, real: Any = None) -> Any:
+        if isinstance(real, Tensor):
+            return WithheldTensor.around(real, self, reason)
+        return Withheld(self, reason, real)
+
+    def note_use(self, reason: str) -> None:
+        if not self._lifted:
+            self.used = self.used or reason
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For work that has no bearing on the result, such as saving the weights."""
+        self._lifted = True
+        try:
+            yield
+        finally:
+            self._lifted = False
+
+
+class Withheld:
+    def __init__(self, withholding: Withholding, reason: str, real: Any) -> None:
+        vars(self).update(_withholding=withholding, _reason=reason)
+        vars(self).update({name: getattr(real, name) for name in _HARMLESS if hasattr(real, name)})
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._withholding.note_use(self._reason)
+        raise WithheldError(self._reason)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)  # libraries ask any object which protocols it has
+        self._refuse()
+
+    __setattr__ = __call__ = __iter__ = __next__ = __getitem__ = __setitem__ = __contains__ = _refuse
+    __len__ = __bool__ = __float__ = __int__ = __index__ = __array__ = __eq__ = __format__ = _refuse
+    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = _refuse
+    __hash__ = object.__hash__
+
+
+class WithheldTensor(Tensor):
+    """Behaves as the real tensor does, because a rank that raised would leave the others waiting for it."""
+
+    original: Tensor
+    withholding: Withholding
+    reason: str  # empty once it has been overwritten, since the values are then the branch's own
+
+    @classmethod
+    def around(cls, real: Tensor, withholding: Withholding, reason: str) -> "WithheldTensor":
+        stand_in = torch.empty(0).as_subclass(cls)
+        vars(stand_in).update(original=real, withholding=withholding, reason=reason)
+        return stand_in
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
+        first = args[0] if args and isinstance(args[0], cls) else None
+        if first is not None and name in _ALIASES and len(args) == 1:
+            return first
+        if first is not None and name in _OVERWRITES:
+            first.reason = ""
+
+        def real(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(real, value))
+            if isinstance(value, cls) and name not in _DESCRIPTIONS:
+                value.withholding.note_use(value.reason)
+            return value.original if isinstance(value, cls) else value
+
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not name.endswith("_")):
+            return func(*real(args), **{key: real(value) for key, value in (kwargs or {}).items()})
