@@ -96,6 +96,9 @@ class Training:
         self.adopted: list[Optimizer] = []  # optimizers that came to light only when they stepped
         self.result: list[Any] = []  # what the step has returned, while the loop is waiting for it
         self.written: set[str] = set()  # paths of large tensors that have been seen to change
+        self.kept_by_loop: set[str] = (
+            set()
+        )  # paths of large things that only the loop has been seen to change
         self.iterators = IteratorUse()
         self.is_aside = False
         self._loop: frozenset[CodeType] = frozenset()

@@ -40,17 +40,6 @@ def other_gradients(recorded: Any, replayed: Tensor | None, device: torch.device
     )
 
 
-def unrepeated_change(fork: Snapshot, changed_on_trunk: Iterable[str]) -> str:
-    """What changed in the trunk's window but not in the branch's was changed by the loop."""
-    for path in changed_on_trunk:
-        if not fork.has_changed(path):
-            return (
-                f"{readable(path)} changed inside the window, but not when its steps were repeated; "
-                "make that change inside the step"
-            )
-    return ""
-
-
 class Backpropagated:
     """Notes which of some tensors receive a gradient, until it is closed."""
 

@@ -110,9 +110,9 @@ class Branch:
         self._random: dict[str, Any] = {}
         self._draws: deque[Call] = deque()
         # These have to be told while the trunk is still in place.
-        self._changed_on_trunk = [path for path in unwatched_paths(self.fork) if self.fork.has_changed(path)]
+        self._changed_on_trunk = {path for path in unwatched_paths(self.fork) if self.fork.has_changed(path)}
         self._copies = checks.weight_copies(aside.trunk.found)
-        self._loops_copies = [path for path in self._copies if self._is_kept_by_loop(path)]
+        self._loops_copies = [path for path in self._copies if self._copy_has_moved(path)]
 
     def play(
         self, shares: Callable[[int, Step], tuple[float, float | None]], steps: int | None = None
@@ -140,6 +140,8 @@ class Branch:
             self._rates.reset(1.0)
         if problem := self._ranks.first_problem(problem):
             raise Unrepeatable(problem)
+        if steps is None and (problem := self._ranks.first_problem(self._unrepeated_change())):
+            raise BranchFailed(problem)
 
     def evaluate(self, early: bool = False) -> Result:
         """The loss of the branch's weights. An `early` call only looks for reasons to refuse the run."""
@@ -191,6 +193,7 @@ class Branch:
         self.fork.restore(only_step=True)
         self._edits, self._random = LoopEdits(self.fork.found, withholding), {}
         withholding.forget()
+        self._edits.apply(("withhold", path) for path in self._changed_on_trunk & self._training.kept_by_loop)
         withholding.withhold(
             {
                 path: f"the step takes from the iterator {readable(path)}, so a branch would use up the "
@@ -258,7 +261,6 @@ class Branch:
         return (
             self._rates.overridden
             or checks.updated_by_hand(by_hand)
-            or checks.unrepeated_change(fork, self._changed_on_trunk)
             or (
                 f"a {type(unrestored[0]).__name__} was unknown at the fork; pass it in state="
                 if unrestored
@@ -266,7 +268,20 @@ class Branch:
             )
         )
 
-    def _is_kept_by_loop(self, path: str) -> bool:
+    def _unrepeated_change(self) -> str:
+        """What changed in the trunk's window but not in the branch's was changed by the loop, unnoticed.
+
+        Whether this branch used it can no longer be told. Later branches get a stand-in for it.
+        """
+        paths = sorted(
+            path for path in self._changed_on_trunk - self._edits.withheld if not self.fork.has_changed(path)
+        )
+        self._training.kept_by_loop.update(paths)
+        for path in paths:
+            return f"the loop changed {readable(path)} inside the window; make that change inside the step"
+        return ""
+
+    def _copy_has_moved(self, path: str) -> bool:
         """Whether a copy that only the evaluation can reach has changed since the fork."""
         found = self.aside.trunk.found
         earlier = self.fork.found.paths.get(id(found.objects[path]))

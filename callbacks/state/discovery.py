@@ -335,6 +335,7 @@ class _Walk:
     def _visit_loader(self, path: str, loader: DataLoader[Any], scope: Scope) -> None:
         # The loop's reading changes what is inside a loader, but a branch does not read from it.
         self.found.loaders.append(loader)
+        scope = scope._replace(in_bulk=False)
         self._hold(path, Entries(vars(loader)), scope)
         inside = {name: each for name, each in vars(loader).items() if name != LOADER_ITERATOR}
         self._add_all(
