@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from sl_tracker.callbacks.replay.loop_edits import trained_tensors
 from sl_tracker.callbacks.state.checksums import has_values
 from sl_tracker.callbacks.state.discovery import Found, readable
-from sl_tracker.callbacks.state.snapshot import Snapshot
 from sl_tracker.callbacks.state.tensor_store import take
 from sl_tracker.callbacks.torch_internals import local
 
