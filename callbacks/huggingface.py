@@ -141,11 +141,12 @@ class ScalingCallback(Adapter, TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Close the run after the last epoch, before `load_best_model_at_end` can replace the weights."""
         if control.should_training_stop:
-            self.on_train_end()
+            self.on_train_end(args, state, control)
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        """Evaluate the trunk once more and close the run."""
-        self._close(failed=False)
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Record the final point if the Trainer's own schedule has annealed it, and close the run."""
+        options = args.lr_scheduler_kwargs if internals.made_its_own_scheduler(self._trainer) else None
+        self._finish(state.global_step >= state.max_steps, floor=(options or {}).get("min_lr_ratio", 0.0))
 
     def _training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         trunk = self._trunk

@@ -79,6 +79,8 @@ class ScalingCallback(Adapter, Callback):
             avoid=[trainer, self],
             aside=loop.aside,
         )
+        # This callback goes first, so that it sees the trunk's last weights before another replaces them.
+        trainer.callbacks = [self, *(each for each in trainer.callbacks if each is not self)]
         self._trainer, self._counted_step = trainer, -1
         self._files: list[Path] = []
         self._patches = ExitStack()
@@ -103,8 +105,8 @@ class ScalingCallback(Adapter, Callback):
         self._end(trainer.global_step != self._global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        """Evaluate the trunk once more and close the run."""
-        self._close(failed=False)
+        """Record the final point if the module's own schedule has annealed it, and close the run."""
+        self._finish(reached_end=not trainer.should_stop)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """Close the run as failed."""

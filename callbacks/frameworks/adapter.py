@@ -11,6 +11,7 @@ from sl_tracker.callbacks.core.evaluation import Result
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, reshard
 from sl_tracker.callbacks.core.trunk import Trunk
+from sl_tracker.callbacks.frameworks.final_point import record_final_point
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.errors import InputError
@@ -50,7 +51,7 @@ class Adapter(Settings):
             kept = [budget for budget in settings.token_budgets if budget not in self._lost]
             settings = replace(settings, budgets=kept, decay_last=settings.decay_last and bool(kept))
         saved = self._history_of(training, steps_done)
-        if steps_done and saved is None and getattr(settings, "tokens_seen", None) is None:
+        if steps_done and saved is None and settings.tokens_seen is None:
             raise InputError(
                 f"training resumes at step {steps_done} from a checkpoint that this callback did not write "
                 "to, so the tokens seen so far are unknown; pass them as tokens_seen=, or start anew"
@@ -65,6 +66,12 @@ class Adapter(Settings):
         trunk.start(warmup_steps, total_steps)
         for budget, obstacle in self._lost.items():
             trunk.run_log.point(budget, trunk.meter.position, Result({}, obstacle))
+
+    def _finish(self, reached_end: bool, floor: float = 0.0) -> None:
+        """Close the run after training, which has either `reached_end` or was told to stop early."""
+        if reached_end and self._trunk is not None and not self._trunk.closed:
+            record_final_point(self._trunk, floor)
+        self._close(failed=False)
 
     def _close(self, failed: bool) -> None:
         if self._trunk is not None and not self._trunk.closed:

@@ -1,6 +1,7 @@
 """The callbacks over a trainer's whole life: their keywords, tuning, training again, and the final point."""
 
 import inspect
+import math
 
 import lightning
 import pytest
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from sl_tracker.callbacks.settings import Settings
 from tests.callbacks import fronts, toy
-from tests.callbacks.fronts import ForLightning, ForTransformers, Job, tokens_after
+from tests.callbacks.fronts import ForLightning, ForTransformers, Job, tokens_after, true_loss, window_of
 from tests.callbacks.test_lightning_validation import Data, Module, rows
 from tests.callbacks.toy import ROWS, schedule
 
@@ -108,3 +109,61 @@ def test_the_tuners_trials_are_not_part_of_the_trunk(store):
     (trunk,) = store.runs("trunk")
     assert store.history(trunk, "tokens")[0] == (10, 10 * module.batch_size)
     assert [(point.tokens, point.problem) for point in callback.points] == [(160, "")]
+
+
+@pytest.mark.parametrize(("budgets", "floor"), [([], 0), ([400, 750, tokens_after(20)], 0.3)])
+def test_warmup_stable_decay_gives_its_final_point(budgets, floor, store):
+    decay = {"num_decay_steps": 4, "min_lr_ratio": floor}
+    options = {"lr_scheduler_type": "warmup_stable_decay", "warmup_steps": 2, "lr_scheduler_kwargs": decay}
+    job = Job("gpt2", 20, options=options | {"learning_rate": 0.01})
+    job.optimizer = job.scheduler = None
+    trainer = fronts.transformers_trainer(job)
+    ForTransformers(budgets=budgets, experiment=store.experiment, tracking_uri=store.uri).attach(trainer)
+    trainer.train()
+    points = store.points().sort_values("tokens")
+    counted = points[points.left_out == ""]
+    assert list(counted.tokens) == [tokens_after(steps) for steps in ([10, 20] if budgets else [20])]
+    assert counted.loss.iloc[-1] == pytest.approx(true_loss(job.model), rel=1e-6)
+    assert len(points) == max(len(budgets), 1)
+
+
+def cosine(done):
+    return 0.55 + 0.45 * math.cos(math.pi * done / 12)
+
+
+@pytest.mark.parametrize("front", FRAMEWORKS)
+@pytest.mark.parametrize(
+    ("share", "budgets", "counted_steps"),
+    [
+        (schedule(window=(10, 12)), [400], [window_of(400)[1], 12]),
+        (cosine, [], [12]),
+        (cosine, [400], []),
+        (schedule(window=(8, 24)), [], []),  # Training ends halfway down.
+        (schedule(window=(6, 8)), [], []),  # The last steps have no rate.
+        (schedule(), [], []),
+    ],
+)
+def test_only_a_schedule_that_has_annealed_gives_a_final_point(front, share, budgets, counted_steps, offline):
+    job = Job("gpt2", 12, {"budgets": budgets}, share=share).train(front)
+    counted = [point for point in job.points if not point.problem]
+    assert [point.step for point in counted] == counted_steps
+    for last in counted[-1:]:
+        assert (last.tokens, last.loss) == (tokens_after(12), pytest.approx(true_loss(job.model), rel=1e-6))
+
+
+def test_a_run_that_is_stopped_early_gives_no_final_point(offline):
+    class Stopping(Module):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = self.global_step == 19
+
+    callback = ForLightning(tokens_per_step=ROWS)
+    lightning_trainer(callback, 20).fit(Stopping(schedule(window=(4, 20))), Data())
+    assert (callback.points, offline.logs[-1]["step"]) == ([], 19)
+
+
+@pytest.mark.parametrize("front", FRAMEWORKS)
+def test_a_checkpoint_from_before_the_callback_counts_on_from_tokens_seen(front, offline, caplog):
+    Job("gpt2", 4, save_at=4).train(front)
+    job = Job("gpt2", 12, {"budgets": [tokens_after(12)], "tokens_seen": tokens_after(4)}, resume=True)
+    assert [(point.tokens, point.problem) for point in job.train(front).points] == [(tokens_after(12), "")]
+    assert "sl-tracker:" not in caplog.text

@@ -166,6 +166,7 @@ SET_UPS = {
     "drop_last": {"data": DropsTheLastBatch},
     "limit_val_batches": {"limit_val_batches": 0.7},
     "a loss logged at the end": {"module": LogsAtTheEnd},
+    "torchmetrics": {"module": UsesTorchmetrics},
     "hooks that change the weights": {"module": ShrinksForValidation},
     "tokens as batch_size": {"module": StatesItsTokens},
     "a callback that edits batches": {"callbacks": lambda: [EditsValidationBatches()]},
@@ -206,6 +207,11 @@ class Average(lightning.Callback):
             mean.data, weight.data = weight.data, mean.data
 
     on_validation_end = on_validation_start
+
+
+def test_an_average_that_a_branch_does_not_update_marks_the_point():
+    point, _ = point_and_truth(callbacks=lambda: [Average()])
+    assert point.problem
 
 
 class TwoSets(Module):
