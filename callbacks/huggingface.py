@@ -113,7 +113,7 @@ class ScalingCallback(Adapter, TrainerCallback):
             state=[*settings.state, trainer.accelerator.scaler, *callbacks],
             functions=functions,
             feeds=[trainer.data_collator, trainer.eval_dataset],
-            avoid=[self, handler, args, state, control, trainer.accelerator, trainer.train_dataset],
+            avoid=[self, trainer.train_dataset, *internals.machinery(trainer)],
             aside=loop.aside,
         )
         trunk = self._open(training, settings, state.global_step, loop.obstacle or missing)

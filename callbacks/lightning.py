@@ -60,7 +60,7 @@ class ScalingCallback(Adapter, Callback):
         missing = missing_internal(trainer, internals.VALIDATION_INTERNALS, "Lightning") if validates else ""
         validates = validates and not missing
         hooks = Hooks(trainer, validates)
-        loop = internals.TrainingLoop(trainer, hooks.step_callbacks, hooks.update_averages)
+        loop = internals.TrainingLoop(trainer, hooks.step_callbacks, hooks.followers)
         validation = Validation(
             trainer, hooks.validation_callbacks, settings.tokens_per_step, lambda: training.weights_kept()
         )
@@ -91,7 +91,7 @@ class ScalingCallback(Adapter, Callback):
         total = trainer.estimated_stepping_batches if self._automatic else -1
         self._start(trunk, 0, total - trainer.global_step + trunk.meter.steps if total > 0 else math.inf)
         if not loop.obstacle:
-            self._patches.enter_context(loop.reporting(self._begin, self._end, lambda: trunk.records))
+            self._patches.enter_context(loop.reporting(trunk, self._begin, self._end))
             # Lightning times each hook that it calls, even an empty one, but skips those that are None.
             self._patches.enter_context(swapped(self, **dict.fromkeys(_BATCH_HOOKS)))
 
@@ -154,7 +154,6 @@ class ScalingCallback(Adapter, Callback):
 
     def _end(self, stepped: bool) -> None:
         trunk = self._running()
-        trunk.pause()
         # Lightning does not count the steps of an optimizer that the module uses without its wrapper.
         if stepped or trunk.rates.used:
             trunk.end()

@@ -7,6 +7,7 @@ from sl_tracker.callbacks.frameworks.patching import users_hooks
 
 # Modules and callbacks both have these hooks, which run inside a training step and may edit gradients.
 INSIDE_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+_AFTER_STEP = ("on_train_batch_end",)
 # These run before the last validation batch is done, so they can change what is scored.
 _BEFORE_SCORE = (
     "on_validation_start",
@@ -40,12 +41,17 @@ class Hooks:
             for each in others
             if validates and (is_a(each, "WeightAveraging") or users_hooks(each, _BEFORE_SCORE))
         ]
-        self._averages = _averages_in_step(trainer.callbacks)
+        # A callback that swaps an average of the weights in for validation updates it after each batch.
+        self.followers = [
+            each
+            for each in self.validation_callbacks
+            if is_a(each, "WeightAveraging") or users_hooks(each, _AFTER_STEP)
+        ]
 
     @property
     def callbacks(self) -> list[Any]:
         """The callbacks whose state a branch can change."""
-        return [*self.step_callbacks, *self.validation_callbacks, *self._averages]
+        return [*self.step_callbacks, *self.validation_callbacks]
 
     @property
     def functions(self) -> dict[str, Any]:
@@ -57,7 +63,10 @@ class Hooks:
             validation = (*_BEFORE_SCORE, *_AFTER_SCORE)
             owners += [("", module, (*_MODULE_VALIDATION, *validation, *_BATCH_TRANSFER))]
             owners += [("datamodule.", trainer.datamodule, _BATCH_TRANSFER)]
-            owners += [(f"{each.state_key}.", each, validation) for each in self.validation_callbacks]
+            owners += [
+                (f"{each.state_key}.", each, (*validation, *_AFTER_STEP))
+                for each in self.validation_callbacks
+            ]
         functions: dict[str, Any] = {}
         for prefix, owner, names in owners:
             for name, hook in users_hooks(owner, names).items():
@@ -66,22 +75,3 @@ class Hooks:
                     hook
                 )
         return functions
-
-    def update_averages(self) -> None:
-        """Update Lightning's averages of the weights as part of the step, so that a branch does so too.
-
-        The trainer calls the same hook a moment later. It then does nothing, since the step is averaged.
-        """
-        for average in self._averages:
-            average.on_train_batch_end(self._trainer, self._trainer.lightning_module, None, None, 0)
-
-
-def _averages_in_step(callbacks: list[Any]) -> list[Any]:
-    """The WeightAveraging callbacks that no hook of the user's comes before, which might edit the weights."""
-    averages = []
-    for callback in callbacks:
-        if users_hooks(callback, ["on_train_batch_end"]) and not is_a(callback, *_TRUNK_ONLY):
-            break
-        if is_a(callback, "WeightAveraging"):
-            averages.append(callback)
-    return averages

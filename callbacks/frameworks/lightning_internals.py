@@ -9,6 +9,7 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from torch.utils.data import DataLoader
 
+from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, swapped
 
 _EPOCH = "fit_loop.epoch_loop"
@@ -86,11 +88,15 @@ def hidden(trainer: Any, callbacks: list[Any]) -> Iterator[None]:
 class TrainingLoop:
     """Reports the micro-batches of Lightning's training loop, and runs them again."""
 
-    def __init__(self, trainer: Any, callbacks: list[Any], after_step: Callable[[], None]) -> None:
-        """The hooks of `callbacks` are part of a micro-batch, and `after_step` is called at its end."""
+    def __init__(self, trainer: Any, callbacks: list[Any], followers: list[Any]) -> None:
+        """A micro-batch includes the hooks of `callbacks` inside the step, and then the
+        `on_train_batch_end` of each of the `followers`."""
         self._trainer = trainer
         self._callbacks = callbacks
-        self._after_step = after_step
+        self._followers = followers
+        self._follow = [each.on_train_batch_end for each in followers]
+        self._repeated: tuple[Any, ...] = ()  # The outputs, batch and index that the followers are given.
+        self._stepped: bool | None = None  # None unless a micro-batch is waiting for its followers.
         self._module = module = trainer.lightning_module
         self.obstacle = missing_internal(trainer, TRAINING_INTERNALS, "Lightning")
         if "dataloader_iter" in inspect.signature(module.training_step).parameters:
@@ -106,10 +112,11 @@ class TrainingLoop:
             self._run = self._optimization.run
             self._counters = attrgetter(*_COUNTERS)(trainer)
 
+    @contextmanager
     def reporting(
-        self, begin: Callable[[Any, Any], None], end: Callable[[bool], None], records: Callable[[], bool]
-    ) -> AbstractContextManager[None]:
-        """A context in which the loop calls `begin` and `end` around each micro-batch.
+        self, trunk: Trunk, begin: Callable[[Any, Any], None], end: Callable[[bool], None]
+    ) -> Iterator[None]:
+        """Have the loop call `begin` and `end` around each micro-batch.
 
         `begin` gets what `repeat` needs, and the batch as the hooks have left it. `end` is told whether an
         optimizer has stepped.
@@ -117,22 +124,44 @@ class TrainingLoop:
 
         def run(*args: Any) -> Any:
             arguments, steps = args[-1], self._steps.total.completed
-            begin((dict(arguments), args[1:-1], self._position() if records() else None), arguments["batch"])
+            position = self._position() if trunk.records else None
+            begin((dict(arguments), args[1:-1], position), arguments["batch"])
             result = self._run(*args)
-            self._after_step()
-            end(self._steps.total.completed != steps)
+            trunk.pause()
+            if self._followers:
+                self._stepped = self._steps.total.completed != steps
+            else:
+                end(self._steps.total.completed != steps)
             return result
 
-        return swapped(self._optimization, run=run)
+        def follow(number: int, *args: Any) -> None:
+            if self._stepped is None:  # Lightning has skipped this batch.
+                return self._follow[number](*args)  # type: ignore[no-any-return]
+            trunk.begin((None, number, self._position() if trunk.records else None), None, counts=False)
+            self._follow[number](*args)
+            trunk.pause()
+            if number == len(self._followers) - 1:
+                stepped, self._stepped = self._stepped, None
+                end(stepped)
+
+        with ExitStack() as stack:
+            stack.enter_context(swapped(self._optimization, run=run))
+            for number, follower in enumerate(self._followers):
+                stack.enter_context(swapped(follower, on_train_batch_end=partial(follow, number)))
+            yield
 
     def repeat(self, call: Any) -> None:
-        # Automatic optimization is given the optimizer and the batch's index, and manual is given neither.
-        arguments, index, position = call
+        """Run a micro-batch again, or else the hook of the follower that the call names."""
+        trainer, (arguments, which, position) = self._trainer, call
         self._go_to(position)
         # Going back to the fork has put back the module's own `log`, so it is silenced again.
-        with hidden(self._trainer, self._callbacks):
-            self._run(*self._trainer.optimizers[: len(index)], *index, OrderedDict(arguments))
-            self._after_step()
+        with hidden(trainer, self._followers if arguments is None else self._callbacks):
+            if arguments is None:
+                self._follow[which](trainer, self._module, *self._repeated)
+            else:
+                # Only automatic optimization is given the optimizer and the batch's index.
+                outputs = self._run(*trainer.optimizers[: len(which)], *which, OrderedDict(arguments))
+                self._repeated = outputs, arguments["batch"], trainer.fit_loop.epoch_loop.batch_idx
 
     def forward(self, call: Any) -> None:
         with self._trainer.precision_plugin.train_step_context():
@@ -146,6 +175,7 @@ class TrainingLoop:
             with hidden(self._trainer, self._callbacks):
                 yield
         finally:
+            self._repeated = ()
             if position is not None:
                 self._go_to(position)
 

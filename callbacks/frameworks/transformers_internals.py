@@ -44,6 +44,16 @@ def made_its_own_scheduler(trainer: Any) -> bool:
     return bool(getattr(trainer, "_created_lr_scheduler", False))
 
 
+def machinery(trainer: Any) -> list[Any]:
+    """The Trainer's and Accelerate's own objects, which are set aside here and which the core leaves alone."""
+    found = [trainer.callback_handler, trainer.args, trainer.state, trainer.control, trainer.accelerator]
+    optimizer = trainer.optimizer
+    while hasattr(optimizer, "gradient_state"):  # Each call of `train` wraps the optimizer once more.
+        found += [optimizer.gradient_state, optimizer.accelerator_state]
+        optimizer = optimizer.optimizer
+    return found
+
+
 def mean_loss(trainer: Any, model: Any, inputs: Any, items: Any = None) -> Any:
     """The loss of one batch, without a backward pass."""
     with trainer.compute_loss_context_manager():

@@ -160,6 +160,21 @@ class EditsSomeGradients(lightning.Callback):
             module.model[0].weight.grad.data.neg_()
 
 
+class Average(lightning.Callback):
+    def on_fit_start(self, trainer, module):
+        self.means = [weight.detach().clone() for weight in module.parameters()]
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for mean, weight in zip(self.means, module.parameters(), strict=True):
+            mean.lerp_(weight.detach(), 0.2)
+
+    def on_validation_start(self, trainer, module):
+        for mean, weight in zip(self.means, module.parameters(), strict=True):
+            mean.data, weight.data = weight.data, mean.data
+
+    on_validation_end = on_validation_start
+
+
 SET_UPS = {
     "a data module's hook": {"data": ScalesBeforeTransfer},
     "a hook that asks trainer.training": {"data": AugmentsInTraining},
@@ -172,6 +187,8 @@ SET_UPS = {
     "a callback that edits batches": {"callbacks": lambda: [EditsValidationBatches()]},
     "a callback that edits gradients": {"callbacks": lambda: [EditsSomeGradients()]},
     "EMAWeightAveraging": {"callbacks": lambda: [stock.EMAWeightAveraging(decay=0.8, use_buffers=False)]},
+    "an average of the user's": {"callbacks": lambda: [Average()]},
+    "two averages": {"callbacks": lambda: [Average(), stock.WeightAveraging(use_buffers=False)]},
     "bf16": {"precision": "bf16-mixed"},
 }
 
@@ -194,24 +211,13 @@ def test_a_gradient_scaler_is_rewound_with_the_branch():
     assert point.loss == pytest.approx(fit(window=WINDOW, plugins=Scaled())[1][-1]["val_loss"], rel=0.01)
 
 
-class Average(lightning.Callback):
-    def on_fit_start(self, trainer, module):
-        self.means = [weight.detach().clone() for weight in module.parameters()]
+def test_an_average_that_is_updated_between_epochs_marks_the_point():
+    class OnceAnEpoch(Average):
+        on_train_batch_end = lightning.Callback.on_train_batch_end
+        on_train_epoch_end = Average.on_train_batch_end
 
-    def on_train_batch_end(self, trainer, module, *_):
-        for mean, weight in zip(self.means, module.parameters(), strict=True):
-            mean.lerp_(weight.detach(), 0.2)
-
-    def on_validation_start(self, trainer, module):
-        for mean, weight in zip(self.means, module.parameters(), strict=True):
-            mean.data, weight.data = weight.data, mean.data
-
-    on_validation_end = on_validation_start
-
-
-def test_an_average_that_a_branch_does_not_update_marks_the_point():
-    point, _ = point_and_truth(callbacks=lambda: [Average()])
-    assert point.problem
+    point, _ = point_and_truth(callbacks=lambda: [OnceAnEpoch()])
+    assert "between two steps" in point.problem
 
 
 class TwoSets(Module):
