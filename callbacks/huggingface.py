@@ -161,7 +161,9 @@ class ScalingCallback(Adapter, TrainerCallback):
         share = 1 / self._trainer.args.gradient_accumulation_steps
         trunk.begin((inputs, num_items_in_batch, position), inputs, share)
         loss = self._own_training_step(model, inputs, num_items_in_batch)
-        trunk.pause()
+        # The last micro-batch of a step goes on to the optimizer's update, and ends in `on_optimizer_step`.
+        if position is not None and not self._trainer.accelerator.sync_gradients:
+            trunk.pause()
         return loss
 
     def _closing_on_failure(self, train: Callable[..., Any]) -> Callable[..., Any]:

@@ -136,7 +136,8 @@ class TrainingLoop:
 
         def follow(number: int, *args: Any) -> None:
             if self._stepped is None:  # Lightning has skipped this batch.
-                return self._follow[number](*args)  # type: ignore[no-any-return]
+                self._follow[number](*args)
+                return
             trunk.begin((None, number, self._position() if trunk.records else None), None, counts=False)
             self._follow[number](*args)
             trunk.pause()

@@ -99,9 +99,11 @@ class _Observer:
 
     @contextmanager
     def _logging(self) -> Iterator[None]:
+        # A compiled `validation_step` must not trace the noting of its metrics.
+        log = torch.compiler.disable(self._log)  # type: ignore[no-untyped-call]
         with ExitStack() as stack:
             for each in (self._module, *self._trainer.callbacks):
-                stack.enter_context(swapped(each, log=self._log))
+                stack.enter_context(swapped(each, log=log))
             yield
 
     @contextmanager
@@ -125,7 +127,6 @@ class _Observer:
         noted.means |= read_numbers(returned)
         return returned
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         noted = None if self._loader is None else self._batches[self._loader][-1]
         is_metric = isinstance(value, torch.nn.Module)

@@ -45,7 +45,7 @@ def made_its_own_scheduler(trainer: Any) -> bool:
 
 
 def machinery(trainer: Any) -> list[Any]:
-    """The Trainer's and Accelerate's own objects, which are set aside here and which the core leaves alone."""
+    """The Trainer's and Accelerate's own objects, which `aside` looks after and the core leaves alone."""
     found = [trainer.callback_handler, trainer.args, trainer.state, trainer.control, trainer.accelerator]
     optimizer = trainer.optimizer
     while hasattr(optimizer, "gradient_state"):  # Each call of `train` wraps the optimizer once more.

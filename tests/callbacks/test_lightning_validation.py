@@ -6,6 +6,7 @@ from pathlib import Path
 import lightning
 import pytest
 import pytorch_lightning
+import schedulefree
 import torch
 import torchmetrics
 from lightning.pytorch import callbacks as stock
@@ -146,6 +147,22 @@ class StatesItsTokens(Module):
         self.log("val_loss", errors.mean(), batch_size=len(errors))
 
 
+class ScheduleFree(Module):
+    def configure_optimizers(self):
+        # The gradient of a bias before batch norm is pure rounding, which each `eval` and `train` changes.
+        self.model[0].bias = None
+        self.optimizer = schedulefree.AdamWScheduleFree(self.parameters(), toy.RATE)
+        self.optimizer.train()
+        scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, self.share)
+        return [self.optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def on_validation_start(self):
+        self.optimizer.eval()
+
+    def on_validation_end(self):
+        self.optimizer.train()
+
+
 class EditsValidationBatches(lightning.Callback):
     def on_validation_batch_start(self, trainer, module, batch, index):
         batch[0].neg_()
@@ -189,6 +206,8 @@ SET_UPS = {
     "EMAWeightAveraging": {"callbacks": lambda: [stock.EMAWeightAveraging(decay=0.8, use_buffers=False)]},
     "an average of the user's": {"callbacks": lambda: [Average()]},
     "two averages": {"callbacks": lambda: [Average(), stock.WeightAveraging(use_buffers=False)]},
+    "schedule-free": {"module": ScheduleFree},
+    "a compiled module": {"module": lambda share: torch.compile(Module(share), backend="eager")},
     "bf16": {"precision": "bf16-mixed"},
 }
 
@@ -282,6 +301,17 @@ def test_a_validation_that_raises_marks_the_point_and_spares_the_trunk():
     (point,), *trunk = fit(Failing, steps=28, scaling={"budgets": [STEPS * ROWS]})
     assert "ZeroDivisionError" in point.problem
     assert_same(trunk, fit(Failing, steps=28)[1:])
+
+
+def test_a_step_that_fetches_its_own_data_is_logged_and_its_budget_marked(offline):
+    class Fetching(Module):
+        def training_step(self, dataloader_iter):
+            return loss_of(self.model, next(dataloader_iter)[0])
+
+    (point,), results, _ = fit(Fetching, steps=18, scaling={"budgets": [16 * ROWS]})
+    assert "dataloader_iter" in point.problem
+    assert offline.logs[-1]["tokens"] == 18 * ROWS
+    assert offline.logs[-1]["loss"] == pytest.approx(results[-1]["val_loss"])
 
 
 def test_the_package_under_its_other_name():

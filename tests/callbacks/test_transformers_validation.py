@@ -91,6 +91,25 @@ class OwnLoader(transformers.Trainer):
         return torch.utils.data.DataLoader(EVEN[1:], 2)
 
 
+class WithScaler(transformers.Trainer):
+    """Accelerate makes a scaler only on a GPU. The scale of this one changes on every other step."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.accelerator.scaler = torch.amp.GradScaler("cpu", 2.0**10, growth_interval=2)
+
+
+class KeepsAnAverage(transformers.TrainerCallback):
+    """Its average is no part of the Trainer's evaluation, so it stays the trunk's."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = torch.optim.swa_utils.AveragedModel(model)
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.average.update_parameters(model)
+        assert self.average.n_averaged == state.global_step
+
+
 def summed_loss(outputs, labels, num_items_in_batch):
     return (outputs.logits[:, :-1] - 1).square().sum() / num_items_in_batch
 
@@ -109,6 +128,8 @@ SET_UPS = {
     "get_eval_dataloader": {"kind": OwnLoader, "eval_dataset": None},
     "compute_loss_func": {"compute_loss_func": summed_loss},
     "a callback that edits gradients": {"callbacks": [EditsSomeGradients]},
+    "a gradient scaler": {"kind": WithScaler, "options": {"max_grad_norm": 0}},
+    "an average": {"callbacks": [KeepsAnAverage]},
     "schedule-free": {"options": {"optim": "schedule_free_adamw"}},
     "its own evaluations": {"options": {"eval_strategy": "steps", "eval_steps": 11}},
 }
