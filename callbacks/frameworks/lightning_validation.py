@@ -46,8 +46,10 @@ class Validation(FrameworkValidation):
         if len(sets) == 1:
             result: dict[str, Any] = _name_loss(sets[0] | overall)
         else:
-            counts = {name: sets[0][name] for name in _COUNTS if name in sets[0]}
-            result = _name_loss(counts | overall) | dict(zip(names, map(_name_loss, sets), strict=True))
+            sets = list(map(_name_loss, sets))
+            # What was logged at the end of the epoch has no count of its own to weight the ranks by.
+            overall = _name_loss({"tokens": sets[0]["tokens"]} | overall, guess="loss" not in sets[0])
+            result = overall | dict(zip(names, sets, strict=True))
         if "loss" in result or "loss" in result.get(names[0], ()):
             return result
         if trainer.is_global_zero:
@@ -121,7 +123,8 @@ class _Observer:
         noted = self._batches[self._loader][-1]
         noted.labels = count_labels(batch)
         if noted.labels is None:
-            noted.estimate = estimate_targets(batch, self._tokens_per_step)
+            # Only the first loader's batches are sure to look like those that `tokens_per_step` is for.
+            noted.estimate = estimate_targets(batch, None if self._loader else self._tokens_per_step)
             noted.rows = next((len(each) for each in tensors_in(batch) if each.dim()), 0)
         returned = self._step(batch, *rest)
         noted.means |= read_numbers(returned)
@@ -160,9 +163,9 @@ def _weigh(batches: list[_Batch]) -> Metrics:
     return {"tokens": 0.0} | whole
 
 
-def _name_loss(metrics: Metrics) -> Metrics:
-    """Rename the validation loss to "loss". It has a usual name, or is the only one that ends in "loss"."""
-    endings = [name for name in metrics if name.endswith("loss")]
+def _name_loss(metrics: Metrics, guess: bool = True) -> Metrics:
+    """Rename the validation loss to "loss". It has a usual name, or at a `guess` the only one ending so."""
+    endings = [name for name in metrics if guess and name.endswith("loss")]
     name = next((name for name in _LOSS_NAMES if name in metrics), endings[0] if len(endings) == 1 else None)
     if name is None:
         return metrics

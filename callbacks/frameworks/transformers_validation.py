@@ -13,7 +13,6 @@ from sl_tracker.callbacks.frameworks.patching import swapped, users_hooks
 from sl_tracker.callbacks.frameworks.transformers_internals import counting_labels, mean_loss, own_evaluation
 from sl_tracker.callbacks.frameworks.validation_batches import RankShare, count_labels, estimate_targets
 from sl_tracker.callbacks.settings import Settings
-from sl_tracker.errors import InputError
 
 # The Trainer's methods that an evaluation runs, any of which a subclass may override.
 VALIDATION_METHODS = (
@@ -52,9 +51,8 @@ class Validation(FrameworkValidation):
                 return run(dataloader)
             output, whole = self._weighted(run, dataloader, undivided.get(id(dataloader)))
             prefix = args[3] if len(args) > 3 else kwargs.get("metric_key_prefix", "eval")
-            if not whole:
-                raise InputError(f"the evaluation set of {prefix}_loss has no labels to score")
-            output.metrics[f"{prefix}_loss"], tokens[f"{prefix}_tokens"] = whole["loss"], whole["tokens"]
+            if whole:
+                output.metrics[f"{prefix}_loss"], tokens[f"{prefix}_tokens"] = whole["loss"], whole["tokens"]
             return output
 
         with own_evaluation(trainer) as undivided, swapped(Trainer, evaluation_loop=evaluation_loop):

@@ -246,6 +246,9 @@ class TwoSets(Module):
         self.log("worst", loss, reduce_fx="max")
         return {"tokens": len(batch[0]), "bytes": (3 + dataloader_idx) * len(batch[0])}
 
+    def on_validation_epoch_end(self):
+        self.log("best_loss", 0.5)
+
 
 @pytest.mark.parametrize(
     ("pack", "second"), [(dict, "code"), (lambda **sets: [*sets.values()], "dataloader_idx_1")]
@@ -259,6 +262,7 @@ def test_several_loaders_and_bits_per_byte(pack, second):
     web, code = truth["val_loss/dataloader_idx_0"], truth["val_loss/dataloader_idx_1"]
     assert point.loss == pytest.approx(web)
     expected = {
+        "best_loss": 0.5,
         "bits_per_byte": web / 3 / math.log(2),
         f"{second}_loss": code,
         f"{second}_bits_per_byte": code / 4 / math.log(2),
