@@ -3,6 +3,7 @@
 Each life is a fork of this process, which saves loading the frameworks for each.
 """
 
+import io
 import os
 import signal
 import sys
@@ -41,9 +42,13 @@ def live(set_up, experiment, uri, death):
         set_up, scaling=scaling, options=options, save_at=4, resume=bool(fronts.checkpoints())
     )
 
+    taken = io.StringIO()  # A branch would take back what it added to a list.
+
     def die_when_due(optimizer, *_):
         step = int(next(iter(optimizer.state.values()))["step"])
-        if death == (step, "branch" if optimizer.param_groups[0]["lr"] < 0.01 else "trunk"):
+        repeated = f"({step})" in taken.getvalue()
+        taken.write(f"({step})")
+        if death == (step, "branch" if repeated else "trunk"):
             os.kill(os.getpid(), signal.SIGKILL)
 
     job.optimizer.register_step_post_hook(die_when_due)
