@@ -11,7 +11,7 @@ from playwright.sync_api import Browser, sync_playwright
 import sl_tracker
 from benchmarks.fit_speed import simulated_study
 from benchmarks.timing import print_table, seconds
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.report.folder import write_analysis
 from tests.report.studies import CHROMIUM_FLAGS
 
@@ -31,7 +31,7 @@ _SWEEP = """async () => {
 def measure(count: int, browser: Browser, folder: Path) -> list[str]:
     ids = [uuid.uuid4().hex for _ in range(count)]
     fit = sl_tracker.fit(simulated_study(count).assign(run_id=ids, name=ids, experiment_id="1"))
-    writing = seconds(lambda: write_analysis(build_analysis(fit), folder), repeats=2)
+    writing = seconds(lambda: write_analysis(Analysis(fit), folder), repeats=2)
     report, page = folder / "report.html", browser.new_page()
     started = time.perf_counter()
     page.goto(report.as_uri())

@@ -55,41 +55,12 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
-    "Analysis",
-    "Cluster",
-    "Comparison",
-    "Diagnostic",
-    "Fit",
-    "FitSettings",
-    "Forecast",
-    "Impossible",
-    "InputError",
-    "MatchedModel",
-    "Optimum",
-    "Outcome",
-    "Outcomes",
-    "Plan",
-    "Repetition",
-    "Sampling",
-    "SamplingComparison",
-    "ScoreCurve",
-    "ScoreForecast",
-    "SlTrackerError",
-    "Suggestion",
-    "TooFewPoints",
-    "TunedSetting",
-    "Verdict",
-    "add_law",
-    "analyze",
-    "compare",
-    "fit",
-    "fit_sampling",
-    "fit_score",
-    "load_points",
-    "plan",
-    "read_points",
-    "suggest",
-]
+    "Analysis", "Cluster", "Comparison", "Diagnostic", "Fit", "FitSettings", "Forecast", "Impossible",
+    "InputError", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan", "Repetition", "Sampling",
+    "SamplingComparison", "ScoreCurve", "ScoreForecast", "SlTrackerError", "Suggestion", "TooFewPoints",
+    "TunedSetting", "Verdict", "add_law", "analyze", "compare", "fit", "fit_sampling", "fit_score",
+    "load_points", "plan", "read_points", "suggest",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

@@ -5,17 +5,17 @@ MAX_DRAWS = 20_000
 # The sizes or budgets in one request to the planner, and the runs that it suggests.
 MAX_CANDIDATES = 100
 MAX_SUGGESTED_RUNS = 100
-# Parameters, tokens or FLOPs asked of a law.
+# The parameters, tokens or FLOPs that a law may be asked about.
 MAX_SIZE = 1e40
 MAX_FIT_FILE_BYTES = 512 * 2**20
 
-# A table of points. Compressed formats count by their unpacked size.
+# The size of a table of points. Compressed formats count by their unpacked size.
 MAX_ROWS = 200_000
 MAX_COLUMNS = 5000
 MAX_CELLS = 5_000_000
 MAX_TABLE_BYTES = 50 * 10**6
 
-# Token budgets of one trunk; each costs a decay branch.
+# The token budgets of one trunk, each of which costs a decay branch.
 MAX_BUDGETS = 100
 
 # The number of consecutive correct steps that one score may need.

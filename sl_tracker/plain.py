@@ -7,7 +7,7 @@ from typing import Any
 
 
 def to_plain(value: Any) -> Any:
-    """Dataclasses and tables become dicts and lists; NaN and infinity become None."""
+    """Turn dataclasses and tables into dicts and lists, and NaN and infinity into None."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, str | int) or value is None:

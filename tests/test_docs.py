@@ -1,13 +1,18 @@
 """Runs each page's Python blocks and `$ sl-tracker` lines, in order, in an empty folder."""
 
+import doctest
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
+import sl_tracker
 from sl_tracker.laws.forms import LAWS
+from tests.test_structure import FUNCTIONS, METHODS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,3 +45,24 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_examples_in_docstrings_run(ladder_csv, store, cli, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    monkeypatch.setattr("sl_tracker.laws.forms.LAWS", dict(LAWS))
+    monkeypatch.setattr("sl_tracker.report.png.write_png", lambda *_: None)
+    table = pd.read_csv(shutil.copy(ladder_csv, "ladder.csv"))
+    table.head(20).to_csv("some.csv", index=False)
+    assert cli("import", "some.csv", "--experiment", "ladder").code == 0
+    pd.concat([table.assign(study="old"), table.assign(study="new")]).to_csv("recipes.csv", index=False)
+    scores = {f"pass@{k}": np.exp(-3 * table["loss"] * k**-0.35) for k in (1, 4, 16)}
+    fit = sl_tracker.fit(table.assign(accuracy=0.25 + 0.7 / (1 + np.exp(5 * table["loss"] - 3.5)), **scores))
+    given = {
+        "fit": fit,
+        "curve": sl_tracker.fit_score(fit, "accuracy"),
+        "sampling": sl_tracker.fit_sampling(fit),
+    }
+    for call in FUNCTIONS + METHODS:
+        examples = doctest.DocTestParser().get_examples(call.__doc__)
+        assert examples, call
+        exec("".join(example.source for example in examples), {"sl_tracker": sl_tracker, **given})

@@ -1,8 +1,9 @@
 """`Analysis`: all that is said about a fit, computed once for the report, MLflow and the command line."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import pandas as pd
 
@@ -21,6 +22,7 @@ from sl_tracker.analysis.verdict import Verdict, build_verdict
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit, Forecast, Optimum
+from sl_tracker.numerics import Array
 from sl_tracker.planning.request import PlanRequest
 
 
@@ -28,31 +30,72 @@ from sl_tracker.planning.request import PlanRequest
 class Analysis:
     """A fit with its recommendation and the evidence for it. Printing it gives the verdict.
 
+    Each part is worked out once, when it is first read.
+
     Attributes:
-        flops: The target budget.
-        run: The run that is recommended for that budget.
-        optimum: The best run without the request's constraints. It is None for a law in one variable.
-        plans: The plan and its alternatives, or None for a law in one variable.
-        verdict: The recommendation and the warnings, in words.
-        changes: What changed since the previous fit, if there was one.
+        budget: The FLOPs to plan for. The default is about ten times the largest run.
+        request: The planner's constraints for that budget.
+        previous: The fit before this one, if there was one.
+        alerts: Findings from outside the fit, such as drift.
         curves, ledger, watch: The trunks' evaluations, the record of earlier forecasts, and the running
             trunks with their expected bands. Each is empty where there is no such data.
     """
 
     fit: Fit
-    title: str
-    ui: MlflowUi
-    flops: float
-    run: Forecast
-    optimum: Optimum | None
-    plans: PlanAlternatives | None
-    verdict: Verdict
-    by_budget: pd.DataFrame
-    extrapolations: pd.DataFrame
-    changes: Changes | None
-    curves: pd.DataFrame
-    ledger: pd.DataFrame
-    watch: pd.DataFrame
+    budget: float | None = None
+    request: PlanRequest = field(default_factory=PlanRequest)
+    previous: Fit | None = None
+    alerts: Sequence[Diagnostic] = ()
+    curves: pd.DataFrame = field(default_factory=pd.DataFrame)
+    ledger: pd.DataFrame = field(default_factory=pd.DataFrame)
+    watch: pd.DataFrame = field(default_factory=pd.DataFrame)
+    title: str = ""
+    ui: MlflowUi = field(default_factory=MlflowUi)
+
+    def __post_init__(self) -> None:
+        if not len(self.fit.sample):
+            raise InputError("an analysis needs a law fitted to points; this one was published or typed in")
+
+    @property
+    def flops(self) -> float:
+        """The target budget."""
+        return self.budget or default_target(self.fit)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """The recommendation and the warnings, in words."""
+        return build_verdict(self.fit, self.run, self.alerts, self.changes.summary if self.changes else "")
+
+    @cached_property
+    def run(self) -> Forecast:
+        """The run that is recommended for the target budget."""
+        return self.plans.plan if self.plans else Forecast.from_row(self._at_target)
+
+    @cached_property
+    def optimum(self) -> Optimum | None:
+        """The best run without the request's constraints, or None for a law in one variable."""
+        return Optimum.from_row(self._at_target) if self.fit.law.has_optimum else None
+
+    @cached_property
+    def plans(self) -> PlanAlternatives | None:
+        """The plan and its alternatives, or None for a law in one variable."""
+        request = replace(self.request, flops=self.flops)
+        return PlanAlternatives(self.fit, request, self._budgets) if self.fit.law.has_optimum else None
+
+    @cached_property
+    def by_budget(self) -> pd.DataFrame:
+        """The run to train at each of a range of round budgets, the target among them."""
+        return runs_by_budget(self.fit, self._budgets)
+
+    @cached_property
+    def extrapolations(self) -> pd.DataFrame:
+        """Forecasts for a grid of runs beyond the data."""
+        return extrapolations(self.fit)
+
+    @cached_property
+    def changes(self) -> Changes | None:
+        """What changed since the previous fit, if there was one."""
+        return changes_since(self.previous, self.fit, self.flops) if self.previous else None
 
     @cached_property
     def scores(self) -> ScoreForecasts:
@@ -77,55 +120,16 @@ class Analysis:
             tables["next_runs"] = self.plans.next_runs.runs
         return {name: table for name, table in tables.items() if len(table)}
 
+    @property
+    def _budgets(self) -> Array:
+        return round_budgets(self.fit, self.flops)
+
+    @property
+    def _at_target(self) -> Mapping[Any, Any]:
+        return dict(self.by_budget[self._budgets == self.flops].to_dict("records")[0])
+
     def __str__(self) -> str:
         return str(self.verdict)
 
     def __repr__(self) -> str:
         return f"<Analysis: {self.verdict.headline}>"
-
-
-def build_analysis(
-    fit: Fit,
-    *,
-    flops: float | None = None,
-    request: PlanRequest | None = None,
-    curves: pd.DataFrame | None = None,
-    previous: Fit | None = None,
-    ledger: pd.DataFrame | None = None,
-    watch: pd.DataFrame | None = None,
-    alerts: Sequence[Diagnostic] = (),
-    title: str = "",
-    ui: MlflowUi | None = None,
-) -> Analysis:
-    """Analyze `fit` for a budget of `flops`, which by default is about ten times its largest run.
-
-    `request` holds the planner's constraints, `previous` is the fit before this one, and `alerts` are
-    findings from outside the fit, such as drift.
-    """
-    if not len(fit.sample):
-        raise InputError("an analysis needs a law fitted to points; this one was published or typed in")
-    target = flops or default_target(fit)
-    budgets = round_budgets(fit, target)
-    by_budget = runs_by_budget(fit, budgets)
-    row = by_budget[budgets == target].to_dict("records")[0]
-    optimum = Optimum.from_row(row) if fit.law.has_optimum else None
-    request = replace(request or PlanRequest(), flops=target)
-    plans = PlanAlternatives(fit, request, budgets) if optimum else None
-    run = plans.plan if plans else Forecast.from_row(row)
-    changes = None if previous is None else changes_since(previous, fit, target)
-    return Analysis(
-        fit=fit,
-        title=title,
-        ui=ui or MlflowUi(),
-        flops=target,
-        run=run,
-        optimum=optimum,
-        plans=plans,
-        verdict=build_verdict(fit, run, alerts, changes.summary if changes else ""),
-        by_budget=by_budget,
-        extrapolations=extrapolations(fit),
-        changes=changes,
-        curves=pd.DataFrame() if curves is None else curves,
-        ledger=pd.DataFrame() if ledger is None else ledger,
-        watch=pd.DataFrame() if watch is None else watch,
-    )

@@ -95,12 +95,7 @@ def _priced(fit: Fit, runs: pd.DataFrame, cluster: Cluster) -> pd.DataFrame:
 
 
 def best_runs(
-    fit: Fit,
-    flops: ArrayLike,
-    served_tokens: ArrayLike = 0,
-    quality: ArrayLike = 1,
-    *,
-    within: float = 0.01,
+    fit: Fit, flops: ArrayLike, served_tokens: ArrayLike = 0, quality: ArrayLike = 1, *, within: float = 0.01
 ) -> pd.DataFrame:
     """Give the best run for each budget, as `plan` does, and the valley around it.
 

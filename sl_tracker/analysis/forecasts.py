@@ -13,7 +13,7 @@ from sl_tracker.limits import MAX_SIZE
 from sl_tracker.numerics import Array
 from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling, pass_columns
 from sl_tracker.scores.score_columns import score_names
-from sl_tracker.scores.score_curve import ScoreCurve, fit_score
+from sl_tracker.scores.score_curve import ScoreCurve, fit_score, scores_at
 
 _DEFAULT_REACH = 10
 # The table of budgets goes this many times past the target.
@@ -88,7 +88,7 @@ def forecast_scores(fit: Fit, loss: Array) -> ScoreForecasts:
             continue
         best = curve.points["score"].max() if curve.best > curve.worst else curve.points["score"].min()
         row = {"name": name, "best_measured": best, "steps": curve.steps, "problem": curve.refusal}
-        rows.append(row | {key: values.item() for key, values in curve.through(loss).items()})
+        rows.append(row | {key: values.item() for key, values in scores_at(curve, loss).items()})
         curves += [] if curve.refusal else [curve]
     for task in tasks[:_MOST_TASKS]:
         try:

@@ -109,7 +109,7 @@ class Outcomes:
 
     @property
     def _main(self) -> list[Outcome]:
-        # A stray run in a study of its own should not change the shape of the answer.
+        # A stray run forms a study with too few points, which must not make `fit` and `report` ambiguous.
         return [outcome for outcome in self if outcome.status != WAITING] or list(self)
 
     @property

@@ -4,9 +4,15 @@ import logging
 from collections.abc import Collection
 from typing import Protocol
 
-from sl_tracker.analysis.analysis import Analysis, build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.forecasts import default_target
-from sl_tracker.analysis.ledger import drift_of_optimum, drift_of_points, join_ledgers, new_entries
+from sl_tracker.analysis.ledger import (
+    drift_of_optimum,
+    drift_of_points,
+    empty_ledger,
+    join_ledgers,
+    new_entries,
+)
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import ANALYZED, FAILED, WAITING, Outcome
 from sl_tracker.analysis.study import Study
@@ -29,24 +35,24 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
     """Fit one study, score earlier forecasts of its new points, and work out all that is said of it."""
     fit = fit_study(study.points, options.settings)
     flops = options.flops or default_target(fit)
-    previous, ledger, alerts = None, None, study.watch.alerts
+    previous, ledger, alerts = None, empty_ledger(), study.watch.alerts
     if history := study.history:
         entries = new_entries(fit.points, history)
         previous, ledger = history.latest_fit(), join_ledgers(history.ledger, entries)
         alerts += drift_of_points(entries)
         if previous.law.has_optimum and fit.law.has_optimum:
             alerts += drift_of_optimum(previous.optimum(flops), fit.optimum(flops))
-    return build_analysis(
+    return Analysis(
         fit,
-        flops=flops,
-        request=options.plan,
-        curves=study.curves,
-        previous=previous,
-        ledger=ledger,
-        watch=study.watch.table,
-        alerts=alerts,
-        title=study.title,
-        ui=study.ui,
+        flops,
+        options.plan,
+        previous,
+        alerts,
+        study.curves,
+        ledger,
+        study.watch.table,
+        study.title,
+        study.ui,
     )
 
 
@@ -69,9 +75,9 @@ def _analyze_and_write(study: Study, options: AnalysisOptions, output: Output) -
     watch = tuple(study.watch.statuses.values())
     try:
         analysis = analyze_study(study, options)
+        serious = any(warning.serious for warning in analysis.verdict.warnings)
     except TooFewPoints as error:
         return Outcome(
             study.name, WAITING, error=error, watch=watch, needs_a_look=bool(study.watch.off_track)
         )
-    serious = any(warning.serious for warning in analysis.verdict.warnings)
     return output.write(analysis, Outcome(study.name, ANALYZED, analysis, watch=watch, needs_a_look=serious))

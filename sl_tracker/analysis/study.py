@@ -5,15 +5,18 @@ import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 import pandas as pd
 
 from sl_tracker.analysis.ledger import History
+from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.watch import Watch
 from sl_tracker.plain import to_plain
 from sl_tracker.points.table import by_study, one_study
+from sl_tracker.sources.tables import read_table
 
 _LONGEST_SLUG = 60
 
@@ -61,6 +64,13 @@ class Study:
     def history(self) -> History | None:
         """The earlier analyses, if there are any."""
         return None
+
+
+def studies_of_table(file: str, options: AnalysisOptions) -> list[Study]:
+    points = read_table(file, options.mapping, options.settings.higher_is_better)
+    return [
+        Study(name, rows, Path(file).name) for name, rows in chosen_studies(points, options.study).items()
+    ]
 
 
 def chosen_studies(points: pd.DataFrame, study: str | None) -> dict[str, pd.DataFrame]:

@@ -21,7 +21,7 @@ from sl_tracker.points.table import usable
 _WATCH_COLUMNS = ["run", "name", "run_id", "experiment_id", "params", "tokens", "loss"]
 
 MIN_SIZES = 3
-# A job looks again and again, so each look must be wrong far less often than one time in twenty.
+# A scheduled job checks many times, so each check needs far fewer false alarms than one in twenty.
 _CONFIDENCE = 0.99
 # Log loss is taken to be linear in N^-exponent. The middle exponent gives the forecast, and the other two
 # show how much that choice matters.
@@ -54,8 +54,8 @@ class Watch:
         return {run_id: trunk_status(rows) for run_id, rows in self.bands.items()}
 
     @property
-    def table(self) -> pd.DataFrame | None:
-        return pd.concat(self.bands.values(), ignore_index=True) if self.bands else None
+    def table(self) -> pd.DataFrame:
+        return pd.concat(self.bands.values(), ignore_index=True) if self.bands else pd.DataFrame()
 
     @property
     def alerts(self) -> list[Diagnostic]:
@@ -88,7 +88,8 @@ def expected_band(trunk: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
             then = sound[-1]
             changes = logs[:, now] - logs[:, then]
             change, margin = _extrapolate(sizes, changes, size)
-            # Where that forecast is vague, or the smaller trunks have ended, loss still should not climb.
+            # Where the pace forecast is vague, or the smaller trunks have ended, the loss should at least not
+            # rise.
             climb = np.fmax.reduce(changes, initial=0) + 2 * _NOISE
             high[now] = np.fmin(high[now], own[then] + np.fmin(change + margin, climb))
     # A trunk that runs below the band would otherwise pull the pace limit down with it.

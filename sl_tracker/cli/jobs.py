@@ -1,26 +1,27 @@
-"""The commands that write something: fit, refit, import and demo. The first two can read a settings file."""
+"""The commands that write something: fit, refit, import, demo and sync."""
 
 import argparse
 import re
 import signal
 import sys
 import tomllib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from time import sleep, strftime
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from sl_tracker.cli.inputs import columns_of, settings_of
 from sl_tracker.cli.output import emit
-from sl_tracker.cli.source_flags import add_column_flag, add_source_flags, columns_of, settings_of
 from sl_tracker.errors import InputError, refuse_unknown
 from sl_tracker.fitting.fit_settings import FitSettings
 
 if TYPE_CHECKING:
     from sl_tracker.analysis.options import AnalysisOptions
 
-# A settings file takes these keys and the fit's settings. All but the last two are flags of the same name.
-_JOB_KEYS = ("experiment", "tracking_uri", "every", "study", "flops", "model", "ui_url", "columns", "plan")
+# A settings file takes these flags by name, the fit's settings, and the tables `columns` and `plan`.
+_JOB_FLAGS = ("experiment", "tracking_uri", "every", "study", "flops", "model", "ui_url")
 
+_SETTINGS = [setting.name for setting in fields(FitSettings)]
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -34,31 +35,23 @@ class Job:
     options: "AnalysisOptions"
 
 
-def fit_flags(parser: argparse.ArgumentParser) -> None:
-    _add_job_flags(parser, tables=True)
-    parser.add_argument("--out", metavar="DIR", help="write the analysis to this folder, and not to MLflow")
-
-
 def run_fit(args: argparse.Namespace) -> int:
-    from sl_tracker.analysis.outcomes import FAILED
+    from sl_tracker.analysis.outcomes import FAILED, Outcomes
 
     job = _job_of(args)
     if args.csv:
-        from sl_tracker.report.folder import analyze_table
+        from sl_tracker.analysis.pipeline import analyze_studies
+        from sl_tracker.analysis.study import studies_of_table
+        from sl_tracker.report.folder import FolderOutput
 
-        outcomes = analyze_table(args.csv, job.options, args.out)
+        studies = studies_of_table(args.csv, job.options)
+        outcomes = Outcomes(analyze_studies(studies, job.options, FolderOutput(args.out, studies)))
     else:
         from sl_tracker.tracking.analyze import analyze_experiments
 
         outcomes = analyze_experiments(job.experiments, job.tracking_uri, job.options, out=args.out)
     emit(args, outcomes.require_one().record(), str(outcomes))
     return int(any(outcome.status == FAILED for outcome in outcomes))
-
-
-def refit_flags(parser: argparse.ArgumentParser) -> None:
-    _add_job_flags(parser, tables=False)
-    parser.add_argument("--every", metavar="30m", help="repeat until stopped; in s, m, h or d")
-    parser.epilog = "Exit codes: 0 fine, 1 could not run, 3 ran and something needs a look."
 
 
 def run_refit(args: argparse.Namespace) -> int:
@@ -98,39 +91,24 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _add_job_flags(parser: argparse.ArgumentParser, *, tables: bool) -> None:
-    add_source_flags(parser, laws=False, tables=tables, required=False)
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings; flags outrank it")
-    parser.add_argument("--flops", metavar="C", help="the budget to plan for (default: 10× the largest run)")
-    parser.add_argument("--model", metavar="NAME", help="the registered model (default: EXPERIMENT-law)")
-    parser.add_argument("--ui-url", metavar="URL", help="the MLflow UI's address, for links in the report")
-    parser.set_defaults(every=None)
-
-
 def _job_of(args: argparse.Namespace) -> Job:
     from sl_tracker.analysis.options import AnalysisOptions
 
     given = _read_settings_file(Path(args.config)) if args.config else {}
-    flags = (
-        {name: getattr(args, name) for name in _JOB_KEYS[:-2]}
-        | settings_of(args)
-        | {"columns": columns_of(args)}
-    )
-    for name, value in flags.items():
+    flags = {name: vars(args).get(name) for name in _JOB_FLAGS} | {"columns": columns_of(args)}
+    for name, value in (flags | settings_of(args)).items():
         if isinstance(value, dict) and isinstance(given.get(name), dict):
             given[name] |= value
         elif value is not None:
             given[name] = value
     experiments = given.pop("experiment", [])
     experiments = experiments if isinstance(experiments, list) else [experiments]
-    if not (experiments or args.csv):
+    if not (experiments or vars(args).get("csv")):
         raise InputError(
             "name the points with --experiment (or --csv, for fit), or as experiment in --config"
         )
     tracking_uri, every = given.pop("tracking_uri", None), given.pop("every", None)
-    settings = FitSettings(
-        **{name: given.pop(name) for name in FitSettings.__dataclass_fields__ if name in given}
-    )
+    settings = FitSettings(**{name: given.pop(name) for name in _SETTINGS if name in given})
     return Job(experiments, tracking_uri, every, AnalysisOptions.parse(settings, **given))
 
 
@@ -141,7 +119,7 @@ def _read_settings_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     if "out" in given:
         raise InputError(f"{path} sets out, which a scheduled job cannot use; give fit the flag --out")
-    refuse_unknown(given, [*_JOB_KEYS, *FitSettings.__dataclass_fields__], "there is no setting")
+    refuse_unknown(given, [*_JOB_FLAGS, "columns", "plan", *_SETTINGS], "there is no setting")
     experiments = given.get("experiment", [])
     texts = [given.get("tracking_uri", ""), given.get("every", "")]
     texts += experiments if isinstance(experiments, list) else [experiments]
@@ -150,14 +128,6 @@ def _read_settings_file(path: Path) -> dict[str, Any]:
             f"in {path}, experiment, tracking_uri and every take text in quotes, not {wrong[0]!r}"
         )
     return given
-
-
-def import_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a table: CSV, TSV, xlsx, Parquet or JSON Lines")
-    parser.add_argument("--experiment", required=True, metavar="NAME", help="created if it does not exist")
-    parser.add_argument("--tracking-uri", metavar="URI", help="default: $MLFLOW_TRACKING_URI")
-    parser.add_argument("--study", metavar="NAME", help="the study of the rows that name none")
-    add_column_flag(parser.add_argument)
 
 
 def run_import(args: argparse.Namespace) -> None:
@@ -169,34 +139,18 @@ def run_import(args: argparse.Namespace) -> None:
     emit(args, vars(imported), str(imported))
 
 
-def demo_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="text to train on (default: Python's standard library)"
-    )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default="sl-tracker-demo",
-        metavar="DIR",
-        help="folder for the store and the report (default: %(default)s)",
-    )
-    parser.add_argument("--experiment", default="demo", metavar="NAME", help="default: %(default)s")
-    parser.add_argument(
-        "--tracking-uri", metavar="URI", help="default: $MLFLOW_TRACKING_URI, else a SQLite file in --out"
-    )
-    parser.add_argument(
-        "--steps", type=int, default=3200, help="steps of the longest budget (default: %(default)s)"
-    )
-
-
 def run_demo(args: argparse.Namespace) -> None:
     from sl_tracker.demo.demo import train_and_analyze
 
-    demo = train_and_analyze(
-        folder=args.out,
-        experiment=args.experiment,
-        tracking_uri=args.tracking_uri,
-        text=args.text,
-        steps=args.steps,
-    )
+    demo = train_and_analyze(args.out, args.experiment, args.tracking_uri, args.text, args.steps)
     emit(args, demo.record(), str(demo))
+
+
+def run_sync(args: argparse.Namespace) -> int:
+    from sl_tracker.tracking.spool.sync import sync
+
+    synced = sync(args.spool, tracking_uri=args.tracking_uri, workspace=args.workspace)
+    emit(args, asdict(synced), str(synced))
+    for problem in synced.problems:
+        print(f"sl-tracker: {problem}", file=sys.stderr)
+    return 1 if synced.problems else 0

@@ -5,44 +5,36 @@ The commands import what they need when they run, so that --help loads no heavy 
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sl_tracker.cli import jobs, questions, sync
+from sl_tracker.cli import flags, jobs, questions
 from sl_tracker.errors import SlTrackerError
+from sl_tracker.tracking.spool.files import stand_in_home
 from sl_tracker.version import __version__
 
 
 class Command(NamedTuple):
     summary: str
-    add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace], int | None]
+    sections: flags.Sections
 
 
 COMMANDS = {
-    "demo": Command("train a small ladder of real models and analyze it", jobs.demo_flags, jobs.run_demo),
-    "import": Command("bring results from a table into MLflow", jobs.import_flags, jobs.run_import),
-    "fit": Command(
-        "fit the law and write the analysis to MLflow or to a folder", jobs.fit_flags, jobs.run_fit
-    ),
-    "predict": Command(
-        "forecast the loss or a score of a run", questions.predict_flags, questions.run_predict
-    ),
-    "plan": Command(
-        "choose the run to launch for a budget or a goal", questions.plan_flags, questions.run_plan
-    ),
-    "suggest": Command(
-        "design a ladder, or name the runs to do next", questions.suggest_flags, questions.run_suggest
-    ),
-    "compare": Command(
-        "compare recipes by the compute they need", questions.compare_flags, questions.run_compare
-    ),
-    "refit": Command(
-        "fit for a scheduler: acts only when the inputs changed", jobs.refit_flags, jobs.run_refit
-    ),
-    "sync": Command("upload what is left in the spool", sync.add_arguments, sync.run),
+    "demo": Command("train a small ladder of real models and analyze it", jobs.run_demo, flags.DEMO),
+    "import": Command("bring results from a table into MLflow", jobs.run_import, flags.IMPORT),
+    "fit": Command("fit the law and write the analysis to MLflow or to a folder", jobs.run_fit, flags.FIT),
+    "predict": Command("forecast the loss or a score of a run", questions.run_predict, flags.PREDICT),
+    "plan": Command("choose the run to launch for a budget or a goal", questions.run_plan, flags.PLAN),
+    "suggest": Command("design a ladder, or name the runs to do next", questions.run_suggest, flags.SUGGEST),
+    "compare": Command("compare recipes by the compute they need", questions.run_compare, flags.COMPARE),
+    "refit": Command("fit for a scheduler: acts only when the inputs changed", jobs.run_refit, flags.REFIT),
+    "sync": Command("upload what is left in the spool", jobs.run_sync, flags.SYNC),
 }
+# The other commands need no source, or can take it from a settings file.
+_NEED_A_SOURCE = ("predict", "plan", "compare")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -50,16 +42,15 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"sl-tracker {__version__}")
     parsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        flags = parsers.add_parser(
-            name, help=command.summary, description=command.summary, allow_abbrev=False
-        )
-        command.add_arguments(flags)
-        flags.add_argument("--json", action="store_true", help="print one JSON object")
-        flags.set_defaults(run=command.run)
+        sub = parsers.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
+        flags.add_flags(sub, command.sections, needs_source=name in _NEED_A_SOURCE)
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        sub.set_defaults(run=command.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.update(stand_in_home())
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe with a narrow encoding must not turn a finished answer into a traceback.
         sys.stdout.reconfigure(errors="replace")

@@ -47,7 +47,7 @@ class Frontier:
         return Frontier(self.flops, params, loss)
 
     def with_local_misses(self, fit: FittedLaw) -> "Frontier":
-        """Every other draw is moved by the law's mean miss on runs of about that compute.
+        """Move every other draw by the law's mean miss on runs of about that compute.
 
         Where two laws miss alike this cancels. Where one bends away from its runs and the other does not,
         as among the smallest, the interval must hold the gap that the runs themselves show.
@@ -132,7 +132,7 @@ def _crossings(frontiers: Mapping[str, Frontier], table: pd.DataFrame) -> list[t
 
 
 def _unshared_error(first: FittedLaw, second: FittedLaw) -> float:
-    """The share of two fits' spread that does not cancel in their difference.
+    """Estimate the share of two fits' spread that does not cancel in their difference.
 
     Where two studies ran the same (N, D), the law misses both alike, and resampling each alone takes that
     misfit for noise. So the spread shrinks with the correlation of their residuals, as in a paired test.
@@ -150,14 +150,14 @@ def _unshared_error(first: FittedLaw, second: FittedLaw) -> float:
     # estimate.
     correlation = min(paired.rank().corr().to_numpy()[0, 1], _MOST_SHARED)
     correlation = np.tanh(np.arctanh(max(correlation, 0)) - 1 / np.sqrt(freedom))
-    # A large run that only one study made moves only that study's law.
+    # A large run that only one study made moves only that study's law, so less of the error is shared.
     weights = rows.pivot_table("flops", "cell", "side") ** 0.5
     overlaps = weights.loc[paired.index].sum() / weights.sum()
     return float(np.sqrt(1 - max(correlation, 0) * np.sqrt(overlaps.to_numpy().prod())))
 
 
 def joint_interval(values: Array) -> tuple[Array, Array, Array]:
-    """Row 0, and a band that holds 95% of the other rows in all columns at once.
+    """Give row 0, and a band that holds 95% of the other rows in all columns at once.
 
     With one 95% interval for each budget, some budget would often show a difference by chance.
     """

@@ -50,7 +50,7 @@ class Demo:
 
 
 def train_and_analyze(
-    *, folder: Path, experiment: str, tracking_uri: str | None, text: Path | None, steps: int
+    folder: Path, experiment: str, tracking_uri: str | None, text: Path | None, steps: int
 ) -> Demo:
     """Train and analyze the ladder. A second demo in the same store adds a second seed to it."""
     if not FEWEST_STEPS <= steps <= MOST_STEPS:

@@ -19,10 +19,11 @@ from sl_tracker.planning.repeated_data import corpus_size
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
 
-# Gain per FLOP alone fills every slot with the tiniest runs. So opening a run is also charged a share of
-# the budget, and the share that leaves the least uncertainty is kept.
+# Ranking by gain per FLOP alone would fill every slot with the tiniest runs. So opening a trunk is also
+# charged a share of the budget. Each of these shares is tried, and the one that leaves the least uncertainty
+# is kept.
 _SLOT_CHARGES = (0.0, 0.003, 0.03, 0.3, 3.0)
-# However cheap, a point is not worth launching for under this share of what the best one gains.
+# However cheap a point is, it is skipped if it gains less than this share of what the best point gains.
 _LEAST_GAIN = 0.02
 _MOST_TRUNKS = 30
 _MOST_STEPS = 24
@@ -33,7 +34,7 @@ _PRIOR = np.array([0.3, 1.0, 1.0, 0.3, 0.3, 1.0])
 # The law's misfit is alike for runs within about this distance in log N and log D (a factor of 4.5).
 _BUMP_WIDTH = 1.5
 _MOST_BUMPS_A_SIDE = 16
-# A law with few points fits them too well; no real study is steadier than this.
+# A law with few points fits them too well, so the scatter is taken to be at least this, as in real studies.
 _LEAST_SCATTER = 0.005
 _STEP = 1e-3
 
@@ -55,10 +56,11 @@ def candidate_points(
         further = [1.5 * reached, *_doublings(2 * reached, max(2 * reached, budgets[-1]))]
         rows += [(run, n, d, reached) for d in round_down(np.array(further))]
     candidates = pd.DataFrame(rows, columns=["run", "params", "tokens", "reached"])
-    # A study at one ratio needs runs well off it before anything else.
+    # A study whose runs all have one ratio of tokens to parameters needs runs far from that ratio most of
+    # all.
     leeway = 4 if sample.on_one_line else 2
     sane = (candidates["tokens"] / candidates["params"]).between(ratios.min() / leeway, ratios.max() * leeway)
-    # A run that repeated data would not feed the law.
+    # A run that would have to repeat data is no candidate, since it would not feed the law.
     return candidates[sane & ~(candidates["tokens"] > corpus_size(fit.points))]
 
 
@@ -177,7 +179,8 @@ def _features(fit: FittedLaw, params: Array, tokens: Array) -> tuple[Array, Arra
     """
     law, known = fit.surface.first(1).law_loss, slice(len(fit.sample))
     loss = law(params, tokens)[0]
-    # The law's slopes stand for its two terms, so this serves any form, a user's too.
+    # The law's slopes in N and in D stand in for its two terms, so this works for any form, including a
+    # user's.
     by_size = np.log(loss / law(params * np.exp(_STEP), tokens)[0]) / _STEP
     by_data = np.log(loss / law(params, tokens * np.exp(_STEP))[0]) / _STEP
     slope = by_size + by_data + 1e-9

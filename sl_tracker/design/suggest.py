@@ -21,7 +21,7 @@ from sl_tracker.wording import format_flops, format_ratio, format_rough
 _TOKENS_PER_PARAM = 20.0
 # With no target given, the forecast is wanted this far beyond the largest run.
 _DEFAULT_REACH = 10
-# With no budget given, the next runs may cost this share of the target, or what the study did if less.
+# With no budget given, the next runs may cost this share of the target, or the study's cost so far if less.
 _DEFAULT_SHARE = 0.3
 
 _Target = tuple[float, float]

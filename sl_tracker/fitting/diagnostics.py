@@ -15,7 +15,7 @@ from sl_tracker.laws.forms import PARAMS, TOKENS, Law
 from sl_tracker.numerics import Array, group_close_values, interval
 from sl_tracker.points.sizes import format_size
 
-# Exponents of the optimum this far apart put N* a factor of 1.6 apart after 100 times the compute.
+# Two exponents that differ by this much put the best size a factor of 1.6 apart at 100 times the compute.
 _ALLOCATION_GAP = 0.1
 
 # Effects on the loss smaller than these change no decision.

@@ -97,9 +97,11 @@ class Regression:
     def refit(self, problem: Problem, weights: Array, random: np.random.Generator) -> Array:
         start = np.tile(self.best, (len(weights), 1))
         if self.sample.on_one_line:
-            # Many laws then fit alike, and draws that all started from one of them would agree falsely.
+            # On one line many laws fit equally well, and draws that all started from one of them would agree
+            # falsely.
             start = random.choice(self.form.starts(), len(weights))
-        # The best fit sits on a kink of the Huber loss; a rounder loss first lets each draw leave it.
+        # The best fit sits on a kink of the Huber loss. A first pass with a smoother loss lets each draw
+        # leave it.
         rounder = replace(problem, delta=max(problem.delta, self.noise))
         start, _ = solve(rounder, start, weights, steps=40, tolerance=1.5e-3)
         return solve(problem, start, weights, steps=40, tolerance=3e-4)[0]

@@ -54,7 +54,8 @@ class TokenCost:
             remaining = (sizes / sizes[0]) ** -rate
             candidates.append((0.0, remaining @ excess / (remaining @ remaining), rate))
             fading, lasting = np.polyfit(remaining, excess, 1)
-            # An overhead may fade to nothing, but not turn into a saving or grow past all that was seen.
+            # The lasting overhead may be zero, but it may not change sign or be over twice that of the
+            # largest size.
             if len(sizes) > 2 and 0 <= lasting * np.sign(excess[-1]) <= 2 * abs(excess[-1]):
                 candidates.append((lasting, fading, rate))
         candidates.append((excess.mean(), 0.0, 0.0))

@@ -12,7 +12,7 @@ from sl_tracker.numerics import Array
 
 # Rival forms are compared at this many times the best run's compute.
 _PROBE_REACH = 30
-# Progress smaller than this is lost in noise, so a miss is never measured against less.
+# Misses are divided by the progress that was forecast, but never by less than this, which is lost in noise.
 _LEAST_PROGRESS = 0.05
 # Misses have heavier tails than a normal distribution.
 _FREEDOM = 5

@@ -47,7 +47,7 @@ def _below_smallest_run(solution: Solution) -> tuple[str, Solution]:
     """Handle a budget that no allowed run fits in."""
     tradeoff = solution.tradeoff
     params = 1.0 if tradeoff.sizes is None else float(tradeoff.sizes.min())
-    # With the ratio free, the run offered spends on training what the budget was.
+    # If the ratio is free, the run that is offered spends the whole of the given budget on training.
     tokens = params * (tradeoff.tokens_per_param or 0) or max(
         solution.budget / tradeoff.surface.cost(params).item(), 1
     )

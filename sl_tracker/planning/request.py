@@ -12,7 +12,7 @@ from sl_tracker.limits import MAX_CANDIDATES, MAX_SIZE
 from sl_tracker.points.sizes import parse_size
 
 Amount = float | str
-# A smaller count of parameters or tokens was meant in millions or billions.
+# A count of parameters or tokens below this must have been meant in millions or billions.
 _SMALLEST_COUNT = 100
 # These take no suffix, since "30m" would be read as thirty million hours. Each has an example for the
 # message.

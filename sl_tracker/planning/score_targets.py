@@ -10,7 +10,7 @@ from sl_tracker.fitting.result import Fit
 from sl_tracker.numerics import Array, find_root, interval
 from sl_tracker.planning.plans import ScoreForecast
 from sl_tracker.planning.request import PlanRequest
-from sl_tracker.scores.score_curve import ScoreCurve, fit_score
+from sl_tracker.scores.score_curve import ScoreCurve, fit_score, scores_at
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class ScoreTarget:
         assert link is not None
         wanted, lowest, highest = link(best)[0], best / 100, best * 100
         losses = find_root(lambda loss: link(loss) - wanted, lowest, highest)
-        # In some draws no loss is low enough, or every loss is.
+        # In some draws no loss is low enough to reach the target, and in others every loss is.
         return np.where(np.isnan(losses), np.where(link(highest) >= wanted, highest, 0), losses)
 
     def score_at(self, loss: Array) -> ScoreForecast:
         if self.curve is None:
             return ScoreForecast(self.name, *np.ravel(interval(self._ceiling - loss)).tolist())
-        scores = self.curve.through(loss)
+        scores = scores_at(self.curve, loss)
         return ScoreForecast(self.name, *(scores[key].item() for key in ("score", "score_low", "score_high")))
 
     @property

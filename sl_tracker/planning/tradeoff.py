@@ -15,7 +15,7 @@ from sl_tracker.planning.repeated_data import Corpus
 
 # This stands for "without limit" in searches over parameters and tokens.
 UNLIMITED = 1e30
-# A goal nests one search in another. These few steps still place the size within 1e-5.
+# A goal needs one search inside another, so each takes fewer steps. They still place the size within 1e-5.
 _OUTER_STEPS, _INNER_STEPS = 32, 38
 
 # A goal needs one search inside another, so it is solved for this many rows of the surface.
@@ -58,7 +58,7 @@ class Tradeoff:
         return self.surface(params, np.multiply(tokens, self.quality))
 
     def serving_flops(self, params: Array | float) -> Array:
-        """A forward pass is a third of a training step: 2N of 6N."""
+        """Count the FLOPs of serving. A forward pass costs 2N, which is a third of a training step."""
         return self.surface.cost(params) * self.served_tokens / 3
 
     def total_flops(self, params: Array | float, tokens: Array | float) -> Array:
@@ -123,7 +123,7 @@ class Tradeoff:
         def excess(size: Array) -> Array:
             return free.loss(size, np.fmax(free._affordable(size, budget), 1)) - limit
 
-        # A side with no crossing stays within the limit to its end.
+        # If the loss never passes the limit on one side, the valley extends to the end of the range.
         low, high = (
             np.fmax(find_root(excess, 1, params), 1),
             np.fmin(find_root(excess, params, largest), largest),
@@ -172,7 +172,7 @@ class Solution:
 
     @cached_property
     def winners(self) -> np.ndarray:
-        """The best column of each row."""
+        """For each row, the column of the best candidate size."""
         objective = self.solver.loss if self.goal is None else self.solver.total_flops
         return np.asarray(np.nan_to_num(objective(*self.runs), nan=np.inf).argmin(axis=1))
 
@@ -190,7 +190,8 @@ class Solution:
         """Give the answer and how it moves from draw to draw. A chosen candidate size is held fixed."""
         params, tokens = (values[:, self.winners[0]] for values in self.runs)
         if self.tradeoff.sizes is None:
-            # A draw that never reaches the goal asks for as much as it may have.
+            # A draw that never reaches the goal counts as needing the largest size allowed, and unlimited
+            # tokens.
             largest = self.tradeoff.largest_run()[0]
             params = np.where(np.isnan(tokens), largest if self.tradeoff.caps_size else np.inf, params)
         tokens = np.nan_to_num(tokens, nan=np.inf)

@@ -137,14 +137,9 @@ SCHEMA = (
     Column("peak_flops", Kind.COUNT, fact="peak_flops"),
     Column("unit", Kind.TEXT, fact="unit"),
 )
-_BY_NAME = {column.name: column for column in SCHEMA}
 _BY_FACT = {column.fact: column for column in SCHEMA if column.fact}
 CONDITIONS = tuple(column for column in SCHEMA if column.role is Role.CONDITION)
 SIZES = tuple(column.name for column in SCHEMA if column.role is Role.SIZE)
-
-
-def column_named(name: str) -> Column | None:
-    return _BY_NAME.get(name) or _group_rate(name)
 
 
 def column_of_fact(fact: str) -> Column | None:

@@ -105,7 +105,7 @@ class Axis:
         for factors in ((1, 2, 5), (1, 3), (1,)):
             values = [factor * 10.0**exponent for exponent in exponents for factor in factors]
             values = [value for value in values if self.low <= value <= self.high]
-            # "3×10¹⁸" is twice as wide as "30M".
+            # Powers of ten get fewer ticks, since "3×10¹⁸" is twice as wide as "30M".
             if len(values) <= (5 if self.text is power_of_ten else _MOST_TICKS):
                 break
         return values[:: math.ceil(len(values) / _MOST_TICKS)]

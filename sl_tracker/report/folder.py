@@ -7,14 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.options import AnalysisOptions
-from sl_tracker.analysis.outcomes import Outcome, Outcomes
-from sl_tracker.analysis.pipeline import analyze_studies
-from sl_tracker.analysis.study import Study, chosen_studies, slug
+from sl_tracker.analysis.outcomes import Outcome
+from sl_tracker.analysis.study import Study, slug
 from sl_tracker.errors import InputError
 from sl_tracker.points.table import usable, write_csv
 from sl_tracker.progress import progress
-from sl_tracker.sources.tables import read_table
 
 REPORT_FILE = "report.html"
 FIT_FILE = "fit.json"
@@ -47,15 +44,6 @@ class FolderOutput:
         return replace(outcome, report=str(write_analysis(analysis, folder)))
 
 
-def analyze_table(file: str, options: AnalysisOptions, folder: str | None) -> Outcomes:
-    """Run the pipeline from a table to a folder."""
-    points = read_table(file, options.mapping, options.settings.higher_is_better)
-    studies = [
-        Study(name, rows, Path(file).name) for name, rows in chosen_studies(points, options.study).items()
-    ]
-    return Outcomes(analyze_studies(studies, options, FolderOutput(folder, studies)))
-
-
 def write_analysis(analysis: Analysis, folder: str | os.PathLike[str]) -> Path:
     """Write the files and give the report's path. Nothing in `folder` changes until all are complete."""
     folder = Path(folder).absolute()
@@ -74,7 +62,8 @@ def write_analysis(analysis: Analysis, folder: str | os.PathLike[str]) -> Path:
 def _write(analysis: Analysis, folder: Path) -> None:
     # Matplotlib would double the time of a fit that is only printed, or of a refit that finds nothing
     # changed.
-    from sl_tracker.report.html_page import charts_of, render_page
+    from sl_tracker.report.analysis_charts import charts_of
+    from sl_tracker.report.html_page import render_page
     from sl_tracker.report.png import write_png
 
     (folder / "tables").mkdir(parents=True)

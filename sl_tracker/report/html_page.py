@@ -1,4 +1,4 @@
-"""Chooses the charts of an analysis, and renders the report as one HTML file that needs no network."""
+"""Renders the report as one HTML file that needs no network."""
 
 import base64
 import gzip
@@ -33,16 +33,10 @@ from sl_tracker.report.chart import (
     band,
     power_of_ten,
 )
-from sl_tracker.report.law_charts import forecast_chart, isoflop_chart, surface_chart
 from sl_tracker.report.page_tables import fit_tables, plan_tables
 from sl_tracker.report.plotly_figures import MOST_DRAWN, Cards, Json, json_numbers, plotly_figure
-from sl_tracker.report.run_charts import on_track_chart, residuals_chart, trunks_chart
-from sl_tracker.report.score_charts import pass_at_k_chart, score_chart
 from sl_tracker.version import __version__
 from sl_tracker.wording import format_flops, pluralize
-
-# This many charts of each numbered kind are drawn, and the tables beside them list the rest.
-_MOST_OF_A_KIND = 4
 
 _TEMPLATES = Environment(
     loader=PackageLoader("sl_tracker.report", "page"),
@@ -59,35 +53,9 @@ _TEMPLATES.filters |= {
     "track_record": track_record,
 }
 
+# The templates use these parts of the analysis by their own names.
+_SHOWN = ("fit", "title", "run", "optimum", "plans", "verdict", "changes", "ledger", "scores")
 _COSTS = ("tokens", "reach_flops", "bet", "gpu_hours", "days", "dollars")
-
-
-def charts_of(analysis: Analysis) -> dict[str, Chart]:
-    """Give the charts by file name. Names of runs and scores are the user's, so those charts are numbered."""
-    fit = analysis.fit
-    charts = {"forecast": forecast_chart(analysis)}
-    if analysis.optimum:
-        charts |= {"surface": surface_chart(analysis), "isoflop": isoflop_chart(analysis)}
-    charts |= {f"residuals_{column}": residuals_chart(fit, column) for column in ("params", "tokens")}
-    if analysis.optimum:
-        charts["trunks"] = trunks_chart(analysis)
-    if len(analysis.watch):
-        trunks = [rows for _, rows in analysis.watch.groupby("run") if (rows["low"] < rows["high"]).any()]
-        trunks.sort(key=lambda rows: (rows["off_track"].iloc[-1], rows["params"].iloc[-1]), reverse=True)
-        for number, rows in enumerate(trunks[:_MOST_OF_A_KIND], start=1):
-            charts[f"on_track_{number}"] = on_track_chart(fit, rows)
-    return charts | _of_scores(analysis)
-
-
-def _of_scores(analysis: Analysis) -> dict[str, Chart]:
-    charts, scores = {}, analysis.scores
-    for kind, stepped in (("score", False), ("emergence", True)):
-        curves = [curve for curve in scores.curves if (curve.steps > 1) == stepped]
-        for number, curve in enumerate(curves[:_MOST_OF_A_KIND], start=1):
-            charts[f"{kind}_{number}"] = score_chart(analysis, curve)
-    for number, (sampling, _) in enumerate(scores.sampling, start=1):
-        charts[f"sampling_{number}"] = pass_at_k_chart(analysis.fit, sampling)
-    return charts
 
 
 def render_page(analysis: Analysis, charts: Mapping[str, Chart]) -> str:
@@ -97,7 +65,7 @@ def render_page(analysis: Analysis, charts: Mapping[str, Chart]) -> str:
         data["lab"] = _lab_json(analysis, analysis.plans.lab, cards)
     data["cards"] = cards.as_json()
     return _TEMPLATES.get_template("report.html").render(
-        **vars(analysis) | {"scores": analysis.scores},
+        {name: getattr(analysis, name) for name in _SHOWN},
         charts=charts,
         tables=fit_tables(analysis) | plan_tables(analysis),
         count=COUNTS[analysis.fit.settings.count],

@@ -75,7 +75,7 @@ def draw_figure(chart: Chart) -> Figure:
         _draw_scale(figure, chart.scale)
     legend = figure.legend(loc="center", bbox_to_anchor=(0.5, 0.052), ncols=3, frameon=False, fontsize=8.5)
     for key, layer in zip(legend.legend_handles, chart.legend, strict=True):
-        # Shaded dots have no one colour.
+        # Shaded dots have no single colour, so their key in the legend takes the layer's own.
         if isinstance(key, PathCollection):
             key.set_facecolor(layer.color)
     return figure

@@ -22,7 +22,7 @@ from sl_tracker.scores.score_curve import fit_score
 _SAME_RUN = 0.01
 
 _MODEL = ["params", "tokens"]
-# Two values of k give the line, and a third its scatter.
+# Two values of k determine the line, and a third is needed to measure its scatter.
 _LEAST_VALUES = 3
 # Each k may have been measured on samples of its own, so small falls and leaps are noise.
 _SLACK = 0.05

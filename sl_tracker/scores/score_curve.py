@@ -43,12 +43,12 @@ class ScoreCurve:
     @property
     def chance(self) -> float:
         """The fitted score of guessing."""
-        return float(self._score(self.link.floor)[0, 0]) if self.link else math.nan
+        return float(_score(self, self.link.floor)[0, 0]) if self.link else math.nan
 
     @property
     def ceiling(self) -> float:
         """The fitted best possible score."""
-        return float(self._score(self.link.top)[0, 0]) if self.link else math.nan
+        return float(_score(self, self.link.top)[0, 0]) if self.link else math.nan
 
     def at_loss(self, loss: ArrayLike) -> pd.DataFrame:
         """Give the score of runs whose loss is known.
@@ -68,7 +68,7 @@ class ScoreCurve:
         losses = np.ravel(np.asarray(loss, dtype=float))
         if not (losses > 0).all():
             raise InputError(f"a loss must be above zero, not {losses[~(losses > 0)][0]:g}")
-        return pd.DataFrame({"loss": losses} | self.through(losses))
+        return pd.DataFrame({"loss": losses} | scores_at(self, losses))
 
     def predict(self, params: Sizes, tokens: Sizes) -> pd.DataFrame:
         """Forecast the score of runs.
@@ -88,15 +88,8 @@ class ScoreCurve:
         """
         runs = self.fit.predict(params, tokens)
         batches = [runs[first : first + _BATCH] for first in range(0, len(runs), _BATCH)]
-        scores = [self.through(self.fit.surface(batch["params"], batch["tokens"])) for batch in batches]
+        scores = [scores_at(self, self.fit.surface(batch["params"], batch["tokens"])) for batch in batches]
         return runs.assign(**{name: np.hstack([part[name] for part in scores]) for name in scores[0]})
-
-    def through(self, loss: Array) -> dict[str, Array]:
-        """Give the score's columns for losses shaped (m,), or (draws, m) as the fit's surface gives them."""
-        share = self.link(loss) if self.link else np.full((1, loss.shape[-1]), np.nan)
-        return interval_columns("score", self._score(share)) | (
-            {"step_rate": share[0]} if self.steps > 1 else {}
-        )
 
     def loss_for(self, target: float) -> float:
         """Find the loss at which a run is expected to reach the score `target`.
@@ -113,7 +106,7 @@ class ScoreCurve:
         link = self.link
 
         def expected(loss: Array) -> Array:
-            return np.ravel(self._score(link(loss))[0])
+            return np.ravel(_score(self, link(loss))[0])
 
         ends = link.frontier * np.array([[1e-6], [1e6]])
         loss = float(find_root(lambda loss: expected(loss) - target, ends[0], ends[1], steps=40)[0])
@@ -125,8 +118,17 @@ class ScoreCurve:
             )
         return loss
 
-    def _score(self, share: Array) -> Array:
-        return self.worst + (self.best - self.worst) * share**self.steps
+
+def scores_at(curve: ScoreCurve, loss: Array) -> dict[str, Array]:
+    """Give the score's columns for losses shaped (m,), or (draws, m) as the fit's surface gives them."""
+    share = curve.link(loss) if curve.link else np.full((1, loss.shape[-1]), np.nan)
+    return interval_columns("score", _score(curve, share)) | (
+        {"step_rate": share[0]} if curve.steps > 1 else {}
+    )
+
+
+def _score(curve: ScoreCurve, share: Array) -> Array:
+    return curve.worst + (curve.best - curve.worst) * share**curve.steps
 
 
 def fit_score(

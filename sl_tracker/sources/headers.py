@@ -52,7 +52,7 @@ def match_header(header: str) -> HeaderMatch | None:
     name = _EXPORT_PREFIX.sub("", _folded(header))
     if found := _match(_split_unit(name)[0]):
         return found
-    # Trackers group keys, as in "model/params"; the group says nothing that we need.
+    # Trackers put keys in groups, as in "model/params", so the last part is tried alone, at a lower rank.
     found = _match(_split_unit(re.split(r"[/.](?=\w\w)", name)[-1])[0])
     return HeaderMatch(found.column, found.rank + 10) if found and found.column in ("loss", *SIZES) else None
 

@@ -17,19 +17,8 @@ from sl_tracker.points.exclusions import exclude_for_law, exclude_missing, exclu
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, SIZES, Kind, table_columns
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import Arrays, split_studies
-from sl_tracker.sources.cells import (
-    ParsedNumbers,
-    Sheet,
-    cell_text,
-    decimal_mark,
-    is_blank,
-    parse_flag,
-    read_counts,
-    read_flags,
-    read_inferred,
-    read_measures,
-    read_texts,
-)
+from sl_tracker.sources import cells
+from sl_tracker.sources.cells import Sheet
 from sl_tracker.sources.file_formats import check_shape, read_sheet
 from sl_tracker.sources.headers import data_unit_of, find_columns, is_points_table, unit_of
 from sl_tracker.sources.units import find_suspect_unit
@@ -104,7 +93,7 @@ def _read_columns(sheet: Sheet, found: Mapping[str, str], higher_is_better: bool
     """Read the schema's columns, and check every number on a row that feeds the law."""
     kinds = {column.name: column.kind for column in table_columns(found)}
     numeric = [name for kind in (Kind.COUNT, Kind.MEASURE) for name in kinds if kinds[name] is kind]
-    mark = decimal_mark(*(sheet.cells[found[name]] for name in numeric))
+    mark = cells.decimal_mark(*(sheet.cells[found[name]] for name in numeric))
     numbers = {name: _read_numbers(sheet, found[name], kinds[name], mark) for name in numeric}
     table = {
         name: numbers[name].values if name in numbers else _READERS[kind](sheet, found[name])
@@ -122,27 +111,27 @@ def _read_columns(sheet: Sheet, found: Mapping[str, str], higher_is_better: bool
     return table
 
 
-def _read_numbers(sheet: Sheet, header: str, kind: Kind, mark: str) -> ParsedNumbers:
+def _read_numbers(sheet: Sheet, header: str, kind: Kind, mark: str) -> cells.ParsedNumbers:
     if kind is Kind.MEASURE:
-        return read_measures(sheet.cells[header])
-    counts = read_counts(sheet.cells[header], mark)
+        return cells.read_measures(sheet.cells[header])
+    counts = cells.read_counts(sheet.cells[header], mark)
     counts.values[counts.bare] *= unit_of(header) or 1
     return counts
 
 
 def _read_ticks(sheet: Sheet, header: str) -> np.ndarray:
     """A blank means no in a file's column that holds only ticks and blanks. Anywhere else it means yes."""
-    marks = read_flags(sheet, header)
+    marks = cells.read_flags(sheet, header)
     return np.asarray(marks == 1 if sheet.file and set(marks[marks >= 0]) == {1} else marks != 0)
 
 
-_READERS = {Kind.FLAG: _read_ticks, Kind.LABEL: read_inferred, Kind.TEXT: read_texts}
+_READERS = {Kind.FLAG: _read_ticks, Kind.LABEL: cells.read_inferred, Kind.TEXT: cells.read_texts}
 
 
 def _given_reasons(given: np.ndarray | None, length: int) -> np.ndarray:
     reasons = np.full(length, "", dtype=object) if given is None else given
     for text in set(reasons):
-        if (flag := parse_flag(text)) is not None:
+        if (flag := cells.parse_flag(text)) is not None:
             reasons[reasons == text] = "marked as left out" if flag == 1 else ""
     return reasons
 
@@ -154,7 +143,7 @@ def _exclude_notes(sheet: Sheet, table: dict[str, np.ndarray]) -> None:
     totals = np.zeros_like(notes)
     if sheet.file:
         for position, row in enumerate(sheet.cells.iloc[:, :3].to_numpy(object).tolist()):
-            totals[position] = bool(_SUMMARY.fullmatch(next(filter(None, map(cell_text, row)), "")))
+            totals[position] = bool(_SUMMARY.fullmatch(next(filter(None, map(cells.cell_text, row)), "")))
         # A whole study may be called "mean", whereas summaries are only a few rows.
         totals &= 4 * totals.sum() <= len(totals)
     if "study" in table:
@@ -220,7 +209,8 @@ def _study_names(table: Arrays) -> np.ndarray:
     varying = {
         column.name: table[column.name].tolist()
         for column in CONDITIONS
-        if column.name in table and sum(not is_blank(value) for value in set(table[column.name][feeds])) > 1
+        if column.name in table
+        and sum(not cells.is_blank(value) for value in set(table[column.name][feeds])) > 1
     }
     if varying and "study" not in table:
         names[:] = split_studies(
@@ -244,7 +234,7 @@ def _run_names(sheet: Sheet, table: Arrays) -> np.ndarray:
     names = table["run"].copy() if "run" in table else np.full(len(sheet.cells), "", dtype=object)
     for column in ("parent_run_id", "name", "run_id"):
         if column in table and (names == "").any():
-            # A trunk has one size. A name shared by several is that of a sweep or of a script.
+            # A trunk has one size, so a name that several sizes share must be that of a sweep or a script.
             sizes = pd.Series(table["params"]).groupby(table[column]).transform("nunique").to_numpy()
             rows = (names == "") & (sizes <= 1)
             names[rows] = table[column][rows]
@@ -269,6 +259,6 @@ def _other_columns(
     others: dict[str, Any] = {}
     for header in sheet.headers:
         if header not in used and not (header in ours and header in found.values()):
-            values = read_inferred(sheet, header) if sheet.file else sheet.cells[header].array
+            values = cells.read_inferred(sheet, header) if sheet.file else sheet.cells[header].array
             others[f"original_{header}" if header in ours else header] = values
     return others

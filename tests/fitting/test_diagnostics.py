@@ -96,3 +96,10 @@ def test_a_largest_size_off_the_trend():
 
 def test_an_optimum_that_no_run_is_near():
     assert "optimum_outside" in found(grid(noise=0.001, truth=BESIROGLU | {"A": 10, "B": 20000}))
+
+
+def test_reading_a_fit_fits_nothing_again(ladder_csv, monkeypatch):
+    fit = sl_tracker.fit(ladder_csv, draws=20)
+    monkeypatch.delattr("sl_tracker.fitting.regression.solve")
+    assert fit.diagnostics
+    assert all(str(found) in str(fit) for found in fit.diagnostics)

@@ -4,6 +4,8 @@ import json
 import math
 from pathlib import Path
 
+from mlflow import MlflowClient
+
 from sl_tracker.tracking.reading import tracked_study
 from tests.publishing.ladders import (
     BUDGETS,
@@ -181,3 +183,17 @@ def test_a_model_that_is_not_ours_is_never_touched(store, refit):
     result = refit(store, "--model", "theirs")
     assert (result.code, "not a scaling law" in result.err) == (1, True)
     assert store.client.search_model_versions() == analysis_ids(store) == []
+
+
+def test_a_registry_that_ignores_filters_does_not_mix_up_models(ladder, refit, monkeypatch):
+    refit(ladder, "--model", "another")
+    ladder.client.create_registered_model("a classifier")
+    models, versions = MlflowClient.search_registered_models, MlflowClient.search_model_versions
+    monkeypatch.setattr(MlflowClient, "search_registered_models", lambda client, *_: models(client))
+    monkeypatch.setattr(MlflowClient, "search_model_versions", lambda client, *_: versions(client))
+    first, again = refit(ladder).json, refit(ladder).json
+    assert (first["model_uri"], first["current"], again["status"]) == (
+        "models:/ladder-law/1",
+        True,
+        "unchanged",
+    )

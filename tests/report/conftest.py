@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import sl_tracker
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.report.folder import write_analysis
 from sl_tracker.sources.tables import read_points
 from tests.report.studies import CHROMIUM_FLAGS, DRAWS, TARGET
@@ -24,7 +24,7 @@ def ladder_fit(ladder):
 @pytest.fixture(scope="session")
 def ladder_analysis(ladder_fit, ladder_csv):
     curves = read_points(ladder_csv.with_name("ladder_curves.csv"))
-    return build_analysis(ladder_fit, flops=TARGET, curves=curves, title="ladder")
+    return Analysis(ladder_fit, budget=TARGET, curves=curves, title="ladder")
 
 
 @pytest.fixture(scope="session")

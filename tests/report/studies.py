@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from sl_tracker.report.html_page import charts_of, render_page
+from sl_tracker.report.analysis_charts import charts_of
+from sl_tracker.report.html_page import render_page
 
 # Chromium otherwise calls home as it starts.
 CHROMIUM_FLAGS = [

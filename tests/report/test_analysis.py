@@ -4,7 +4,7 @@ import pytest
 
 import sl_tracker
 from sl_tracker import Fit, InputError
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.changes import changes_since
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.study import MlflowUi
@@ -33,21 +33,21 @@ def test_the_verdict_gives_the_fits_own_optimum(ladder_fit, ladder_analysis):
 
 def test_the_default_target_is_round_and_about_ten_times_the_largest_run(ladder_fit):
     assert ladder_fit.sample.flops.max() == pytest.approx(2.4e16, rel=0.02)
-    assert build_analysis(ladder_fit).flops == 2e17
+    assert Analysis(ladder_fit).flops == 2e17
 
 
 def test_a_bet_is_named_and_serious_warnings_come_first(ladder_fit):
     alert = Diagnostic("off track", True, "It left the band.", "Look.")
-    far = build_analysis(ladder_fit, flops=1e22, alerts=[alert]).verdict
+    far = Analysis(ladder_fit, budget=1e22, alerts=[alert]).verdict
     assert far.warnings[0] == alert
     assert far.urgent[-1].name == "bet"
     assert "the largest N" in far.urgent[-1].finding
     assert "Warning: It left the band. Look." in str(far)
-    assert "bet" not in [found.name for found in build_analysis(ladder_fit, flops=5e15).verdict.warnings]
+    assert "bet" not in [found.name for found in Analysis(ladder_fit, budget=5e15).verdict.warnings]
 
 
 def test_constraints_change_the_recommendation_and_not_the_optimum(ladder_fit, ladder_analysis):
-    capped = build_analysis(ladder_fit, flops=TARGET, request=PlanRequest(max_params=1e7, served_tokens=2e9))
+    capped = Analysis(ladder_fit, budget=TARGET, request=PlanRequest(max_params=1e7, served_tokens=2e9))
     assert capped.verdict.headline.startswith("With 2e17 FLOPs, train 10M parameters")
     assert "FLOPs for serving" in capped.verdict.headline
     assert capped.optimum == ladder_analysis.optimum
@@ -71,7 +71,7 @@ def test_a_bad_request_is_refused(given, message):
 
 def test_a_law_without_points_is_refused():
     with pytest.raises(InputError, match="fitted to points"):
-        build_analysis(Fit.published("besiroglu"))
+        Analysis(Fit.published("besiroglu"))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_law_without_points_is_refused():
 )
 def test_a_law_in_one_variable_forecasts_along_it_and_recommends_nothing(law, unit):
     fit = fitted(grid(), law=law)
-    analysis = build_analysis(fit, flops=10 * fit.sample.flops.max())
+    analysis = Analysis(fit, budget=10 * fit.sample.flops.max())
     assert analysis.optimum is analysis.plans is None
     assert f"{unit}, expect loss" in analysis.verdict.headline
     assert getattr(analysis.run, f"reach_{law}") == pytest.approx(10)
@@ -87,14 +87,14 @@ def test_a_law_in_one_variable_forecasts_along_it_and_recommends_nothing(law, un
 
 def test_where_higher_is_better_the_verdict_gives_the_metric_itself():
     points = grid().assign(accuracy=lambda rows: 1 - rows["loss"] / 5)
-    analysis = build_analysis(fitted(points, metric="accuracy", ceiling=1))
+    analysis = Analysis(fitted(points, metric="accuracy", ceiling=1))
     run = vars(analysis.run)
     expected = f"{1 - run['loss']:.4f} (95%: {1 - run['high']:.4f} to {1 - run['low']:.4f})"
     assert analysis.verdict.lines[0] == f"Forecast accuracy: {expected}."
 
 
 def test_the_count_and_the_unit_in_use_are_named(ladder):
-    analysis = build_analysis(fitted(ladder.assign(unit="images"), count="non_embedding_params"))
+    analysis = Analysis(fitted(ladder.assign(unit="images"), count="non_embedding_params"))
     assert "non-embedding parameters" in analysis.verdict.headline
     assert analysis.verdict.headline.endswith(" images.")
 
@@ -124,8 +124,8 @@ def test_the_serving_table_agrees_with_the_planner(ladder_fit, ladder_analysis):
 
 def test_limited_data_is_planned_only_where_the_corpus_would_run_out(ladder):
     fit = fitted(ladder.assign(unique_tokens=3e8))
-    assert build_analysis(fit, flops=1e18).plans.limited_data.epochs > 1
-    assert build_analysis(fit, flops=1e15).plans.limited_data is None
+    assert Analysis(fit, budget=1e18).plans.limited_data.epochs > 1
+    assert Analysis(fit, budget=1e15).plans.limited_data is None
 
 
 def test_changes_name_each_point_that_came_went_or_moved():

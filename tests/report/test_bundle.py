@@ -9,12 +9,15 @@ from PIL import Image
 
 import sl_tracker
 from sl_tracker import Fit, InputError
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.fitting import estimate
+from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.table import unescape_formula
 from sl_tracker.report import png
+from sl_tracker.report.analysis_charts import charts_of
 from sl_tracker.report.folder import write_analysis
-from sl_tracker.report.html_page import charts_of
 from sl_tracker.report.png import write_png
+from sl_tracker.sources import tables
 from tests.report.studies import AWKWARD_NAMES, DRAWS, TARGET, grid, html_of
 
 
@@ -31,7 +34,7 @@ def small_analysis():
     """A law in one variable, the quickest to write, with awkward text wherever a user can put it."""
     metric = AWKWARD_NAMES[2]
     points = grid(4, 1).rename(columns={"loss": metric}).assign(run=AWKWARD_NAMES, study=AWKWARD_NAMES[1])
-    return build_analysis(sl_tracker.fit(points, law="params", metric=metric, draws=DRAWS))
+    return Analysis(sl_tracker.fit(points, law="params", metric=metric, draws=DRAWS))
 
 
 def test_the_folder_holds_the_fit_the_tables_the_figures_and_the_report(ladder_report, ladder_fit):
@@ -75,7 +78,7 @@ def test_the_sections_come_in_order_and_only_with_data(ladder_report):
 
 def test_a_point_left_out_is_listed_with_its_reason_and_no_residual():
     points = grid().assign(left_out=["bad node", *[""] * 29])
-    analysis = build_analysis(sl_tracker.fit(points, draws=DRAWS))
+    analysis = Analysis(sl_tracker.fit(points, draws=DRAWS))
     assert list(analysis.tables["points"]["residual"].isna()) == [True, *[False] * 29]
     assert re.search(r'id="left-out".*trunk-0.*bad node.*id="changes"', html_of(analysis), re.DOTALL)
 
@@ -131,11 +134,11 @@ def test_the_users_style_neither_reaches_a_figure_nor_changes(small_analysis, tm
 def test_drawing_chooses_no_backend():
     script = """
 import sys, sl_tracker
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.report.folder import write_analysis
 import pandas as pd
 points = pd.DataFrame({"params": [1e6, 1e7, 1e8, 1e9], "tokens": 1e10, "loss": [4, 3.2, 2.7, 2.4]})
-write_analysis(build_analysis(sl_tracker.fit(points, law="params", draws=20)), "out")
+write_analysis(Analysis(sl_tracker.fit(points, law="params", draws=20)), "out")
 assert "matplotlib.pyplot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -145,6 +148,21 @@ def test_ten_thousand_long_named_points_make_a_page_under_8_mb():
     points = grid(100, 100)
     ids = [f"{number * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128:032x}" for number in range(len(points))]
     points = points.assign(run_id=ids, experiment_id="1", name=[text * 10 for text in ids])
-    page = html_of(build_analysis(sl_tracker.fit(points, draws=20)))
+    page = html_of(Analysis(sl_tracker.fit(points, draws=20)))
     assert len(page.encode()) < 8e6
     assert "Charts here draw 1,000 points" in page
+
+
+def test_a_table_is_read_once_and_fitted_once_on_its_way_to_the_report(cli, ladder_csv, monkeypatch):
+    calls = []
+
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or real(*args))
+
+    count(tables, "find_columns")
+    count(PlanRequest, "parse")
+    count(estimate, "Estimate")
+    monkeypatch.setattr(png, "write_png", lambda *_: None)
+    assert cli("fit", "--csv", ladder_csv, "--draws", 20, "--out", "analysis").code == 0
+    assert calls == ["parse", "find_columns", "Estimate"]

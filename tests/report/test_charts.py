@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sl_tracker
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.watch import expected_band
 from sl_tracker.points.sizes import format_size
+from sl_tracker.report.analysis_charts import charts_of
 from sl_tracker.report.chart import Axis, Dots, Line, Note, plain_tick, power_of_ten
-from sl_tracker.report.html_page import charts_of
 from sl_tracker.report.plotly_figures import MOST_DRAWN, Cards
 from tests.report.studies import DRAWS, grid, html_of
 
@@ -66,7 +66,7 @@ def test_an_isoflop_study_is_drawn_at_its_own_budgets():
     points = pd.DataFrame(
         {"params": params, "tokens": tokens, "loss": 2 + 480 / params**0.35 + 2100 / tokens**0.37}
     )
-    chart = charts_of(build_analysis(sl_tracker.fit(points, draws=DRAWS)))["isoflop"]
+    chart = charts_of(Analysis(sl_tracker.fit(points, draws=DRAWS)))["isoflop"]
     assert len(layer(chart, "Measured").x) == 24
     assert sum(isinstance(each, Line) and not each.label for each in chart.layers) == 4
 
@@ -83,7 +83,7 @@ def test_a_running_trunk_is_shown_against_its_band(ladder_fit, ladder_analysis):
     drifting = largest.assign(loss=largest["loss"] * np.where(largest["tokens"] > 4e7, 1.1, 1))
     smallest = curves[curves["params"] == curves["params"].min()]
     watch = pd.concat([expected_band(drifting, curves), expected_band(smallest, curves)], ignore_index=True)
-    analysis = build_analysis(ladder_fit, watch=watch)
+    analysis = Analysis(ladder_fit, watch=watch)
     charts = charts_of(analysis)
     assert min(layer(charts["on_track_1"], "Off track").x) > 4e7
     assert "on_track_2" not in charts
@@ -115,7 +115,7 @@ def test_of_too_many_points_the_largest_and_the_worst_are_drawn():
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_awkward_study_still_gets_a_whole_report(points, settings, flops):
-    analysis = build_analysis(sl_tracker.fit(points, draws=DRAWS, **settings), flops=flops)
+    analysis = Analysis(sl_tracker.fit(points, draws=DRAWS, **settings), budget=flops)
     text = html_of(analysis).partition("<main>")[2].partition("</main>")[0]
     assert analysis.verdict.headline in text
     assert not {"nan", "inf", "nan%", "nan×"} & set(text.replace("<", " ").replace(">", " ").split())

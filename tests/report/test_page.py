@@ -3,7 +3,7 @@
 import pytest
 
 import sl_tracker
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.planning.planner import plan
@@ -73,7 +73,7 @@ def test_names_stay_text_on_the_page(show, tmp_path):
     points["left_out"] = [*[""] * 15, html]
     fit = sl_tracker.fit(points, metric=metric, draws=DRAWS)
     alerts = [Diagnostic("drift", True, html, metric)]
-    analysis = build_analysis(fit, alerts=alerts, title=html, ui=MlflowUi("https://mlflow.example/team"))
+    analysis = Analysis(fit, alerts=alerts, title=html, ui=MlflowUi("https://mlflow.example/team"))
     (tmp_path / "report.html").write_text(html_of(analysis), encoding="utf-8")
 
     page = show(tmp_path / "report.html")

@@ -3,16 +3,16 @@ import re
 import pytest
 
 import sl_tracker
-from sl_tracker.analysis.analysis import build_analysis
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.planning.request import PlanRequest
-from sl_tracker.report.html_page import charts_of
+from sl_tracker.report.analysis_charts import charts_of
 from sl_tracker.scores.score_curve import fit_score
 from tests.report.studies import DRAWS, html_of, scored
 
 
 @pytest.fixture(scope="module")
 def analysis():
-    return build_analysis(sl_tracker.fit(scored(), draws=DRAWS))
+    return Analysis(sl_tracker.fit(scored(), draws=DRAWS))
 
 
 def test_a_score_is_forecast_for_the_recommended_run(analysis):
@@ -23,7 +23,7 @@ def test_a_score_is_forecast_for_the_recommended_run(analysis):
 
 
 def test_better_tokens_raise_the_score(analysis):
-    better = build_analysis(analysis.fit, request=PlanRequest(quality=4))
+    better = Analysis(analysis.fit, request=PlanRequest(quality=4))
     assert better.scores.forecasts["score"][0] > analysis.scores.forecasts["score"][0]
 
 
@@ -48,6 +48,6 @@ def test_the_page_gains_a_section_for_each_kind_of_data(analysis):
 
 def test_a_score_named_error_is_not_taken_for_the_residual():
     points = scored().assign(error=lambda rows: 1 - rows["acc_easy"])[["params", "tokens", "loss", "error"]]
-    analysis = build_analysis(sl_tracker.fit(points, draws=DRAWS))
+    analysis = Analysis(sl_tracker.fit(points, draws=DRAWS))
     dots = next(layer for layer in charts_of(analysis)["score_1"].legend if layer.label == "Measured")
     assert list(dots.y) == list(analysis.tables["points"]["error"]) == list(points["error"])

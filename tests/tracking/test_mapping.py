@@ -1,8 +1,11 @@
 """Experiments that never used the callback."""
 
+from pathlib import Path
+
 import pytest
 from mlflow.entities import Metric, Param
 
+from sl_tracker import read_points
 from sl_tracker.errors import InputError
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking.client import find_experiment
@@ -134,3 +137,18 @@ def test_runs_on_different_data_are_apart_unless_the_user_maps_the_study(store):
     with pytest.raises(InputError, match="'data=c4', 'data=pile'"):
         one_study(store.points(columns=MAPPING), None)
     assert set(store.points(columns=MAPPING | {"study": "group"})["study"]) == {"all"}
+
+
+def test_a_password_in_the_name_of_a_data_set_stays_out_of_the_points(store):
+    log_run(store, params={"dataset": "s3://reader:a-long-secret@bucket/c4"})
+    log_run(store, tags={"sl.data": "s3://reader:a-long-secret@bucket/pile"})
+    table = store.points(columns=MAPPING).to_csv()
+    assert ("bucket/c4" in table, "bucket/pile" in table, "a-long-secret" in table) == (True, True, False)
+
+
+def test_runs_and_tables_doubt_the_same_units(store):
+    log_run(store, metrics={"tokens_seen": 2500.0})
+    Path("runs.csv").write_text("n_params,tokens_seen,val_loss\n124M,2500,3")
+    for read in (lambda: store.points(columns=MAPPING), lambda: read_points("runs.csv")):
+        with pytest.raises(InputError, match="it makes 2e-05 tokens per parameter"):
+            read()

@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from sl_tracker.errors import InputError, TooFewPoints
+from sl_tracker.points.exclusions import NOT_BEST_SETTING
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.reading.experiments import Experiments, load_points
@@ -186,3 +189,30 @@ def test_curves_are_those_of_running_trunks_and_of_others_across_the_sizes(store
     assert dict(zip(curves["run"], curves["running"], strict=True)) == {"big": True, "s1": False, "s4": False}
     assert set(curves_of(store, study="tokenizer=bytes")["run"]) == {"other"}
     assert curves_of(store, study="none").empty
+
+
+def test_a_sweep_of_one_groups_rate_keeps_only_its_best_setting(store):
+    for name, rate in (("slow", "0.01"), ("fast", "0.02")):
+        log_trunk(store, name, budgets=[1000], lr="0.003", lr_group_0="0.003", lr_group_1=rate)
+    store.client.log_metric(run_id(store, "fast @ 1k"), "sl/point/loss", 2.4, step=2)
+    points = store.points().set_index("run")
+    assert points["lr_group_1"].to_dict() == {"slow": 0.01, "fast": 0.02}
+    assert points["left_out"].to_dict() == {"slow": NOT_BEST_SETTING, "fast": ""}
+
+
+def test_a_forked_trunk_is_a_trunk_of_its_own(store):
+    log_trunk(store, "parent", budgets=[1000])
+    log_trunk(store, "fork", budgets=[2000])
+    store.client.set_tag(run_id(store, "fork"), keys.FORKED_FROM, "parent")
+    store.client.set_tag(run_id(store, "fork"), keys.FORKED_FROM_RUN, run_id(store, "parent"))
+    store.client.set_tag(run_id(store, "parent"), "sl.left_out", "bad node")
+    assert store.points().query("left_out == ''")["run"].tolist() == ["fork"]
+
+
+def test_loading_points_writes_nothing_and_can_choose_a_study(store):
+    log_trunk(store, "a", study="c4")
+    log_trunk(store, "b", study="pile")
+    database = Path(store.uri.removeprefix("sqlite:///"))
+    before = database.read_bytes()
+    assert set(load_points("ladder", tracking_uri=store.uri, study="pile")["run"]) == {"b"}
+    assert database.read_bytes() == before

@@ -102,19 +102,12 @@ def _description(analysis: Analysis, run: Run, previous: Run | None) -> str:
     The UI folds all but the first two lines, so those hold the link and the plan.
     """
     verdict = analysis.verdict
-    opening = [
-        f"[Open the report]({_link(run, REPORT_FILE)})",
-        f"**{escape_markdown(verdict.headline)}**",
-    ]
+    opening = [f"[Open the report]({_link(run, REPORT_FILE)})", f"**{escape_markdown(verdict.headline)}**"]
     if serious := sum(found.serious for found in verdict.warnings):
         opening.append(f"**{pluralize(serious, 'warning')}**")
     shown = verdict.urgent[:_WARNINGS_SHOWN]
     forecast, *rest = map(escape_markdown, verdict.lines)
-    items = [
-        forecast,
-        *(f"**{d.label}:** {escape_markdown(str(d))}" for d in shown),
-        *rest,
-    ]
+    items = [forecast, *(f"**{d.label}:** {escape_markdown(str(d))}" for d in shown), *rest]
     if len(analysis.ledger):
         items.append(escape_markdown(track_record(analysis.ledger)))
     if more := len(verdict.warnings) - len(shown):

@@ -32,7 +32,7 @@ class ServedLaw:
                 raise InputError("the law takes a table with the columns params and tokens")
             return self.fit.predict(runs["params"], runs["tokens"])
         except InputError as error:
-            # The model server passes on the words of MLflow's own errors only.
+            # The model server shows the caller an error's message only if the error is one of MLflow's own.
             raise MlflowException.invalid_parameter_value(str(error)) from None
 
 

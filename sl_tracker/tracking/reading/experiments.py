@@ -134,7 +134,7 @@ def _fetch_runs(client: MlflowClient, ids: list[str]) -> list[Run]:
     for run in runs:
         tags = run.data.tags
         home = tags.get(keys.TRUNK_EXPERIMENT)
-        # The id goes into a filter, and anyone can edit a tag.
+        # The id goes into a filter and anyone can edit a tag, so only letters and digits are accepted.
         if home and home not in ids and tags.get(keys.PARENT, "").isalnum():
             elsewhere[home].add(f"'{tags[keys.PARENT]}'")
     for home, parents in elsewhere.items():

@@ -1,13 +1,12 @@
-"""The flags that say where a law or its points come from, which are the same in every command."""
+"""Turns the flags that every command shares into the fit's settings, the points or the law."""
 
 import argparse
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from sl_tracker.cli.flags import FITTING, values_of
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.fit_settings import COUNTS, RESIDUALS, FitSettings
-from sl_tracker.laws.published import PUBLISHED
+from sl_tracker.fitting.fit_settings import FitSettings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,56 +14,10 @@ if TYPE_CHECKING:
     from sl_tracker.fitting.result import Fit
 
 
-def add_source_flags(
-    parser: argparse.ArgumentParser, *, laws: bool = True, tables: bool = True, required: bool = True
-) -> None:
-    """Add the flags for points and for fitting.
-
-    `laws` adds the laws that need no fit, and `tables` adds --csv.
-    """
-    group = parser.add_argument_group("source")
-    source = group.add_mutually_exclusive_group(required=required)
-    source.add_argument("--experiment", action="append", metavar="NAME", help="MLflow experiment; repeatable")
-    if tables:
-        source.add_argument("--csv", metavar="FILE", help="a table: CSV, TSV, xlsx, Parquet or JSON Lines")
-    if laws:
-        source.add_argument("--fit", metavar="FILE", help="a saved fit.json")
-        source.add_argument("--published", choices=PUBLISHED, help="a law from the literature")
-        source.add_argument("--coefficients", metavar="E=…,A=…,B=…,alpha=…,beta=…", help="a law typed in")
-    parser.set_defaults(csv=None, fit=None, published=None, coefficients=None)
-    group.add_argument("--tracking-uri", metavar="URI", help="default: $MLFLOW_TRACKING_URI")
-    group.add_argument("--study", metavar="NAME", help="the study to use, where there are several")
-    add_column_flag(group.add_argument)
-    fitting = parser.add_argument_group("fitting")
-    fitting.add_argument(
-        "--law", metavar="NAME", help="default, chinchilla, tied, kaplan, coupled, params, tokens or flops"
-    )
-    fitting.add_argument("--count", choices=COUNTS, help="what N counts (default: params)")
-    fitting.add_argument("--metric", metavar="NAME", help="fit this metric in place of the loss")
-    fitting.add_argument("--ceiling", type=float, help="the metric's upper bound, when higher is better")
-    fitting.add_argument(
-        "--pin", action="append", metavar="NAME=VALUE", help="hold a coefficient; repeatable"
-    )
-    fitting.add_argument("--residuals", choices=RESIDUALS, help="default: log")
-    fitting.add_argument("--draws", type=int, help=f"resamples (default: {FitSettings.draws})")
-    fitting.add_argument("--seed", type=int, help=f"default: {FitSettings.seed}")
-
-
-def add_column_flag(add: Callable[..., object]) -> None:
-    """Add the flag that `columns_of` reads."""
-    add(
-        "--column",
-        action="append",
-        metavar="OURS=THEIRS",
-        help="where to find params, tokens or loss; repeatable",
-    )
-
-
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """Give the fit's settings that were given as flags, and no others."""
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(FitSettings)}
-    given["pin"] = args.pin and _numbers("--pin", ",".join(args.pin))
-    return {name: value for name, value in given.items() if value is not None}
+    given = values_of(args, FITTING)
+    return given | ({"pin": _numbers("--pin", ",".join(args.pin))} if args.pin else {})
 
 
 def columns_of(args: argparse.Namespace) -> dict[str, str] | None:

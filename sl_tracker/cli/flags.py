@@ -1,0 +1,205 @@
+"""Every command's flags, by the section of --help that lists them. Each has its Python keyword's name."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sl_tracker.fitting.fit_settings import COUNTS, RESIDUALS, FitSettings
+from sl_tracker.laws.published import PUBLISHED
+
+
+class Flag:
+    """The arguments of one call to argparse's `add_argument`."""
+
+    def __init__(self, name: str, metavar: str | tuple[str, str] | None, text: str, **options: Any) -> None:
+        self.name, self.options = name, {"metavar": metavar, "help": text, **options}
+
+    @property
+    def keyword(self) -> str:
+        return self.name.removeprefix("--").replace("-", "_")
+
+
+Sections = Mapping[str, Sequence[Flag]]
+
+
+def add_flags(parser: argparse.ArgumentParser, sections: Sections, needs_source: bool = False) -> None:
+    """Add the flags to a command. Of those in the section "source", at most one may be given."""
+    for title, flags in sections.items():
+        group = parser.add_argument_group(title)
+        into = group.add_mutually_exclusive_group(required=needs_source) if title == "source" else group
+        for flag in flags:
+            into.add_argument(flag.name, **flag.options)
+
+
+def values_of(args: argparse.Namespace, sections: Sections) -> dict[str, Any]:
+    """Give the values of those of the flags that were given, by keyword."""
+    values = {flag.keyword: getattr(args, flag.keyword) for flags in sections.values() for flag in flags}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _named_target(text: str) -> dict[str, float]:
+    name, _, value = text.rpartition("=")
+    try:
+        return {name: float(value if name else "")}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes NAME=VALUE, such as mmlu=0.6, not {text!r}") from None
+
+
+_TABLE = "a table: CSV, TSV, xlsx, Parquet or JSON Lines"
+_STORE = Flag("--tracking-uri", "URI", "default: $MLFLOW_TRACKING_URI")
+_COLUMN = Flag("--column", "OURS=THEIRS", "where to find params, tokens or loss; repeatable", action="append")
+_EXPERIMENT = Flag("--experiment", "NAME", "MLflow experiment; repeatable", action="append")
+_POINTS = [_EXPERIMENT, Flag("--csv", "FILE", _TABLE)]
+_FIXED_LAWS = [
+    Flag("--fit", "FILE", "a saved fit.json"),
+    Flag("--published", None, "a law from the literature", choices=PUBLISHED),
+    Flag("--coefficients", "E=…,A=…,B=…,alpha=…,beta=…", "a law typed in"),
+]
+_SCORE_FACTS = [
+    Flag("--chance", "S", "the score of guessing (default: fitted)", type=float),
+    Flag("--score-ceiling", "S", "the best possible score (default: fitted)", type=float),
+    Flag("--steps", "K", "the score needs K right steps in a row", type=int),
+]
+
+FITTING: Sections = {
+    "fitting": [
+        Flag("--law", "NAME", "default, chinchilla, tied, kaplan, coupled, params, tokens or flops"),
+        Flag("--count", None, "what N counts (default: params)", choices=COUNTS),
+        Flag("--metric", "NAME", "fit this metric in place of the loss"),
+        Flag("--ceiling", None, "the metric's upper bound, when higher is better", type=float),
+        Flag("--pin", "NAME=VALUE", "hold a coefficient; repeatable", action="append"),
+        Flag("--residuals", None, "default: log", choices=RESIDUALS),
+        Flag("--draws", None, f"resamples (default: {FitSettings.draws})", type=int),
+        Flag("--seed", None, f"default: {FitSettings.seed}", type=int),
+    ]
+}
+_READING = {
+    "reading": [_STORE, Flag("--study", "NAME", "the study, if there are several"), _COLUMN],
+    **FITTING,
+}
+_ANY_POINTS = {"source": _POINTS, **_READING}
+_ANY_LAW = {"source": _POINTS + _FIXED_LAWS, **_READING}
+
+PREDICT: Sections = {
+    "run": [
+        Flag("--params", "N", "model size, such as 7B", required=True),
+        Flag("--tokens", "D", "training tokens, such as 2T", required=True),
+    ],
+    "scores": [
+        Flag("--score", "NAME", "also forecast this column or metric, through the loss"),
+        *_SCORE_FACTS,
+        Flag(
+            "--sampling",
+            "TASK",
+            "set one sample against many of smaller models, by pass@k",
+            nargs="?",
+            const=True,
+        ),
+    ],
+    **_ANY_LAW,
+}
+PLAN_REQUEST: Sections = {
+    "budget (the tightest holds)": [
+        Flag("--flops", "C", "FLOPs, such as 5.76e23"),
+        Flag("--hours", "H", "wall-clock hours on --gpus"),
+        Flag("--dollars", "X", "money, at --price"),
+    ],
+    "goal (at most one)": [
+        Flag("--loss", "L", "the loss to reach with the fewest FLOPs"),
+        Flag("--score", "NAME=VALUE", "a benchmark score to reach", type=_named_target),
+        Flag("--match", ("N", "D"), "a model to equal, such as 70B 1.4T", nargs=2),
+    ],
+    "what is known of the score": _SCORE_FACTS,
+    "model": [
+        Flag("--params", "N", "the size, or sizes to choose among", nargs="+"),
+        Flag("--max-params", "N", "the largest size allowed"),
+        Flag("--tokens-per-param", "R", "a fixed ratio, such as 20"),
+        Flag("--served-tokens", "Q", "tokens to be served; their FLOPs count with training's"),
+        Flag("--within", "LOSS", "the extra loss that bounds the valley (default: 0.01)"),
+    ],
+    "data": [
+        Flag("--unique-tokens", "U", "the size of the corpus; tokens beyond it are repeats"),
+        Flag("--max-epochs", "E", "the most passes over it"),
+        Flag("--repetition", "fitted|published", "repeat constants (default: fitted, if runs repeated data)"),
+        Flag("--quality", "Q", "what one token is worth against the ladder's, such as 0.5"),
+    ],
+    "hardware": [
+        Flag("--gpu", "NAME|PEAK", "A100, H100, B200… or a peak in FLOP/s (default: the ladder's, or H100)"),
+        Flag("--gpus", "G", "how many (default: 8)"),
+        Flag("--mfu", "F", "the fraction of the peak reached (default: the ladder's, or 0.4)"),
+        Flag("--price", "X", "dollars a GPU-hour (default: 2)"),
+    ],
+}
+PLAN: Sections = {**PLAN_REQUEST, **_ANY_LAW}
+SUGGEST_REQUEST: Sections = {
+    "runs (with no source, or a law that has no runs, a whole ladder is designed)": [
+        Flag("--flops", "C", "the compute to spend on these runs"),
+        Flag("--target-flops", "C", "the run to forecast is the optimum at this budget"),
+        Flag("--target-params", "N", "or it has this size"),
+        Flag("--target-tokens", "D", "and this many tokens"),
+        Flag("--runs", None, "the most runs to add to a study (default: 5)", type=int),
+        Flag("--sizes", "N", "the model sizes that you can build", nargs="+"),
+        Flag("--decay", None, "a branch's share of its budget (default: 0.2)", type=float),
+    ]
+}
+SUGGEST: Sections = {**SUGGEST_REQUEST, **_ANY_LAW}
+COMPARE: Sections = {
+    **_ANY_POINTS,
+    "comparison": [
+        Flag("--baseline", "STUDY", "the study to measure against (default: the first)"),
+        Flag("--studies", "STUDY", "those to compare (default: all)", nargs="+"),
+        Flag("--flops", "C", "budgets (default: those that the data covers)", nargs="+"),
+    ],
+}
+_ANALYSIS = [
+    Flag("--config", "FILE", "a TOML file of settings; flags outrank it"),
+    Flag("--flops", "C", "the budget to plan for (default: 10× the largest run)"),
+    Flag("--model", "NAME", "the registered model (default: EXPERIMENT-law)"),
+    Flag("--ui-url", "URL", "the MLflow UI's address, for links in the report"),
+]
+FIT: Sections = {
+    **_ANY_POINTS,
+    "analysis": [*_ANALYSIS, Flag("--out", "DIR", "write the analysis to this folder, and not to MLflow")],
+}
+REFIT: Sections = {
+    "source": [_EXPERIMENT],
+    **_READING,
+    "analysis": _ANALYSIS,
+    "schedule (exit codes: 0 fine, 1 could not run, 3 ran and something needs a look)": [
+        Flag("--every", "30m", "repeat until stopped; in s, m, h or d")
+    ],
+}
+IMPORT: Sections = {
+    "import": [
+        Flag("file", "FILE", _TABLE),
+        Flag("--experiment", "NAME", "created if it does not exist", required=True),
+        Flag("--study", "NAME", "the study of the rows that name none"),
+        _STORE,
+        _COLUMN,
+    ]
+}
+DEMO: Sections = {
+    "demo": [
+        Flag("--text", "FILE", "text to train on (default: Python's standard library)", type=Path),
+        Flag(
+            "--out",
+            "DIR",
+            "where the results go (default: %(default)s)",
+            type=Path,
+            default="sl-tracker-demo",
+        ),
+        Flag("--experiment", "NAME", "default: %(default)s", default="demo"),
+        Flag("--tracking-uri", "URI", "default: $MLFLOW_TRACKING_URI, else a SQLite file in --out"),
+        Flag("--steps", None, "steps of the longest budget (default: %(default)s)", type=int, default=3200),
+    ]
+}
+SYNC: Sections = {
+    "sync": [
+        Flag(
+            "--spool", "DIR", "its folder (default: $SL_TRACKER_SPOOL, else ~/.local/state/sl-tracker/spool)"
+        ),
+        Flag("--tracking-uri", "URI", "send everything to this store, not to the trainer's"),
+        Flag("--workspace", "NAME", "send everything to this workspace ('' is the server's default)"),
+    ]
+}
