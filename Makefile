@@ -5,10 +5,18 @@ TORCH := torch==2.13.0
 # The oldest MLflow that pyproject.toml accepts. It cannot open a database with a newer SQLAlchemy.
 OLDEST := "mlflow[auth]==2.22.0" "sqlalchemy<2.1"
 
-.PHONY: demo test test-oldest lint system-packages
+.PHONY: demo quick test test-oldest lint system-packages
 
 demo: .venv/demo-ready
 	$(BIN)/sl-tracker demo
+
+# An answer in under a minute: no training, no browser, and not mypy, which is slow the first time.
+quick: .venv/dev-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2 --dist loadfile -q tests/points tests/fitting tests/scores tests/planning tests/analysis \
+		tests/test_numerics.py tests/test_structure.py
 
 test: .venv/dev-ready
 	$(MAKE) -j2 lint test-oldest

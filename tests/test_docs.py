@@ -23,11 +23,47 @@ def each_page(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each_page([page for page in PAGES if BLOCK.search(page.read_text())])
+def training_code():
+    """The names that the README's snippet takes from its reader. Each step stands for 4M tokens."""
+    import torch
+
+    torch.manual_seed(0)
+    model, symbols = torch.nn.Embedding(8, 8), torch.arange(8)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+
+    def validation_loss(batch=symbols):
+        return torch.nn.functional.cross_entropy(model(batch), batch)
+
+    def train_step(batch):
+        validation_loss(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    code = {
+        "model": model,
+        "optimizer": optimizer,
+        "train_step": train_step,
+        "validation_loss": validation_loss,
+    }
+    return code | {"batch_size": 2000, "context": 2000, "batches": [symbols.clone() for _ in range(100)]}
+
+
+def test_the_readme_trains_three_points_and_its_commands_run(store, cli, ladder_csv, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    run_snippets(PAGES[0], cli, ladder_csv, training_code())
+    points = store.points().sort_values("tokens")
+    assert points[["tokens", "left_out"]].to_numpy().tolist() == [[1e8, ""], [2e8, ""], [4e8, ""]]
+    assert points["loss"].is_monotonic_decreasing
+
+
+@each_page([page for page in PAGES[1:] if BLOCK.search(page.read_text())])
 def test_snippets_run(page, cli, ladder_csv, monkeypatch):
-    shutil.copy(ladder_csv, "ladder.csv")
     monkeypatch.setattr("sl_tracker.laws.forms.LAWS", dict(LAWS))
-    names = {"__name__": "__main__"}
+    run_snippets(page, cli, ladder_csv, {"__name__": "__main__"})
+
+
+def run_snippets(page, cli, ladder_csv, names):
+    shutil.copy(ladder_csv, "ladder.csv")
     for language, text in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(text, str(page), "exec"), names)
