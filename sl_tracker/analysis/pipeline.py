@@ -44,15 +44,15 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
             alerts += drift_of_optimum(previous.optimum(flops), fit.optimum(flops))
     return Analysis(
         fit,
-        flops,
-        options.plan,
-        previous,
-        alerts,
-        study.curves,
-        ledger,
-        study.watch.table,
-        study.title,
-        study.ui,
+        budget=flops,
+        request=options.plan,
+        previous=previous,
+        alerts=alerts,
+        curves=study.curves,
+        ledger=ledger,
+        watch=study.watch.table,
+        title=study.title,
+        ui=study.ui,
     )
 
 

@@ -16,8 +16,10 @@ VERDICT_MARGIN = 1.05
 
 CROSSING_COLUMNS = ["study", "flops", "low", "high", "chance", "better_above", "established"]
 
+# Each frontier has this many rows, and this share of them falls outside an interval.
 _ROWS = 500
 _OUTSIDE = 0.05
+# Two studies' residuals are never taken to be more correlated than this.
 _MOST_SHARED = 0.95
 
 
@@ -31,7 +33,7 @@ class Frontier:
 
     @classmethod
     def of(cls, fit: FittedLaw, flops: Array, random: np.random.Generator) -> "Frontier":
-        """Leave out the perturbations for the law's form, since recipes largely share that error."""
+        """Trace a fit's frontier without its perturbations, since recipes largely share that error."""
         surface = fit.surface.first(_ROWS)
         surface = replace(surface, perturbations=0 * surface.perturbations)
         sized = surface.law.has_optimum

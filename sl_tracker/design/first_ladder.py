@@ -28,9 +28,7 @@ _SMALLEST_MODEL = 100
 def design_ladder(
     flops: float, ratio: float, cost: TokenCost, decay: float, sizes: Sequence[float] | None
 ) -> pd.DataFrame:
-    """Choose the sizes that `flops` affords around `ratio` tokens per parameter, or the ratio for given
-    `sizes`.
-    """
+    """Choose the sizes for `flops` at `ratio` tokens per parameter, or the ratio if `sizes` are given."""
     doubling = 2.0 ** np.arange(_SIZES + 1)
 
     def total(params: np.ndarray, centre: float) -> float:

@@ -137,9 +137,7 @@ def _trunks(fit: FittedLaw) -> pd.DataFrame:
 
 @dataclass
 class _Posterior:
-    """The linear model: features of candidates and targets, each candidate's noise variance, and the
-    covariance of the unknowns.
-    """
+    """The linear model: each point's features, each candidate's noise, and the unknowns' covariance."""
 
     candidates: Array
     targets: Array

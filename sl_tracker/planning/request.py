@@ -14,8 +14,7 @@ from sl_tracker.points.sizes import parse_size
 Amount = float | str
 # A count of parameters or tokens below this must have been meant in millions or billions.
 _SMALLEST_COUNT = 100
-# These take no suffix, since "30m" would be read as thirty million hours. Each has an example for the
-# message.
+# These take no suffix, since "30m" would be read as thirty million hours. Each has an example.
 _NOT_SIZES = {
     "hours": "0.5 or 72",
     "mfu": "0.4",

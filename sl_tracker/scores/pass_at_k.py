@@ -262,9 +262,7 @@ def _line(k: Array, coverage: Array) -> dict[str, float]:
 
 
 def _with_margins(models: pd.DataFrame) -> pd.DataFrame:
-    """Pool the scatter over the models, which all took one test, so that a lucky line gets no narrow
-    interval.
-    """
+    """Pool the scatter over the models, so that one with a lucky straight line gets no narrow interval."""
     freedom = (models["count"] - 2).sum()
     margin = np.sqrt(models["misfit"].sum() / freedom) * t_multiplier(freedom)
     return models.assign(

@@ -23,7 +23,7 @@ def test_the_demo_runs_twice_and_the_second_time_adds_a_seed(cli, new_database, 
 
     assert (first.code, second.code) == (0, 0)
     assert "[5/5]" in first.err
-    assert "Hidden-size error" in first.out
+    assert "Held-out error" in first.out
     assert f"mlflow ui --backend-store-uri sqlite:///{folder}/mlflow.db" in first.out
     assert Path(second.json["report"]).is_relative_to(folder)
     assert not (tmp_path / "mlruns").exists()

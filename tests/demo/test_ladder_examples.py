@@ -27,7 +27,7 @@ def test_the_sms_study_has_the_published_sizes(run_example):
 
     assert (points["left_out"] == "").all()
     assert (len(points), points["params"].min(), points["params"].max()) == (24, 588, 53_724)
-    assert "Hidden-size error" in out
+    assert "Held-out error" in out
 
 
 def test_the_vision_ladder_counts_convolutions_and_forecasts_an_error_rate(run_example):

@@ -97,7 +97,7 @@ def test_one_rate_for_each_size_is_no_sweep(make_study):
     assert plan(sl_tracker.fit(points, draws=20), flops=1e22).tuning == {}
 
 
-def test_steplaw_hidden_size_lands_within_a_quarter_percent(published_data):
+def test_steplaws_held_out_size_lands_within_a_quarter_percent(published_data):
     excess = [row[-1] for row in benchmark.tuning(published_data)]
     assert len(excess) == 2
     assert max(excess) <= 0.0025

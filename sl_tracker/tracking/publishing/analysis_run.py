@@ -46,9 +46,7 @@ def fill_run(client: MlflowClient, run: Run, analysis: Analysis, study: TrackedS
 
 
 def _metrics(analysis: Analysis, number: int, time: int, history: Sequence[Run]) -> list[Metric]:
-    """Log each value at the analysis's number, and the earlier analyses at theirs, so that one run charts
-    all.
-    """
+    """Use the analysis's number as the step, and add the earlier analyses, so that one run charts all."""
     values = {keys.key(keys.FIT_METRIC, name): x for name, x in _values(analysis).items() if math.isfinite(x)}
     values[keys.FIT_METRIC + "number"] = number
     earlier = [
