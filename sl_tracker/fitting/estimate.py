@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -91,8 +92,9 @@ def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
     _check_direction(sample, settings)
     estimate = Estimate(sample, settings)
     surface, runs = estimate.surface(), used["run"].iloc[sample.rows].tolist()
-    diagnostics = diagnose(estimate.plain, surface, estimate.backtests, settings.pin, runs)
-    return Fit(settings, surface, table, estimate.backtests, estimate.regression.objective, diagnostics)
+    # The checks run when they are first read, since they load SciPy and many fits only forecast.
+    checks = partial(diagnose, estimate.plain, surface, estimate.backtests, settings.pin, runs)
+    return Fit(settings, surface, table, estimate.backtests, estimate.regression.objective, checks)
 
 
 def best_regression(

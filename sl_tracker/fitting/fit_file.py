@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,12 +48,12 @@ def write_fit(fit: FittedLaw, path: str | os.PathLike[str]) -> None:
         "points": fit.points.astype(object).where(fit.points.notna(), None).to_dict("list"),
     }
     # The file is renamed into place, so that a reader never sees half of it and a failure keeps the old one.
-    partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+    unfinished = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
     try:
-        partial.write_text(json.dumps(to_plain(record), allow_nan=False), encoding="utf-8")
-        partial.replace(path)
+        unfinished.write_text(json.dumps(to_plain(record), allow_nan=False), encoding="utf-8")
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def read_fit(path: str | os.PathLike[str], kind: type[AnyFit]) -> AnyFit:
@@ -103,5 +104,5 @@ def _from_record(record: dict[str, Any], kind: type[AnyFit]) -> AnyFit:
             dict.fromkeys(BACKTEST_COLUMNS[3:], float)
         ),
         float(np.array(record["objective"], dtype=float)),
-        [Diagnostic(**found) for found in record["diagnostics"]],
+        partial(list, [Diagnostic(**found) for found in record["diagnostics"]]),
     )

@@ -1,5 +1,6 @@
 """What a fit holds, and the figures that follow directly from it. Nothing here fits anything."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -29,7 +30,7 @@ class FittedLaw:
             law.
         backtests: How the law did on runs that were hidden from it.
         objective: What the solver minimised.
-        diagnostics: What may be wrong with the fit, the serious findings first.
+        run_checks: Gives the diagnostics, from what the fit has already found or from a fit file.
     """
 
     settings: FitSettings
@@ -37,7 +38,7 @@ class FittedLaw:
     points: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(FIRST_COLUMNS)))
     backtests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(BACKTEST_COLUMNS)))
     objective: float = np.nan
-    diagnostics: list[Diagnostic] = field(default_factory=list)
+    run_checks: Callable[[], list[Diagnostic]] = list
 
     @property
     def law(self) -> Law:
@@ -90,6 +91,11 @@ class FittedLaw:
         return (
             shorten(units[0], 20) if len(units) == 1 and isinstance(units[0], str) and units[0] else "tokens"
         )
+
+    @cached_property
+    def diagnostics(self) -> list[Diagnostic]:
+        """What may be wrong with the fit, the serious findings first."""
+        return self.run_checks()
 
     @cached_property
     def supported_reach(self) -> dict[str, float]:
