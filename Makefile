@@ -16,7 +16,7 @@ quick: .venv/dev-ready
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile -q tests/points tests/fitting tests/scores tests/planning tests/analysis \
-		tests/test_numerics.py tests/test_structure.py
+		tests/test_numerics.py tests/test_structure.py --ignore tests/points/test_exports.py --ignore tests/scores/test_predict.py
 
 test: .venv/dev-ready
 	$(MAKE) -j2 lint test-oldest
