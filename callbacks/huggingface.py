@@ -100,7 +100,8 @@ class ScalingCallback(Adapter, TrainerCallback):
         callbacks = [each for each in handler.callbacks if users_hooks(each, internals.STEP_EVENTS)]
         self._loop = loop = internals.TrainingLoop(trainer, self._own_training_step, callbacks)
         functions = {"training_step": self._own_training_step, "compute_loss": trainer.compute_loss}
-        functions |= users_hooks(trainer, ["compute_loss_func", *(VALIDATION_METHODS if validates else ())])
+        functions |= users_hooks(trainer, ["compute_loss_func"])
+        validation_hooks = users_hooks(trainer, VALIDATION_METHODS if validates else ()).values()
         for index, callback in enumerate(callbacks):
             hooks = users_hooks(callback, internals.STEP_EVENTS)
             functions |= {f"callbacks[{index}].{name}": hook for name, hook in hooks.items()}
@@ -112,7 +113,7 @@ class ScalingCallback(Adapter, TrainerCallback):
             forward=None if loop.obstacle else loop.forward,
             state=[*settings.state, trainer.accelerator.scaler, *callbacks],
             functions=functions,
-            feeds=[trainer.data_collator, trainer.eval_dataset],
+            feeds=[trainer.data_collator, trainer.eval_dataset, *validation_hooks],
             avoid=[self, trainer.train_dataset, *internals.machinery(trainer)],
             aside=loop.aside,
         )

@@ -74,8 +74,8 @@ class ScalingCallback(Adapter, Callback):
             repeat=None if loop.obstacle else loop.repeat,
             forward=loop.forward if self._automatic and not loop.obstacle else None,
             state=[*settings.state, *schedulers, scaler, *hooks.callbacks],
-            functions=hooks.functions,
-            feeds=[internals.ValidationLoop.data_source(trainer)] if validates else [],
+            functions=hooks.of_step,
+            feeds=[internals.ValidationLoop.data_source(trainer), *hooks.of_validation] if validates else [],
             avoid=[trainer, self],
             aside=loop.aside,
         )

@@ -33,7 +33,6 @@ class Hooks:
     def __init__(self, trainer: Any, validates: bool) -> None:
         """`validates` says whether points come from Lightning's validation, and not from `evaluate=`."""
         self._trainer = trainer
-        self._validates = validates
         others = [each for each in trainer.callbacks if not is_a(each, *_TRUNK_ONLY)]
         self.step_callbacks = [each for each in others if users_hooks(each, INSIDE_STEP)]
         self.validation_callbacks = [
@@ -54,24 +53,18 @@ class Hooks:
         return [*self.step_callbacks, *self.validation_callbacks]
 
     @property
-    def functions(self) -> dict[str, Any]:
-        """The user's code that a branch runs, under names that stay the same after a restart."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        owners: list[tuple[str, Any, tuple[str, ...]]] = [("", module, (*_MODULE_STEP, *INSIDE_STEP))]
-        owners += [(f"{each.state_key}.", each, INSIDE_STEP) for each in self.step_callbacks]
-        if self._validates:
-            validation = (*_BEFORE_SCORE, *_AFTER_SCORE)
-            owners += [("", module, (*_MODULE_VALIDATION, *validation, *_BATCH_TRANSFER))]
-            owners += [("datamodule.", trainer.datamodule, _BATCH_TRANSFER)]
-            owners += [
-                (f"{each.state_key}.", each, (*validation, *_AFTER_STEP))
-                for each in self.validation_callbacks
-            ]
-        functions: dict[str, Any] = {}
-        for prefix, owner, names in owners:
-            for name, hook in users_hooks(owner, names).items():
-                # Two callbacks of one class have the same prefix.
-                functions[prefix + name + (f"[{len(functions)}]" if prefix + name in functions else "")] = (
-                    hook
-                )
-        return functions
+    def of_step(self) -> dict[str, Any]:
+        """The user's code that a branch repeats, under names that stay the same after a restart."""
+        hooks = users_hooks(self._trainer.lightning_module, (*_MODULE_STEP, *INSIDE_STEP))
+        for callbacks, names in ((self.step_callbacks, INSIDE_STEP), (self.followers, _AFTER_STEP)):
+            for index, callback in enumerate(callbacks):
+                found = users_hooks(callback, names).items()
+                hooks |= {f"{type(callback).__name__}[{index}].{name}": hook for name, hook in found}
+        return hooks
+
+    @property
+    def of_validation(self) -> list[Any]:
+        """The user's code that a validation runs."""
+        names = (*_MODULE_VALIDATION, *_BEFORE_SCORE, *_AFTER_SCORE, *_BATCH_TRANSFER)
+        owners = (self._trainer.lightning_module, self._trainer.datamodule, *self.validation_callbacks)
+        return [hook for owner in owners for hook in users_hooks(owner, names).values()]

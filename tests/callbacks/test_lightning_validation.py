@@ -329,3 +329,25 @@ def test_the_package_under_its_other_name():
     trainer = pytorch_lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=[callback], **QUIET)
     trainer.fit(module, Data().train_dataloader(), Data().val_dataloader())
     assert callback.points[0].loss == pytest.approx(fit(window=WINDOW)[1][-1]["val_loss"])
+
+
+def test_an_average_follows_a_branch_across_a_restart():
+    class InOrder(Data):
+        def train_dataloader(self):
+            return DataLoader(rows(6 * ROWS, 0), ROWS)
+
+    def train(steps, checkpoint=None):
+        toy.seed_all()
+        module, callback = Module(schedule()), ForLightning(tokens_per_step=ROWS, budgets=[STEPS * ROWS])
+        module.model[3].p = 0.0  # Lightning does not restore the random state.
+        saver = stock.ModelCheckpoint(".", "{step}", every_n_train_steps=18)
+        callbacks = [stock.EMAWeightAveraging(decay=0.8, use_buffers=False), callback, saver]
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_steps=steps, callbacks=callbacks, logger=False, **QUIET
+        )
+        trainer.fit(module, InOrder(), ckpt_path=checkpoint)
+        return callback.points[0]
+
+    whole = train(STEPS)
+    resumed = train(STEPS, "step=18.ckpt")
+    assert (resumed.loss, resumed.problem) == (pytest.approx(whole.loss, rel=1e-6), "")

@@ -237,3 +237,17 @@ def test_tokens_are_counted_as_trl_counts_them(options, offline):
     ForTransformers().attach(trainer)
     trainer.train()
     assert offline.logs[-1]["tokens"] == trainer.state.log_history[-2]["num_tokens"]
+
+
+def test_trl_resumes_inside_a_window_where_it_has_evaluated():
+    def train(checkpoint):
+        toy.seed_all()
+        nine = {"save_strategy": "steps", "save_steps": 9, "eval_strategy": "steps", "eval_steps": 9}
+        trainer = make_sft_trainer(STEPS, schedule(), **nine)
+        callback = ForTransformers(budgets=[STEPS * STEP_TOKENS], tokens_per_step=STEP_TOKENS).attach(trainer)
+        trainer.train(checkpoint)
+        return callback.points[0]
+
+    whole, resumed = train(None), train("out/checkpoint-9")
+    assert (whole.problem, resumed.problem) == ("", "")
+    assert resumed.loss == pytest.approx(whole.loss, rel=1e-6)
