@@ -152,11 +152,10 @@ class ScalingCallback(Adapter, Callback):
             share, self._counted_step = float(steps != self._counted_step), steps
         self._running().begin(call, batch, share)
 
-    def _end(self, stepped: bool) -> None:
+    def _end(self, stepped: bool, outputs: Any = None) -> Any:
         trunk = self._running()
         # Lightning does not count the steps of an optimizer that the module uses without its wrapper.
-        if stepped or trunk.rates.used:
-            trunk.end()
+        return trunk.end(outputs) if stepped or trunk.rates.used else outputs
 
     def _running(self) -> Trunk:
         assert self._trunk is not None

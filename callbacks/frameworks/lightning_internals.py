@@ -114,12 +114,12 @@ class TrainingLoop:
 
     @contextmanager
     def reporting(
-        self, trunk: Trunk, begin: Callable[[Any, Any], None], end: Callable[[bool], None]
+        self, trunk: Trunk, begin: Callable[[Any, Any], None], end: Callable[[bool, Any], Any]
     ) -> Iterator[None]:
         """Have the loop call `begin` and `end` around each micro-batch.
 
         `begin` gets what `repeat` needs, and the batch as the hooks have left it. `end` is told whether an
-        optimizer has stepped.
+        optimizer has stepped, and gives back the outputs that it is passed.
         """
 
         def run(*args: Any) -> Any:
@@ -130,9 +130,8 @@ class TrainingLoop:
             trunk.pause()
             if self._followers:
                 self._stepped = self._steps.total.completed != steps
-            else:
-                end(self._steps.total.completed != steps)
-            return result
+                return result
+            return end(self._steps.total.completed != steps, result)
 
         def follow(number: int, *args: Any) -> None:
             if self._stepped is None:  # Lightning has skipped this batch.
@@ -143,7 +142,7 @@ class TrainingLoop:
             trunk.pause()
             if number == len(self._followers) - 1:
                 stepped, self._stepped = self._stepped, None
-                end(stepped)
+                end(stepped, None)
 
         with ExitStack() as stack:
             stack.enter_context(swapped(self._optimization, run=run))

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,9 +83,11 @@ def own_evaluation(trainer: Any) -> Iterator[dict[int, Any]]:
         undivided[id(prepared)] = loader
         return prepared
 
+    # Each of the Trainer's own evaluations replaces its gather function, which a branch cannot follow.
+    gather = partial(accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object)
     with (
         hidden(trainer, []),
-        swapped(trainer, _eval_dataloaders={}),
+        swapped(trainer, _eval_dataloaders={}, gather_function=gather),
         swapped(accelerator, _dataloaders=[], prepare_data_loader=prepare_data_loader),
         swapped(gradients, _dataloader_references_ref=[None]),
     ):
