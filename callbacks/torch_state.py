@@ -1,5 +1,7 @@
 """The private parts of PyTorch that saving and replaying state needs."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,7 +29,15 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """A count that rises with each change in place, except one made through `data` or NumPy."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Quicker than `version_of` for each, but raises RuntimeError where that gives zero."""
+    return list(map(attrgetter("_version"), tensors))
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

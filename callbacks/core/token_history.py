@@ -46,11 +46,14 @@ class TokenHistory:
     def check_start(self, found: Found, stated: bool) -> None:
         """Before the first step that this process counts. `stated` is whether tokens_seen= was given."""
         taken, saved = self._counts().own, self._saved
+        signs = _signs_of_training(found)
+        # PyTorch's distributed checkpoint makes a new optimizer's state by one step with zero gradients.
+        taken = 0 if taken == 1 and saved is None and not signs else taken
         # A run that only logs is told of a step after it has been taken.
         slack = max(1, self._rates.updates[self._number]) if self._training.repeat is None else 0
         if saved is not None:
             problem = self._mismatch(saved, taken, slack)
-        elif not stated and (known := max(taken, _signs_of_training(found))) > slack:
+        elif not stated and (known := max(taken, signs)) > slack:
             problem = (
                 f"the optimizer has already taken {known} steps or more, whose tokens are unknown; {_REMEDY}"
             )

@@ -69,7 +69,7 @@ class LoopWatch:
         if containers:
             self._containers.mark()
         if tensors:
-            self._containers.mark_new_values()
+            self._containers.mark_new_values(by_step=containers)
             self._reading, self._gradients = self._checksums.read(), self._read_gradients()
 
     def edits(self, tensors: bool = True) -> list[Edit]:
@@ -246,56 +246,60 @@ class _ContainerWatch:
         }
         self._seen = {path: self._look(path) for path in self._containers}
         self._single = {path for path, seen in self._seen.items() if isinstance(seen, _End)}
-        self._new_values: dict[tuple[str, Any], tuple[Any, Any]] = {}  # each with its signature
+        self._new_values: dict[tuple[str, Any], _NewValue] = {}
         self._arrange()
 
     def mark(self) -> None:
         for path in self._changed():
-            before, now = self._seen[path], self._look(path)
-            self._seen[path] = now
-            if isinstance(now, dict) and isinstance(before, dict):
-                self._note_new(
-                    path, ((key, each) for key, each in now.items() if before.get(key) is not each)
-                )
-            elif (
-                isinstance(now, list)
-                and len(now) == len(before)
-                and type(self._containers[path].owner) is list
-            ):
-                self._note_new(path, ((at, each) for at, each in enumerate(now) if before[at] is not each))
+            self._look_again(path, by_step=True)
 
-    def mark_new_values(self) -> None:
-        """A value that the step has made is not among the fork's objects, but the loop may change it too."""
-        self._new_values = {
-            place: (value, _signature(value))
-            for place, (value, _) in self._new_values.items()
-            if self._holds(place, value)
-        }
+    def mark_new_values(self, by_step: bool) -> None:
+        self._new_values = {place: new for place, new in self._new_values.items() if self._holds(place, new)}
+        for new in self._new_values.values():
+            new.by_step |= new.has_changed() and by_step
 
     def edits(self) -> list[Edit]:
-        edits = []
-        for path in self._changed():
-            before, self._seen[path] = self._seen[path], self._look(path)
-            edits += self._difference(path, before)
-        return edits
+        changed = [(path, self._look_again(path, by_step=False)) for path in self._changed()]
+        return [edit for path, before in changed for edit in self._difference(path, before)]
 
     def edits_of_new_values(self) -> list[Edit]:
-        return [
-            ("set", place[0], self._encode(place[1]), self._encode(value, value))
-            for place, (value, signature) in self._new_values.items()
-            if self._holds(place, value) and _signature(value) != signature
-        ]
+        edits: list[Edit] = []
+        for (path, key), new in self._new_values.items():
+            if self._holds((path, key), new) and new.has_changed():
+                encoded = self._encode(new.value, new.value)
+                # What the step has put in it is the trunk's, so only a reset can be made again.
+                is_reset = encoded[0] in ("tensor", "array", "emptied")
+                edits.append(
+                    (
+                        "set",
+                        path,
+                        self._encode(key),
+                        encoded if is_reset or not new.by_step else ("withheld",),
+                    )
+                )
+        return edits
 
-    def _holds(self, place: tuple[str, Any], value: Any) -> bool:
+    def _holds(self, place: tuple[str, Any], new: "_NewValue") -> bool:
         seen, key = self._seen[place[0]], place[1]
         if isinstance(seen, dict):
-            return seen.get(key) is value
-        return isinstance(seen, list) and key < len(seen) and seen[key] is value
+            return seen.get(key) is new.value
+        return isinstance(seen, list) and key < len(seen) and seen[key] is new.value
 
-    def _note_new(self, path: str, entries: Iterable[tuple[Any, Any]]) -> None:
-        for key, value in entries:
+    def _look_again(self, path: str, by_step: bool) -> Any:
+        """Gives what was there before."""
+        before, now = self._seen[path], self._look(path)
+        self._seen[path] = now
+        changed: Iterable[tuple[Any, Any]] = ()
+        if isinstance(now, dict) and isinstance(before, dict):
+            changed = ((key, each) for key, each in now.items() if before.get(key) is not each)
+        elif type(self._containers[path].owner) is list and type(now) is type(before) is list:
+            # The items of a list that grows are a history, and there are too many to watch.
+            pairs = enumerate(zip(before, now, strict=True)) if len(now) == len(before) else ()
+            changed = ((at, new) for at, (old, new) in pairs if old is not new)
+        for key, value in changed:
             if type(value) not in SCALARS and id(value) not in self._found.paths:
-                self._new_values[path, key] = value, None
+                self._new_values[path, key] = _NewValue(value, by_step)
+        return before
 
     def _look(self, path: str) -> Any:
         container = self._containers[path]
@@ -409,6 +413,20 @@ class _ContainerWatch:
             for key, value in seen.items()
             if type(key) is str and (type(value) in SCALARS or isinstance(value, np.number))
         }
+
+
+class _NewValue:
+    """A value that was made after the fork. It has no path, but the loop may change it in place too."""
+
+    def __init__(self, value: Any, by_step: bool) -> None:
+        self.value = value
+        self.by_step = by_step
+        self._signature = _signature(value)
+
+    def has_changed(self) -> bool:
+        """Since the last call."""
+        before, self._signature = self._signature, _signature(self.value)
+        return bool(before != self._signature)
 
 
 class _End:

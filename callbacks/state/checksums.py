@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
 from sl_tracker.callbacks.state.containers import SCALARS
-from sl_tracker.callbacks.torch_state import is_wrapper, norms_of, version_of
+from sl_tracker.callbacks.torch_state import is_wrapper, norms_of, version_of, versions_of
 
 _LARGEST_PICKLE = 16 << 20
 _DEEPEST_ITERATOR = 6
@@ -30,11 +30,11 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 
 def has_values(tensor: Tensor) -> bool:
     """False if there is nothing to read: the memory was freed, or a CUDA graph has run again and owns it."""
-    if tensor.is_meta or nn.parameter.is_lazy(tensor) or is_wrapper(tensor):
-        return False
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return True
     try:
+        if tensor.is_meta or nn.parameter.is_lazy(tensor) or is_wrapper(tensor):
+            return False
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return True
         storage = tensor.untyped_storage()
         return bool(storage.data_ptr()) and storage.nbytes() >= _span(tensor)
     except RuntimeError:
@@ -50,7 +50,7 @@ def _span(tensor: Tensor) -> int:
 
 
 def _memory_of(tensor: Tensor, limit: int) -> Any:
-    if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and has_values(tensor):
+    if has_values(tensor) and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
         return _view_memory(tensor.data_ptr(), min(_span(tensor), limit), _READ_ONLY)
     return b""
 
@@ -88,7 +88,6 @@ class TensorChecksums:
             for index, tensor in enumerate(tensors)
             if index in normed or 0 < len(_memory_of(tensor, sys.maxsize)) <= self._limits[index]
         }
-        self._read_version = version_of if any(each.is_inference() for each in tensors) else _VERSION
         self._addresses: list[int] = []
         self._views: list[Any] = []
         self._storages: list[Any] = []
@@ -96,26 +95,23 @@ class TensorChecksums:
     def read(self) -> tuple[list[int], list[int], list[int], list[Tensor]]:
         """Hashes, versions and addresses, one for each tensor, and the norms of each group in `normed`."""
         try:
-            addresses = list(map(Tensor.data_ptr, self._tensors))
-        except RuntimeError:
-            addresses = list(map(_address_of, self._tensors))
+            addresses, versions = list(map(Tensor.data_ptr, self._tensors)), versions_of(self._tensors)
+        except RuntimeError:  # one of them is an inference tensor, or can no longer be read
+            addresses, versions = list(map(_address_of, self._tensors)), list(map(version_of, self._tensors))
         if addresses != self._addresses:
             self._addresses = addresses
             self._views = list(map(_memory_of, self._tensors, self._limits))
             # Held so that the memory behind a view cannot be freed and given to another tensor.
             pairs = zip(self._tensors, self._views, strict=True)
             self._storages = [tensor.untyped_storage() for tensor, view in pairs if len(view)]
-        hashes, versions = map(xxh3_64_intdigest, self._views), map(self._read_version, self._tensors)
-        return list(hashes), list(versions), addresses, [self._norms(group) for group in self.normed]
+        hashes = list(map(xxh3_64_intdigest, self._views))
+        return hashes, versions, addresses, [self._norms(group) for group in self.normed]
 
     def _norms(self, group: list[int]) -> Tensor:
         tensors = [self._tensors[index] for index in group]
         if not all(self._addresses[index] for index in group):
             tensors = [each if has_values(each) else each.new_zeros(1) for each in tensors]
         return norms_of(tensors)
-
-
-_VERSION = Tensor._version.__get__  # type: ignore[attr-defined]
 
 
 def _address_of(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ library's objects are taken whole.
 """
 
 import contextvars
+import ctypes
 import gc
 import weakref
 from collections import deque
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from sl_tracker.callbacks.state.checksums import has_values
 from sl_tracker.callbacks.state.containers import (
     SCALARS,
     Attributes,
@@ -35,7 +37,8 @@ from sl_tracker.callbacks.state.containers import (
 from sl_tracker.callbacks.state.object_kinds import Kind, is_machinery, is_output, is_service, kind_of
 from sl_tracker.callbacks.state.randomness import global_generators
 from sl_tracker.callbacks.state.user_code import Author, author_of, names_in, package_of
-from sl_tracker.callbacks.torch_state import LOADER_ITERATOR, STEP_HOOKS, inner_tensor_names
+from sl_tracker.callbacks.torch_internals import local
+from sl_tracker.callbacks.torch_state import LOADER_ITERATOR, STEP_HOOKS, inner_tensor_names, is_wrapper
 
 # A longer container is a data set or a history. It is put back, but its items are not looked into.
 LONGEST_WALKED = 20_000
@@ -45,6 +48,7 @@ _SHORT = 128
 _CALLED_BY_LIBRARIES = frozenset({"forward", "backward"})
 _NEVER_IN_A_STEP = frozenset({"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__"})
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "base_dataloader")
+_EVERY_NAME = "any attribute"
 _SWITCHES = TorchSwitches()
 
 
@@ -105,7 +109,7 @@ def readable(path: str) -> str:
     """A path as the user would write it."""
     for plumbing in ("earlier ", ".cell_contents", "._modules", "._parameters", "._buffers"):
         path = path.replace(plumbing, "")
-    return path.replace(".__self__.", ".self.").replace(".__self__", ".self")
+    return path.replace(".__self__", ".self").replace("'", "")
 
 
 def discover(
@@ -221,7 +225,8 @@ class _Walk:
         self._add_all(path, (each for each in inside if isinstance(each[1], nn.Module | Optimizer)), scope)
 
     def _visit_tensor(self, path: str, tensor: Tensor, scope: Scope) -> None:
-        self.found.tensors[path] = tensor
+        if isinstance(tensor, nn.Parameter) or has_values(local(tensor)) or is_wrapper(local(tensor)):
+            self.found.tensors[path] = tensor
         if isinstance(tensor, nn.Parameter):
             self._hold(path, Attributes(tensor, ["requires_grad"]), scope)
         # A quantized tensor keeps its numbers in other tensors, and some optimizers keep notes on a weight.
@@ -356,7 +361,6 @@ class _Walk:
             return
         scope = scope._replace(users_own=False)
         attributes = getattr(value, "__dict__", {})
-        inside = list(attributes.items())
         if isinstance(value, nn.Module):
             self.found.modules.append(value)
         elif isinstance(value, Optimizer):
@@ -367,15 +371,13 @@ class _Walk:
             # The run's own hooks are among these, and a rewind must not remove them.
             hooks = [hook for name in STEP_HOOKS for hook in attributes.get(name, {}).values()]
             self._add_all(f"{path}.hooks", enumerate(hooks), scope)
-            inside = [each for each in inside if each[0] not in STEP_HOOKS]
         self._add_classes(type(value), scope)
-        if hasattr(value, "__dict__"):
-            self._hold(path, Entries(attributes), scope)
-        self._add_all(path, inside, scope)
-        self._hold_attributes(f"{path}.__slots__", value, _slots_of(value), scope)
+        self._hold_every_attribute(path, value, scope, hidden=STEP_HOOKS)
 
     def _visit_opaque(self, path: str, value: Any, scope: Scope) -> None:
-        if not callable(value) and type(value) is not object:
+        if hasattr(type(value), "from_buffer") and ctypes.sizeof(value):  # a value of ctypes, perhaps shared
+            self.found.tensors[path] = torch.frombuffer(value, dtype=torch.uint8)
+        elif not callable(value) and type(value) is not object:
             self.found.opaque[path] = value
 
     def _add_classes(self, cls: type, scope: Scope) -> None:
@@ -387,21 +389,33 @@ class _Walk:
         """Follow the attributes whose names have been mentioned since the last time, if there are any."""
         path, owner = named.path, named.owner
         scope = named.scope._replace(in_step=self._in_step)
-        is_class, is_module = isinstance(owner, type), isinstance(owner, ModuleType)
-        present = {*getattr(owner, "__dict__", ()), *_slots_of(owner)}
-        names = present if self._every_name and not is_module else set()
-        if is_class:
-            names = {name for name in present if _is_special_method(name)} | (self._names & present)
-        names = (names if is_class else names | self._names) - named.opened
+        if isinstance(owner, type):
+            wanted = {name for name in vars(owner) if name in self._names or _is_special_method(name)}
+        elif self._every_name and not isinstance(owner, ModuleType):
+            wanted = {_EVERY_NAME}
+        else:
+            wanted = self._names
+        names = set() if _EVERY_NAME in named.opened else wanted - named.opened
         named.opened |= names
-        if names and is_class:
+        if _EVERY_NAME in names:
+            self._hold_every_attribute(self._unused(path), owner, scope)
+        elif names and isinstance(owner, type):
             self._open_class(path, owner, names, scope)
         elif names:
             if hasattr(owner, "__dict__"):
                 self._hold_names(path, vars(owner), names, scope)
-            slots = sorted(names.intersection(_slots_of(owner)))
-            self._hold_attributes(self._unused(path), owner, slots, scope)
+            self._hold_attributes(
+                self._unused(path), owner, sorted(names.intersection(_slots_of(owner))), scope
+            )
         return bool(names)
+
+    def _hold_every_attribute(
+        self, path: str, owner: Any, scope: Scope, hidden: Collection[str] = ()
+    ) -> None:
+        if hasattr(owner, "__dict__"):
+            self._hold(path, Entries(vars(owner)), scope)
+            self._add_all(path, [each for each in vars(owner).items() if each[0] not in hidden], scope)
+        self._hold_attributes(f"{path}.__slots__", owner, _slots_of(owner), scope)
 
     def _open_class(self, path: str, cls: type, names: set[str], scope: Scope) -> None:
         variables = []

@@ -6,6 +6,7 @@ import multiprocessing.queues
 import queue
 import random
 import socket
+import struct
 import subprocess
 import threading
 import weakref
@@ -69,7 +70,7 @@ _BY_BASE: list[tuple[Any, Kind]] = [
     (io.IOBase, Kind.FILE),
     (_QUEUES, Kind.ITERATOR),
     (DataLoader, Kind.LOADER),
-    ((nn.Module, Optimizer), Kind.WHOLE),
+    ((nn.Module, Optimizer, threading.local), Kind.WHOLE),
     ((SimpleNamespace, Namespace), Kind.BY_NAME),
 ]
 
@@ -110,8 +111,10 @@ def kind_of(cls: type, own_packages: frozenset[str]) -> Kind:
         return Kind.BY_NAME
     if issubclass(cls, Iterator):
         return Kind.ITERATOR
-    in_python = cls.__dictoffset__ or "__slots__" in vars(cls)
-    return Kind.WHOLE if in_python and not hasattr(cls, "from_buffer") else Kind.OPAQUE  # ctypes has that
+    # A class that is written in Python has room for its slots, its dict and its weak references only.
+    slots = sum(len(vars(base).get("__slots__", ())) for base in cls.__mro__)
+    has_c_fields = cls.__basicsize__ > object.__basicsize__ + (slots + 2) * struct.calcsize("P")
+    return Kind.WHOLE if (cls.__dictoffset__ or slots) and not has_c_fields else Kind.OPAQUE
 
 
 def is_machinery(module: str | None) -> bool:

@@ -154,12 +154,12 @@ def tensors_to_copy(found: Found, written: Collection[str], weights: bool = True
 def _put_back(tensor: Tensor, copy: Copy) -> bool:
     """False if the tensor can no longer be written to, as an output of a CUDA graph that has run again."""
     saved = take(copy.values)
+    if not has_values(tensor) and not isinstance(tensor, nn.Parameter):
+        return False
     if tensor.layout is not torch.strided or tensor.is_nested:
         with torch.no_grad():
             tensor.copy_(saved)
         return True
-    if not has_values(tensor) and not isinstance(tensor, nn.Parameter):
-        return False
     memory = copy.memory if copy.memory is not None and has_values(copy.memory) else tensor.data
     with torch.inference_mode(tensor.is_inference()):
         if not has_values(tensor) or tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:

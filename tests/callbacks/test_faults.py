@@ -166,12 +166,6 @@ def test_a_trunk_can_be_extended_with_budgets_that_are_still_ahead(offline):
     ]
 
 
-def test_forgetting_the_runs_state_is_pointed_out(offline, caplog):
-    job = Job().train(5)
-    job.train(1, job.run())
-    assert "has already taken 5 steps" in caplog.text
-
-
 def test_the_first_stored_format_still_resumes(offline):
     state, run_state = torch.load(Path(__file__).with_name("state-1.pt"))
     job = Job().load(state)

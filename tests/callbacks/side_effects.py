@@ -1,0 +1,435 @@
+"""Kinds of state and of side effect, from which test_any_step.py composes training jobs.
+
+Each is a function that adds to a job: things that its step, its loop and its evaluation do, and values that
+the user can see afterwards. `when` is the step on which something happens that happens only once.
+"""
+
+import array
+import collections
+import contextvars
+import copy
+import functools
+import io
+import itertools
+import json
+import multiprocessing
+import queue
+import random
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import torch
+import torchmetrics
+from scipy.stats import qmc
+from sklearn.preprocessing import StandardScaler
+
+from tests.callbacks.toy import make_batch
+
+COUNTED = {}  # the point must count, and be right
+DOUBTFUL = {}  # the point may also be left out, or the run refused in its first steps
+
+
+def counted(trait):
+    COUNTED[trait.__name__] = trait
+
+
+def doubtful(trait):
+    DOUBTFUL[trait.__name__] = trait
+
+
+# State that the step changes. Each `job.shift` adds its number to the step's targets.
+
+
+@counted
+def a_counter_from_the_standard_library(job, when):
+    counts = collections.Counter()
+    job.shift(lambda: (counts.update("a"), counts["a"] / 10)[1])
+    job.show(lambda: dict(counts))
+
+
+@counted
+def quasi_random_engines(job, when):
+    sobol, halton = torch.quasirandom.SobolEngine(1), qmc.Halton(1, rng=0)
+    job.shift(lambda: sobol.draw().item() + halton.random().item())
+
+
+@counted
+def a_scaler_that_learns(job, when):
+    scaler = StandardScaler()
+    job.shift(lambda: scaler.partial_fit([[job.last_loss]]).mean_.item())
+    job.show(lambda: scaler.mean_.item())
+
+
+@counted
+def a_data_frame(job, when):
+    table = pd.DataFrame({"calls": [0.0]})
+
+    def shift():
+        table.loc[0, "calls"] += 0.1
+        return table["calls"].sum()
+
+    job.shift(shift)
+    job.show(lambda: table["calls"].sum())
+
+
+@counted
+def buffers_written_in_c(job, when):
+    raw, numbers, shared = bytearray(1), array.array("d"), multiprocessing.Value("i", 0)
+
+    def shift():
+        raw[0] += 1
+        numbers.append(job.last_loss)
+        shared.value += 1
+        return (raw[0] + sum(numbers) + shared.value) / 50
+
+    job.shift(shift)
+    job.show(lambda: [bytes(raw), list(numbers), shared.value])
+
+
+@counted
+def a_large_array(job, when):
+    memory = np.zeros(2**22 + 8, dtype=np.uint8)
+
+    def shift():
+        memory[-1] += 1
+        return memory[-1] / 20
+
+    job.shift(shift)
+    job.show(lambda: int(memory[-1]))
+
+
+@doubtful
+def a_large_array_written_once(job, when):
+    memory = torch.zeros(2**22 + 8, dtype=torch.uint8)
+    job.shift(lambda: memory.data[-1].add_(job.done == when).item())
+    job.show(lambda: memory[-1].item())
+
+
+@counted
+def attributes_with_computed_names(job, when):
+    class Notes:
+        pass
+
+    notes = Notes()
+
+    def shift():
+        name = f"slot{job.done % 3}"
+        setattr(notes, name, getattr(notes, name, 0) + 0.1)
+        return getattr(notes, name)
+
+    job.shift(shift)
+    job.show(lambda: dict(vars(notes)))
+
+
+@counted
+def state_behind_calls(job, when):
+    variable, singleton = contextvars.ContextVar("calls", default=0), functools.cache(lambda: [0])
+    local, _ = threading.local(), singleton()
+
+    def shift(default=[0]):  # noqa: B006
+        variable.set((variable.get() or 0) + 1)
+        local.calls = getattr(local, "calls", 0) + 1
+        singleton()[0] += 1
+        default[0] += 1
+        shift.calls += 1
+        return (variable.get() + local.calls + singleton()[0] + default[0] + shift.calls) / 100
+
+    shift.calls = 0
+    job.shift(shift)
+
+
+@counted
+def a_file_that_is_read(job, when):
+    file = io.BufferedReader(io.BytesIO(bytes(range(200))))
+    job.shift(lambda: file.read(1)[0] / 20)
+    job.show(file.tell)
+
+
+@counted
+def own_generators(job, when):
+    generators = random.Random(1), np.random.default_rng(1), torch.Generator().manual_seed(1)
+
+    def draw():
+        return (
+            generators[0].random() + generators[1].random() + torch.rand((), generator=generators[2]).item()
+        )
+
+    job.shift(draw)
+    job.after(lambda: job.done % 3 or draw())
+
+
+@counted
+def an_average_that_the_step_keeps(job, when):
+    averaged = torch.optim.swa_utils.AveragedModel(job.model)
+    job.in_step(lambda: job.done % 2 or averaged.update_parameters(job.model))
+    job.scored = averaged
+    job.show(averaged.state_dict)
+
+
+@counted
+def a_hook_that_the_step_adds(job, when):
+    job.in_step(lambda: job.done == when and job.model[2].register_forward_hook(lambda *call: call[2] * 0.9))
+
+
+@counted
+def a_setting_of_pytorch(job, when):
+    job.in_step(lambda: setattr(torch.backends.cudnn, "benchmark", job.done % 2 == 0))
+    job.shift(lambda: float(job.done > 0 and torch.backends.cudnn.benchmark))
+
+
+# Iterators.
+
+
+@counted
+def a_recorded_iterator(job, when):
+    def numbers():
+        while True:
+            yield torch.rand(()).item()
+
+    source = job.recorded(numbers())
+    job.shift(lambda: sum(next(source) for _ in range(1 + job.done % 2)))
+    job.after(lambda: job.done == when and next(source))
+
+
+@counted
+def an_iterator_that_is_only_named(job, when):
+    source, inside = itertools.count(), False
+    job.shift(lambda: next(source) if inside else 0)
+    job.after(lambda: next(source))
+    job.show(lambda: next(source))
+
+
+@doubtful
+def an_iterator_used_once(job, when):
+    held = (functools.partial(next, (each for each in range(100))),)
+    job.shift(lambda: held[0]() if job.done == when else 0)
+    job.show(held[0])
+
+
+@doubtful
+def a_queue(job, when):
+    waiting = queue.Queue()
+    for number in range(100):
+        waiting.put(number)
+    take = waiting.get
+    job.shift(lambda: take() / 50 if job.done >= when else 0)
+    job.show(waiting.qsize)
+
+
+@doubtful
+def an_evaluation_that_takes_the_loops_data(job, when):
+    source = itertools.cycle([0.1, 0.2, 0.3])
+    job.after(lambda: setattr(job, "offset", next(source)))
+    job.in_evaluation(lambda: next(source))
+
+
+@counted
+def an_evaluation_with_an_iterator_of_its_own(job, when):
+    source = (make_batch() for _ in itertools.count())
+    job.in_evaluation(lambda: next(source))
+
+
+# What the loop does between steps.
+
+
+@counted
+def numbers_set_by_the_loop(job, when):
+    settings = {"weights": [0.0, 0.0]}
+
+    def change():
+        settings["weights"][job.done % 2] += 0.1
+        job.optimizer.param_groups[0]["weight_decay"] = job.done / 50
+        if job.done == when:
+            settings["weights"] = [np.float32(0.3), 0.0]
+
+    job.after(change)
+    job.shift(lambda: float(sum(settings["weights"])))
+
+
+@counted
+def sums_reset_by_the_loop(job, when):
+    total, recent, metric, logged = torch.zeros(3), [], torchmetrics.MeanMetric(), []
+    job.in_step(
+        lambda: (total.add_(job.last_loss), recent.append(job.last_loss), metric.update(job.last_loss))
+    )
+    job.shift(lambda: (total.sum().item() + sum(recent)) / 20)
+
+    def reset():
+        if job.done % 3 == 0:
+            logged.append(metric.compute().item())
+            total.data.zero_(), recent.clear(), metric.reset()
+
+    job.after(reset)
+    job.show(lambda: logged)
+
+
+@counted
+def a_carried_state_that_the_loop_zeroes(job, when):
+    carried = {"state": torch.ones(2)}
+
+    def shift():
+        carried["state"] = carried["state"] * 0.9 + job.last_loss
+        return carried["state"].mean().item() / 10
+
+    job.shift(shift)
+    job.after(lambda: job.done == when and carried["state"].zero_())
+
+
+@counted
+def an_optimizer_reset_by_the_loop(job, when):
+    job.after(lambda: job.done == when and job.optimizer.state.clear())
+
+
+@counted
+def weights_swapped_out_and_back(job, when):
+    def swap():
+        kept = copy.deepcopy(job.model.state_dict())
+        job.model.load_state_dict({name: each * 0 for name, each in kept.items()})
+        job.model.load_state_dict(kept)
+
+    job.after(lambda: job.done == when and swap())
+
+
+@doubtful
+def weights_shrunk_through_data(job, when):
+    job.after(lambda: job.done == when and job.model[0].weight.data[3].mul_(0.5))
+
+
+@doubtful
+def weights_given_other_memory(job, when):
+    job.after(lambda: job.done == when and setattr(job.model[0].bias, "data", job.model[0].bias.data * 0.5))
+
+
+@doubtful
+def one_weight_clamped(job, when):
+    job.after(lambda: job.done == when and job.model[4].bias.data.mul_(0.5))
+
+
+@doubtful
+def moments_shrunk(job, when):
+    def shrink():
+        for state in job.optimizer.state.values():
+            state["exp_avg"].data.mul_(0.5)
+
+    job.after(lambda: job.done == when and shrink())
+
+
+@doubtful
+def statistics_updated_by_the_loop(job, when):
+    job.after(lambda: job.done == when and job.model(make_batch()[0] + 3))
+
+
+@doubtful
+def gradients_added_by_the_loop(job, when):
+    job.after(lambda: job.done == when and job.model[0].weight.square().sum().backward())
+
+
+@doubtful
+def a_teacher_kept_by_the_loop(job, when):
+    teacher = copy.deepcopy(job.model[0]).requires_grad_(False)
+    job.shift(lambda: teacher(torch.ones(4)).mean().item())
+    job.after(lambda: job.done == when and teacher.load_state_dict(job.model[0].state_dict()))
+
+
+@doubtful
+def targets_computed_by_the_loop(job, when):
+    targets = np.zeros(4000)
+
+    def compute():
+        targets[-16:] = job.model[0].bias.detach().numpy()
+
+    job.shift(lambda: targets[-1])
+    job.after(lambda: job.done == when and compute())
+
+
+@doubtful
+def a_long_list_edited_in_the_middle(job, when):
+    weights = [0.0] * 1000
+    job.shift(lambda: weights[500])
+    job.after(lambda: job.done == when and weights.__setitem__(500, 1.0))
+
+
+@doubtful
+def a_step_that_raises_halfway(job, when):
+    def fail():
+        if job.fails:
+            job.model[0].weight.data.mul_(0.9)
+            raise ArithmeticError
+
+    job.before_update(fail)
+    job.failing_step = when
+
+
+# What an evaluation does.
+
+
+@counted
+def an_evaluation_that_changes_what_the_loop_reads(job, when):
+    job.in_evaluation(lambda: setattr(job, "offset", job.offset + 1))
+
+
+@counted
+def an_evaluation_that_wrecks_the_model(job, when):
+    job.after_scoring(
+        lambda: (job.optimizer.state.clear(), job.model.double(), job.model[0].weight.data.zero_())
+    )
+
+
+# Checkpoints that the step saves.
+
+
+def saves(job, write):
+    job.in_step(lambda: job.done % 3 == 2 and write(job.model.state_dict(), job.folder))
+
+
+@counted
+def checkpoints_by_torch_save(job, when):
+    def write(weights, folder):
+        torch.save(weights, folder / "partial.pt")
+        (folder / "partial.pt").replace(folder / f"step-{job.done}.pt")
+        if job.done > 3:
+            (folder / f"step-{job.done - 3}.pt").unlink()
+        (folder / "latest.pt").unlink(missing_ok=True)
+        (folder / "latest.pt").symlink_to(f"step-{job.done}.pt")
+
+    saves(job, write)
+
+
+@counted
+def checkpoints_by_safetensors(job, when):
+    def write(weights, folder):
+        (partial := folder / "partial").mkdir()
+        safetensors.torch.save_file(weights, partial / "model.safetensors")
+        (partial / "loss.json").write_text(json.dumps(job.last_loss))
+        shutil.rmtree(folder / "whole", ignore_errors=True)
+        partial.rename(folder / "whole")
+
+    saves(job, write)
+
+
+@counted
+def checkpoints_by_open(job, when):
+    def write(weights, folder):
+        np.save(folder / f"loss-{job.last_loss:.6f}.npy", weights["0.weight"].numpy())
+        with open(folder / "weights.json", "w") as file:  # noqa: PTH123
+            json.dump(weights["0.bias"].tolist(), file)
+        assert json.loads(Path(folder, "weights.json").read_text()) == weights["0.bias"].tolist()
+
+    saves(job, write)
+
+
+@counted
+def checkpoints_from_other_threads(job, when):
+    def write(weights, folder):
+        thread = threading.Thread(target=torch.save, args=(weights, folder / "thread.pt"))
+        thread.start()
+        thread.join()
+        pool.submit(torch.save, weights, folder / "pool.pt").result()
+
+    pool = ThreadPoolExecutor(1)
+    saves(job, write)
