@@ -18,7 +18,7 @@ quick: .venv/dev-ready
 	$(BIN)/pytest -n 2 --dist loadfile -q tests/points tests/fitting tests/scores tests/planning tests/analysis \
 		tests/test_numerics.py tests/test_structure.py --ignore tests/points/test_exports.py --ignore tests/scores/test_predict.py
 
-test: .venv/dev-ready
+test: .venv/dev-ready .venv/torchtitan/ready
 	$(MAKE) -j2 lint test-oldest
 	$(BIN)/pytest -n 2 --dist loadfile
 
@@ -41,6 +41,10 @@ system-packages:
 
 .venv/dev-ready: .venv/demo-ready
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@
+
+.venv/torchtitan/ready: tests/callbacks/torchtitan-requirements.txt .venv/demo-ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
 .venv-oldest/ready: pyproject.toml

@@ -57,4 +57,5 @@ def test_the_outputs_of_a_cuda_graph_outlive_a_branch(reclaim, offline):
     run = job.run(budgets=[20 * ROWS])
     seen = losses(job, run.step)
     assert_same(job.evaluated, [weights_of(alone(20, (16, 20)).model)])
-    assert seen == losses(plain := Graphed(), plain.step)
+    plain = Graphed()
+    assert seen == losses(plain, plain.step)
