@@ -78,6 +78,19 @@ def split_studies(
     ]
 
 
+def in_metric(points: pd.DataFrame, metric: str, ceiling: float | None) -> pd.DataFrame:
+    """Give a fit's points as users should see them: a fitted metric stands under its own name, as measured.
+
+    Inside a fit, `loss` holds the metric, or its distance from the ceiling.
+    """
+    values = points["loss"] if ceiling is None else (ceiling - points["loss"]).round(14)
+    if metric == "loss":
+        return points.assign(loss=values)
+    measured = points.get(metric, values)
+    shown = points.drop(columns=metric, errors="ignore").assign(loss=measured)
+    return shown.rename(columns={"loss": metric, "original_loss": "loss"})
+
+
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str] | IO[str]) -> None:
     """Write a CSV file that a spreadsheet can open safely: no text in it becomes a formula."""
     safe = frame.rename(columns=_as_text)

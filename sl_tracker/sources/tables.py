@@ -14,6 +14,7 @@ import pandas as pd
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.points.exclusions import exclude_for_law, exclude_missing, exclude_unfinished, leave_out
+from sl_tracker.points.origins import DERIVED, origins_of, with_origins
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, SIZES, Kind, table_columns
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import Arrays, split_studies
@@ -75,7 +76,8 @@ def read_table(
     others = _other_columns(sheet, found, chosen, ours)
     if unit := data_unit_of(found.get("tokens", "")):
         others.setdefault("unit", unit)
-    return pd.DataFrame(ours | others)
+    origins = DERIVED | found if is_new else found | origins_of(sheet.cells)
+    return with_origins(pd.DataFrame(ours | others), origins)
 
 
 def _sheet_of(source: TableSource, chosen: Mapping[str, str]) -> Sheet:
