@@ -28,7 +28,7 @@ from sl_tracker.callbacks import ScalingRun
 from sl_tracker.callbacks import huggingface as for_transformers
 from sl_tracker.callbacks import lightning as for_lightning
 from sl_tracker.callbacks.core.learning_rates import Rates
-from sl_tracker.callbacks.core.trunk import Trunk
+from sl_tracker.callbacks.trunk.trunk import Trunk
 
 STEP_SECONDS, EVALUATION_SECONDS = 0.010, 0.050
 ROWS, CONTEXT = 4, 16

@@ -12,7 +12,6 @@ try:
 except ImportError as error:
     raise ImportError('this callback needs Transformers: pip install "sl-tracker[transformers]"') from error
 
-from sl_tracker.callbacks.core.checkpoints import save_whole
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import transformers_internals as internals
 from sl_tracker.callbacks.frameworks.adapter import Adapter
@@ -23,6 +22,7 @@ from sl_tracker.callbacks.frameworks.transformers_validation import (
     can_validate,
 )
 from sl_tracker.callbacks.notices import describe_error, warn
+from sl_tracker.callbacks.trunk.checkpoints import save_whole
 from sl_tracker.errors import InputError
 
 _SCHEDULES_OF_A_TRUNK = ("constant", "constant_with_warmup", "warmup_stable_decay")

@@ -14,9 +14,7 @@ try:
 except ImportError as error:
     raise ImportError('this callback needs Lightning: pip install "sl-tracker[lightning]"') from error
 
-from sl_tracker.callbacks.core.checkpoints import save_whole
 from sl_tracker.callbacks.core.training import Training
-from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.frameworks import lightning_internals as internals
 from sl_tracker.callbacks.frameworks.adapter import Adapter
 from sl_tracker.callbacks.frameworks.lightning_hooks import INSIDE_STEP, Hooks
@@ -24,6 +22,8 @@ from sl_tracker.callbacks.frameworks.lightning_validation import Validation
 from sl_tracker.callbacks.frameworks.patching import missing_internal, swapped
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.trunk.checkpoints import save_whole
+from sl_tracker.callbacks.trunk.trunk import Trunk
 
 # If the process is killed between writing our file and Lightning's checkpoint, the older file is needed.
 _FILES_KEPT = 2

@@ -10,15 +10,15 @@ from typing import Any, Self, TypeVar
 from torch import nn
 from torch.optim import Optimizer
 
-from sl_tracker.callbacks.core.checkpoints import load_fork, read_fork
 from sl_tracker.callbacks.core.evaluation import Result, judge, read_metrics
 from sl_tracker.callbacks.core.training import Training
-from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.replay.recorded_iterator import RecordedIterator
 from sl_tracker.callbacks.schedule import DECAY_SHAPES
 from sl_tracker.callbacks.settings import Folder, Settings, Size, read_size
 from sl_tracker.callbacks.state.batches import tensors_in
+from sl_tracker.callbacks.trunk.checkpoints import load_fork, read_fork
+from sl_tracker.callbacks.trunk.trunk import Trunk
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool.recorder import Point
 

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
 from types import FrameType
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -22,9 +23,14 @@ _PATHS = (
     "autograd.graph._engine_run_backward",
     "autograd._get_sequence_nr",
     "autograd.function._SingleLevelFunction",
+    "_foreach_norm",
+    "serialization._open_zipfile_writer",
     "Tensor._base",
     "Tensor._version",
 )
+LOADER_ITERATOR = "_iterator"  # where a DataLoader keeps its persistent workers
+STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+FILE_WRITER = "_open_zipfile_writer"  # the function of torch.serialization through which torch.save writes
 _BACKWARD_LISTENERS: list[Callable[[list[Any]], None]] = []
 
 
@@ -247,3 +253,52 @@ def _frames_of(package: str) -> Iterator[FrameType]:
         if frame.f_globals.get("__name__", "").startswith(package):
             yield frame
         frame = frame.f_back
+
+
+# Saving and replaying state
+
+
+def inner_tensor_names(tensor: Tensor) -> list[str]:
+    """The attributes in which a tensor keeps other tensors. A distributed tensor's shard is not one."""
+    if local(tensor) is not tensor:
+        return []
+    return [name for name, value in getattr(tensor, "__dict__", {}).items() if isinstance(value, Tensor)]
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass that has no memory of its own, as quantized tensors are."""
+    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises with each change in place, except one made through `data` or NumPy."""
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Quicker than `version_of` for each, but raises RuntimeError where that gives zero."""
+    return list(map(attrgetter("_version"), tensors))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """False for the frameworks' wrappers, which only pass `step` on to the optimizer inside."""
+    return STEP_HOOKS[0] in vars(optimizer)
+
+
+def run_first(optimizer: Optimizer, post_hook: Any) -> None:
+    """Move a hook in front of the others that run after `optimizer.step`."""
+    vars(optimizer)[STEP_HOOKS[1]].move_to_end(post_hook.id, last=False)
+
+
+def norms_of(tensors: list[Tensor]) -> Tensor:
+    """The norm of each tensor, computed where the tensors are and without waiting for a GPU."""
+    wide = torch.float64 if tensors[0].dtype is torch.float64 else torch.float32
+    with torch.no_grad():
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()

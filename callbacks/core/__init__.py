@@ -1,1 +1,1 @@
-"""One trunk and its budgets, under every front end."""
+"""What the other folders share: the model and its optimizers, the ranks, the rates and evaluation."""

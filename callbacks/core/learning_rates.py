@@ -18,8 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sl_tracker.callbacks.core.training import Training
-from sl_tracker.callbacks.torch_internals import local
-from sl_tracker.callbacks.torch_state import has_step_hooks, norms_of, run_first
+from sl_tracker.callbacks.torch_internals import has_step_hooks, local, norms_of, run_first
 
 Rate = float | Tensor
 Used = dict[int, list[Rate]]  # the rate of each parameter group, by the optimizer's number

@@ -19,13 +19,12 @@ from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.signals import HeldSignals
 from sl_tracker.callbacks.settings import Folder
-from sl_tracker.callbacks.state.checksums import position_of
-from sl_tracker.callbacks.state.discovery import Found, discover, readable
+from sl_tracker.callbacks.state.discovery import discover
+from sl_tracker.callbacks.state.found import Found, readable
 from sl_tracker.callbacks.state.snapshot import Snapshot, tensors_to_copy
 from sl_tracker.callbacks.state.tensor_store import TensorStore
-from sl_tracker.callbacks.state.withholding import Withholding
-from sl_tracker.callbacks.torch_internals import compiled_inner, local
-from sl_tracker.callbacks.torch_state import LOADER_ITERATOR, has_step_hooks
+from sl_tracker.callbacks.state.withholding import IteratorUse, Withholding
+from sl_tracker.callbacks.torch_internals import LOADER_ITERATOR, compiled_inner, has_step_hooks, local
 from sl_tracker.errors import InputError
 
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
@@ -41,29 +40,6 @@ class Aside:
     withholding: Withholding
     signals: HeldSignals
     damage: str = ""  # set afterwards, if something could not be put back
-
-
-class IteratorUse:
-    """Tells the iterators that only the run's own evaluations take from, which are free to go on doing so."""
-
-    def __init__(self) -> None:
-        self._left: dict[str, tuple[int, Any]] | None = None
-        self._shared: set[str] = set()
-
-    def is_shared(self, path: str) -> bool:
-        return path in self._shared or path.startswith("earlier ")
-
-    def look(self, found: Found) -> None:
-        """Any that has moved since `leave` was moved by the user's program."""
-        if self._left is not None:
-            self._shared |= {path for path, now in self._places(found).items() if self._left.get(path) != now}
-
-    def leave(self, found: Found) -> None:
-        self._left = self._places(found)
-
-    @staticmethod
-    def _places(found: Found) -> dict[str, tuple[int, Any]]:
-        return {path: (id(each), position_of(each)) for path, each in found.iterators.items()}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -187,13 +163,12 @@ class Training:
             )
         nested = self.is_aside
         with self.undone(trunk) as aside:
-            self._withhold_shared_iterators(aside, enabled=not nested)
+            aside.withholding.withhold({} if nested else self.iterators.reasons(trunk.found))
             yield aside
 
     def evaluate_aside(self, aside: Aside, ranks: Ranks, keep_notes: bool = True) -> Result:
-        """Call `evaluate` while the trunk is set aside, without letting it take the loop's batches."""
+        """Call `evaluate` while the trunk is set aside. It gives no loss if it used a stand-in."""
         assert self.evaluate is not None
-        self._withhold_shared_iterators(aside)
         result = evaluate_everywhere(
             self.evaluate, ranks, aside.trunk if keep_notes else Snapshot(Found(), {}, {}, {})
         )
@@ -212,16 +187,6 @@ class Training:
                 array.flags.writeable = False
                 stack.callback(array.setflags, write=True)
             yield
-
-    def _withhold_shared_iterators(self, aside: Aside, enabled: bool = True) -> None:
-        shared = filter(self.iterators.is_shared, aside.trunk.found.iterators if enabled else ())
-        aside.withholding.withhold(
-            {
-                path: f"evaluate takes from the iterator {readable(path)}, which the loop takes from too; "
-                "give it one of its own, for example by starting one on each call"
-                for path in shared
-            }
-        )
 
     def _damage(self, trunk: Snapshot) -> str:
         changed = trunk.changed_data()

@@ -10,10 +10,10 @@ from torch import nn
 from sl_tracker.callbacks.core.evaluation import Result
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, reshard
-from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.frameworks.final_point import record_final_point
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.torch_internals import local
+from sl_tracker.callbacks.trunk.trunk import Trunk
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool.recorder import Point
 

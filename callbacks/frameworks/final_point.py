@@ -4,7 +4,7 @@ A plain loop records that point with `log_point`. Under a framework the user has
 """
 
 from sl_tracker.callbacks.core.evaluation import Result
-from sl_tracker.callbacks.core.trunk import Trunk
+from sl_tracker.callbacks.trunk.trunk import Trunk
 
 # The usual schedules end at zero or at a tenth of their peak.
 _USUAL_FLOOR = 0.1

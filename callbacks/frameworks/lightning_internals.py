@@ -17,8 +17,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from torch.utils.data import DataLoader
 
-from sl_tracker.callbacks.core.trunk import Trunk
 from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, swapped
+from sl_tracker.callbacks.trunk.trunk import Trunk
 
 _EPOCH = "fit_loop.epoch_loop"
 # These counters decide when gradients accumulate, and give `global_step` and `current_epoch`.

@@ -1,1 +1,1 @@
-"""Recording a stretch of the trunk and running it again."""
+"""Records the steps of a window, repeats them in a branch, and checks that the replay was faithful."""

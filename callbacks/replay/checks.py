@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from sl_tracker.callbacks.replay.loop_edits import trained_tensors
-from sl_tracker.callbacks.state.checksums import has_values
-from sl_tracker.callbacks.state.discovery import Found, readable
+from sl_tracker.callbacks.state.found import Found, readable
 from sl_tracker.callbacks.state.tensor_store import take
 from sl_tracker.callbacks.torch_internals import local
 
@@ -59,7 +57,7 @@ def without_optimizer(found: Found, optimizers: Iterable[Optimizer]) -> dict[str
     """The trainable tensors that none of these optimizers holds, nor holds a master copy of."""
     held = {id(p): p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     in_modules = {id(param) for module in found.modules for param in module.parameters(recurse=False)}
-    free = {path: each for path, each in trained_tensors(found).items() if id(each) not in held}
+    free = {path: each for path, each in found.trained().items() if id(each) not in held}
     masters = sum(each.numel() for key, each in held.items() if key not in in_modules)
     return {} if sum(each.numel() for each in free.values()) <= masters else free
 
@@ -71,40 +69,6 @@ def updated_by_hand(paths: Iterable[str]) -> str:
             "rate can decay for it; update it with optimizer.step()"
         )
     return ""
-
-
-def weight_copies(found: Found) -> list[str]:
-    """Tensors that have the shape of a weight, or of all weights in a row, and that no optimizer trains."""
-    held = found.optimized()
-    trained = set(map(id, held))
-    shapes = {each.shape for each in held} | {torch.Size([sum(each.numel() for each in held)])}
-    states = found.moment_paths()
-    return [
-        path
-        for path, each in found.tensors.items()
-        if each.shape in shapes and each.is_floating_point() and id(each) not in trained
-        if not path.startswith(states) and not found.scopes[path].in_bulk
-    ]
-
-
-def amounts_to_a_model(found: Found, copies: Iterable[str], model: nn.Module) -> bool:
-    size = sum(each.numel() for each in model.parameters() if each.requires_grad)
-    return 2 * sum(found.tensors[path].numel() for path in copies) >= max(size, 1)
-
-
-def stale_copy(path: str) -> str:
-    owner = readable(path.split("._parameters")[0].split("._modules")[0])
-    return (
-        f"evaluate scores {owner}, a copy of the model that the branch's steps did not update, so the decay "
-        "did not reach it; update the copy inside the step, or evaluate the model"
-    )
-
-
-def halve_weights(found: Found) -> None:
-    """An evaluation that gives the same loss after this does not depend on the weights."""
-    for weight in map(local, found.optimized()):
-        if has_values(weight):
-            weight.data.mul_(0.5)
 
 
 class InPlaceDecay:

@@ -8,7 +8,7 @@ from sl_tracker.callbacks.core.learning_rates import Rates
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.notices import describe_error
-from sl_tracker.callbacks.replay.loop_edits import LoopWatch
+from sl_tracker.callbacks.replay.loop_watch import LoopWatch
 from sl_tracker.callbacks.replay.window import Step, Window
 from sl_tracker.callbacks.state.batches import freeze
 from sl_tracker.callbacks.state.portable import from_portable

@@ -14,17 +14,14 @@ from sl_tracker.callbacks.core.training import Aside, Training
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.notices import describe_error
 from sl_tracker.callbacks.replay import checks
-from sl_tracker.callbacks.replay.loop_edits import (
-    LoopEdits,
-    changed_by_loop,
-    trained_tensors,
-    unwatched_paths,
-)
+from sl_tracker.callbacks.replay.loop_edits import LoopEdits
+from sl_tracker.callbacks.replay.loop_watch import unwatched_paths
 from sl_tracker.callbacks.replay.recording import restore_fork
+from sl_tracker.callbacks.replay.scoring import Scoring
 from sl_tracker.callbacks.replay.scratch_files import files_diverted
 from sl_tracker.callbacks.replay.window import Call, Step, Window
 from sl_tracker.callbacks.state.batches import thaw
-from sl_tracker.callbacks.state.discovery import readable
+from sl_tracker.callbacks.state.found import readable
 from sl_tracker.callbacks.state.randomness import write_states
 from sl_tracker.callbacks.state.tensor_store import wait_for_copies
 from sl_tracker.callbacks.state.withholding import WithheldError
@@ -111,8 +108,7 @@ class Branch:
         self._draws: deque[Call] = deque()
         # These have to be told while the trunk is still in place.
         self._changed_on_trunk = {path for path in unwatched_paths(self.fork) if self.fork.has_changed(path)}
-        self._copies = checks.weight_copies(aside.trunk.found)
-        self._loops_copies = [path for path in self._copies if self._copy_has_moved(path)]
+        self._scoring = Scoring(self.fork, aside, training, ranks)
 
     def play(
         self, shares: Callable[[int, Step], tuple[float, float | None]], steps: int | None = None
@@ -145,34 +141,8 @@ class Branch:
 
     def evaluate(self, early: bool = False) -> Result:
         """The loss of the branch's weights. An `early` call only looks for reasons to refuse the run."""
-        found, withholding = self.aside.trunk.found, self.aside.withholding
-        withholding.release(
-            [path for path in found.iterators if not self._training.iterators.is_shared(path)]
-        )
-        withholding.withhold({path: changed_by_loop(path) for path in self._loops_copies})
-        # Early on, a step that keeps an average may simply not have updated it yet.
-        stale = [
-            path
-            for path in self._copies
-            if not found.scopes[path].in_step or (not early and self._kept(path))
-        ]
-        stale = [path for path in stale if not withholding.holds(found.objects[path])]
-        doubted = any(self._ranks.gather(checks.amounts_to_a_model(found, stale, self._training.model)))
-        if (
-            early
-            and not doubted
-            and not any(self._ranks.gather(bool(self._edits.withheld or self._loops_copies)))
-        ):
-            return Result({})
-        if doubted:
-            with self._training.weights_kept():
-                checks.halve_weights(self.fork.found)
-                halved = self._training.evaluate_aside(self.aside, self._ranks, keep_notes=False)
-        result = self._training.evaluate_aside(self.aside, self._ranks, keep_notes=not early)
-        if doubted and not result.problem and halved.metrics.get("loss") == result.metrics["loss"]:
-            withholding.withhold({path: checks.stale_copy(path) for path in stale})
-            self._training.evaluate_aside(self.aside, self._ranks, keep_notes=False)
-        if problem := self._ranks.first_problem(withholding.used):
+        result = self._scoring.score(early, has_withheld=bool(self._edits.withheld))
+        if problem := self._ranks.first_problem(self.aside.withholding.used):
             raise Unrepeatable(problem)
         return result
 
@@ -245,7 +215,7 @@ class Branch:
         return thaw(call["batch"])
 
     def _poison(self) -> str:
-        weights = trained_tensors(self.fork.found).values() if self._edits.poisoned else ()
+        weights = self.fork.found.trained().values() if self._edits.poisoned else ()
         return _POISONED if any(local(each).isnan().any() for each in weights) else ""
 
     def _verify(self, backpropagated: set[str]) -> str:
@@ -280,15 +250,3 @@ class Branch:
         for path in paths:
             return f"the loop changed {readable(path)} inside the window; make that change inside the step"
         return ""
-
-    def _copy_has_moved(self, path: str) -> bool:
-        """Whether a copy that only the evaluation can reach has changed since the fork."""
-        found = self.aside.trunk.found
-        earlier = self.fork.found.paths.get(id(found.objects[path]))
-        known = earlier in self.fork.checksums
-        return not found.scopes[path].in_step and known and self.fork.has_changed(earlier)  # type: ignore[arg-type]
-
-    def _kept(self, path: str) -> bool:
-        """Whether a copy that the step can reach is still as it was at the fork."""
-        earlier = self.fork.found.paths.get(id(self.aside.trunk.found.objects[path]))
-        return earlier in self.fork.copies and not self.fork.has_changed(earlier)

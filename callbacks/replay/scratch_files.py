@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from sl_tracker.callbacks.settings import Folder
-from sl_tracker.callbacks.torch_state import FILE_WRITER
+from sl_tracker.callbacks.torch_internals import FILE_WRITER
 
 # Compilers and importers write files for other programs to read, which must therefore be real.
 _CACHES = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "importlib", "filelock")

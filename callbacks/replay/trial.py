@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.replay import checks
-from sl_tracker.callbacks.replay.loop_edits import trained_tensors
 from sl_tracker.callbacks.replay.recording import CHECKED_STEPS
 from sl_tracker.callbacks.replay.replayer import Branch, BranchFailed, Postponed, Replayer, Unrepeatable
 from sl_tracker.callbacks.replay.window import Window
@@ -57,7 +56,7 @@ class Trial:
     def _judge(self, branch: Branch, window: Window) -> bool:
         """False if no weight has moved yet, as when the first steps only accumulate gradients."""
         found = branch.fork.found
-        weights = {path: each for path, each in trained_tensors(found).items() if path in branch.fork.copies}
+        weights = {path: each for path, each in found.trained().items() if path in branch.fork.copies}
         trained = checks.Backpropagated(weights)
         try:
             branch.play(lambda _, step: (step["factor"], None))

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from sl_tracker.callbacks.counting.meter import Position
-from sl_tracker.callbacks.replay.loop_edits import Edit, LoopWatch
+from sl_tracker.callbacks.replay.loop_edits import Edit
+from sl_tracker.callbacks.replay.loop_watch import LoopWatch
 from sl_tracker.callbacks.state.portable import to_portable
 from sl_tracker.callbacks.state.snapshot import Snapshot
 from sl_tracker.callbacks.state.tensor_store import with_host_tensors

@@ -1,1 +1,1 @@
-"""Finding, copying and restoring what a step can change."""
+"""Finds the state of a training program, copies it and puts it back."""

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
 
 from sl_tracker.callbacks.state.containers import SCALARS
-from sl_tracker.callbacks.torch_state import is_wrapper, norms_of, version_of, versions_of
+from sl_tracker.callbacks.torch_internals import is_wrapper, norms_of, version_of, versions_of
 
 _LARGEST_PICKLE = 16 << 20
 _DEEPEST_ITERATOR = 6

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,11 +34,16 @@ from sl_tracker.callbacks.state.containers import (
     PartialArguments,
     TorchSwitches,
 )
+from sl_tracker.callbacks.state.found import Found, Scope, label_of
 from sl_tracker.callbacks.state.object_kinds import Kind, is_machinery, is_output, is_service, kind_of
-from sl_tracker.callbacks.state.randomness import global_generators
 from sl_tracker.callbacks.state.user_code import Author, author_of, names_in, package_of
-from sl_tracker.callbacks.torch_internals import local
-from sl_tracker.callbacks.torch_state import LOADER_ITERATOR, STEP_HOOKS, inner_tensor_names, is_wrapper
+from sl_tracker.callbacks.torch_internals import (
+    LOADER_ITERATOR,
+    STEP_HOOKS,
+    inner_tensor_names,
+    is_wrapper,
+    local,
+)
 
 # A longer container is a data set or a history. It is put back, but its items are not looked into.
 LONGEST_WALKED = 20_000
@@ -50,66 +55,6 @@ _NEVER_IN_A_STEP = frozenset({"__init__", "__post_init__", "__repr__", "__str__"
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "base_dataloader")
 _EVERY_NAME = "any attribute"
 _SWITCHES = TorchSwitches()
-
-
-class Scope(NamedTuple):
-    """What is known of an object from the way by which the walk reached it."""
-
-    in_step: bool = True  # else only the evaluation or a data loader reaches it
-    users_own: bool = False  # reached through the user's variables alone, not through a model or a library
-    in_bulk: bool = False  # one of many rows of data
-
-
-@dataclass
-class Found:
-    """Each thing under a path, such as "model._parameters.weight", that is the same after a restart."""
-
-    objects: dict[str, Any] = field(default_factory=dict)
-    paths: dict[int, str] = field(default_factory=dict)  # by the object's id
-    scopes: dict[str, Scope] = field(default_factory=dict)
-    containers: dict[str, Container] = field(default_factory=dict)
-    shared_globals: dict[str, str] = field(default_factory=dict)  # the path that holds a function's globals
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # NumPy's arrays too, as views
-    opaque: dict[str, Any] = field(default_factory=dict)
-    iterators: dict[str, Any] = field(default_factory=dict)
-    generators: dict[str, Any] = field(default_factory=global_generators)
-    modules: list[nn.Module] = field(default_factory=list)
-    optimizers: list[Optimizer] = field(default_factory=list)
-    loaders: list[DataLoader[Any]] = field(default_factory=list)
-
-    def in_step(self, paths: Iterable[str]) -> list[str]:
-        return [path for path in paths if self.scopes[path].in_step]
-
-    def optimized(self) -> list[Tensor]:
-        """The tensors that optimizers update."""
-        groups = (group for each in self.optimizers for group in vars(each).get("param_groups", ()))
-        return list({id(param): param for group in groups for param in group["params"]}.values())
-
-    def moment_paths(self) -> tuple[str, ...]:
-        """How the paths of the optimizers' own state begin."""
-        return tuple(f"{self.paths[id(each)]}.state." for each in self.optimizers)
-
-    def include(self, earlier: "Found") -> None:
-        """Add what an earlier walk found that can no longer be reached."""
-        owners = {id(container.owner) for container in self.containers.values()}
-        gone = {path: each for path, each in earlier.objects.items() if id(each) not in self.paths}
-        for path, container in earlier.containers.items():
-            if id(container.owner) not in owners:
-                self.containers[f"earlier {path}"] = container
-                self.scopes[f"earlier {path}"] = earlier.scopes[path]
-        for path, each in gone.items():
-            name = self.paths[id(each)] = f"earlier {path}"
-            self.objects[name], self.scopes[name] = each, earlier.scopes[path]
-            for group in ("tensors", "opaque", "iterators", "generators"):
-                if path in getattr(earlier, group):
-                    getattr(self, group)[name] = getattr(earlier, group)[path]
-
-
-def readable(path: str) -> str:
-    """A path as the user would write it."""
-    for plumbing in ("earlier ", ".cell_contents", "._modules", "._parameters", "._buffers"):
-        path = path.replace(plumbing, "")
-    return path.replace(".__self__", ".self").replace("'", "")
 
 
 def discover(
@@ -429,11 +374,6 @@ class _Walk:
             if isinstance(member, FunctionType) and member.__code__ not in self._loop:
                 self._add(f"{path}.{name}", member, scope)
         self._hold_attributes(self._unused(path), cls, variables, scope)
-
-
-def label_of(key: Any, found: Found) -> Any:
-    """A dict's key as a checkpoint can hold it. An optimizer's keys are parameters."""
-    return key if type(key) in SCALARS else found.paths.get(id(key)) or repr(key)
 
 
 def _is_own_variable(namespace: dict[str, Any], name: str) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.checksums import has_values
 from sl_tracker.callbacks.state.containers import ABSENT, SCALARS, Attributes, Entries, Items
-from sl_tracker.callbacks.state.discovery import LONGEST_WALKED, Found, label_of
+from sl_tracker.callbacks.state.discovery import LONGEST_WALKED
+from sl_tracker.callbacks.state.found import Found, label_of
 from sl_tracker.callbacks.state.snapshot import Copy, Snapshot
 from sl_tracker.callbacks.state.tensor_store import take
 from sl_tracker.callbacks.torch_internals import local

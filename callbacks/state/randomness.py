@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from sl_tracker.callbacks.torch_internals import mps_generator
 from sl_tracker.plain import to_plain
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _WORDS = struct.Struct("<625I")  # a Mersenne Twister's key and position
+
+_RANDOM_BYTES = random.Random.__base__.__basicsize__ - object.__basicsize__  # type: ignore[union-attr]
 
 
 class StateReader:
@@ -28,14 +31,15 @@ class StateReader:
             seen, state = self._last.get(name, (None, None))
             now = _glance(generator, state)
             if now != seen:
-                self._last[name] = now, _read(generator)
+                self._last[name] = now, (now if isinstance(generator, torch.Generator) else _read(generator))
         return {name: state for name, (_, state) in self._last.items()}
 
 
 def _glance(generator: Any, state: Any) -> Any:
     """Something that differs whenever the state does, and is many times quicker to get."""
     if isinstance(generator, random.Random):
-        return generator.getstate()
+        fields = ctypes.string_at(id(generator) + object.__basicsize__, _RANDOM_BYTES)
+        return fields, generator.gauss_next  # type: ignore[attr-defined]
     # Unless a normal deviate is in store, which can be drawn without moving the key.
     if isinstance(generator, np.random.RandomState) and state is not None and not state[3]:
         return ctypes.string_at(generator._bit_generator.ctypes.state_address, _WORDS.size)
@@ -51,7 +55,7 @@ def global_generators() -> dict[str, Any]:
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         generators |= {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
     if torch.backends.mps.is_available():
-        generators["mps"] = torch.mps._get_default_mps_generator()
+        generators["mps"] = mps_generator()
     return generators
 
 

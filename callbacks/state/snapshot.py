@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.checksums import checksum, has_values, pickled
 from sl_tracker.callbacks.state.containers import Entries, Items, replace_everywhere, same
-from sl_tracker.callbacks.state.discovery import Found
+from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.randomness import read_states, write_states
 from sl_tracker.callbacks.state.tensor_store import StoredTensor, TensorStore, take
 from sl_tracker.callbacks.torch_internals import local

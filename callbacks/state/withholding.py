@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from sl_tracker.callbacks.state.checksums import position_of
 from sl_tracker.callbacks.state.containers import replace_everywhere, replaced
-from sl_tracker.callbacks.state.discovery import Found
+from sl_tracker.callbacks.state.found import Found, readable
 from sl_tracker.errors import SlTrackerError
 
 # Asking these of a tensor reveals none of its values.
@@ -79,6 +80,37 @@ class Withholding:
             yield
         finally:
             self._lifted = False
+
+
+class IteratorUse:
+    """Tells the iterators that only the run's own evaluations take from, which are free to go on doing so."""
+
+    def __init__(self) -> None:
+        self._left: dict[str, tuple[int, Any]] | None = None
+        self._shared: set[str] = set()
+
+    def is_shared(self, path: str) -> bool:
+        return path in self._shared or path.startswith("earlier ")
+
+    def reasons(self, found: Found) -> dict[str, str]:
+        """The iterators to withhold from an evaluation, each with the reason."""
+        return {
+            path: f"evaluate takes from the iterator {readable(path)}, which the loop takes from too; "
+            "give it one of its own, for example by starting one on each call"
+            for path in filter(self.is_shared, found.iterators)
+        }
+
+    def look(self, found: Found) -> None:
+        """Any that has moved since `leave` was moved by the user's program."""
+        if self._left is not None:
+            self._shared |= {path for path, now in self._places(found).items() if self._left.get(path) != now}
+
+    def leave(self, found: Found) -> None:
+        self._left = self._places(found)
+
+    @staticmethod
+    def _places(found: Found) -> dict[str, tuple[int, Any]]:
+        return {path: (id(each), position_of(each)) for path, each in found.iterators.items()}
 
 
 class Withheld:

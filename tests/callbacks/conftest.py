@@ -21,5 +21,5 @@ def offline(monkeypatch):
         def close(self, failed):
             sent.failed = failed
 
-    monkeypatch.setattr("sl_tracker.callbacks.core.run_log.Recorder", Recorder)
+    monkeypatch.setattr("sl_tracker.callbacks.trunk.run_log.Recorder", Recorder)
     return sent

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sl_tracker import InputError
 from sl_tracker.callbacks import ScalingRun
-from sl_tracker.callbacks.core import run_log
+from sl_tracker.callbacks.trunk import run_log
 
 CASES = {2: {}, 4: {}}
 ROWS, LENGTH, WIDTH, SIZE, VOCABULARY, STEPS = 4, 6, 16, 4, 50, 3

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from sl_tracker.callbacks.core.checkpoints import save_whole
+from sl_tracker.callbacks.trunk.checkpoints import save_whole
 from tests.callbacks.toy import ROWS, Job, weights_of
 
 STEPS, BUDGETS = 42, [20 * ROWS, 30 * ROWS, 40 * ROWS]

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from sl_tracker import SlTrackerError
-from sl_tracker.callbacks.core import run_log
+from sl_tracker.callbacks.trunk import run_log
 from tests.callbacks import fronts, toy
 from tests.callbacks.toy import ROWS, assert_same, make_batch, schedule
 

@@ -16,7 +16,7 @@ from sl_tracker.callbacks.core.learning_rates import Rates, innermost
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.state.checksums import has_values
-from sl_tracker.callbacks.state.discovery import Found
+from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.torch_internals import local
 
 _REMEDY = "restore the run with load_state_dict() together with the model, or pass tokens_seen="

@@ -5,12 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sl_tracker.callbacks.core.checkpoints import save_fork, save_weights
 from sl_tracker.callbacks.core.evaluation import Result
 from sl_tracker.callbacks.core.learning_rates import RateHistory, Rates
-from sl_tracker.callbacks.core.preflight import batches_too_large
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.run_log import RunLog
 from sl_tracker.callbacks.core.training import Aside, Training
 from sl_tracker.callbacks.counting.meter import Meter
 from sl_tracker.callbacks.notices import describe_error, tell, warn
@@ -19,6 +16,9 @@ from sl_tracker.callbacks.replay.replayer import BranchFailed, Postponed, Replay
 from sl_tracker.callbacks.replay.window import Step, Window
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.state.tensor_store import wait_for_copies
+from sl_tracker.callbacks.trunk.checkpoints import save_fork, save_weights
+from sl_tracker.callbacks.trunk.preflight import batches_too_large
+from sl_tracker.callbacks.trunk.run_log import RunLog
 from sl_tracker.points.sizes import format_size
 
 _IN_WARMUP = "its decay would start inside the warm-up"

@@ -6,14 +6,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from sl_tracker.callbacks.core import run_state
-from sl_tracker.callbacks.core.branches import Branches
 from sl_tracker.callbacks.core.evaluation import Result
 from sl_tracker.callbacks.core.learning_rates import RateHistory, Rates
-from sl_tracker.callbacks.core.preflight import foresee, state_cost
 from sl_tracker.callbacks.core.ranks import Ranks
-from sl_tracker.callbacks.core.run_log import RunLog
-from sl_tracker.callbacks.core.token_history import TokenHistory
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter
@@ -24,6 +19,11 @@ from sl_tracker.callbacks.replay.window import Step, Window
 from sl_tracker.callbacks.schedule import WARMUP_STEPS
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.torch_internals import compiled_inner
+from sl_tracker.callbacks.trunk import run_state
+from sl_tracker.callbacks.trunk.branches import Branches
+from sl_tracker.callbacks.trunk.preflight import foresee, state_cost
+from sl_tracker.callbacks.trunk.run_log import RunLog
+from sl_tracker.callbacks.trunk.token_history import TokenHistory
 from sl_tracker.errors import InputError
 
 T = TypeVar("T")

@@ -1,0 +1,153 @@
+"""Notices what the loop has changed between two steps. This runs twice on every step of a window."""
+
+import operator
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sl_tracker.callbacks.replay.container_watch import LONGEST_WATCHED, ContainerWatch, differing
+from sl_tracker.callbacks.replay.loop_edits import Edit, Encoder, extremes_of
+from sl_tracker.callbacks.state.checksums import TensorChecksums, has_values
+from sl_tracker.callbacks.state.containers import ABSENT
+from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.tensor_store import TensorStore
+from sl_tracker.callbacks.torch_internals import local, norms_of, version_of
+
+# Switching a schedule-free optimizer to evaluation and back moves each weight by a rounding error.
+_ROUNDING = 1e-6
+_GRAD = operator.attrgetter("grad")
+_NO_GRADIENTS: Edit = ("clear_gradients", None)
+
+
+class _Gradients(NamedTuple):
+    """The gradients that a step has left. Holding the tensors would keep them from being freed."""
+
+    marks: list[tuple[int, int] | None]  # the id and version of each weight's gradient, if it has one
+    norms: Tensor | None  # of the first and the last, which show an edit of them all through `data`
+
+
+class LoopWatch:
+    """`mark` notes how a call left things, and `edits` tells what has changed since."""
+
+    def __init__(self, fork: Snapshot, store: TensorStore) -> None:
+        self._store = store
+        self._containers = ContainerWatch(fork.found, Encoder(fork.found, store))
+        self._paths, tensors, whole = _watched_tensors(fork)
+        self._rounds = any(hasattr(optimizer, "eval") for optimizer in fork.found.optimizers)
+        self._checksums = TensorChecksums(tensors, whole, use_norms=self._rounds)
+        self._tensors = tensors
+        # One text for each group, which the edits of all steps share.
+        self._names = ["\n".join(self._paths[at] for at in group) for group in self._checksums.normed]
+        self._reading = self._checksums.read()
+        self._trained = fork.found.trained()
+        self._gradients = self._read_gradients()
+
+    def mark(self, containers: bool = True, tensors: bool = True) -> None:
+        if containers:
+            self._containers.mark()
+        if tensors:
+            self._containers.mark_new_values(by_step=containers)
+            self._reading, self._gradients = self._checksums.read(), self._read_gradients()
+
+    def edits(self, tensors: bool = True) -> list[Edit]:
+        edits = self._containers.edits()
+        if tensors:
+            edits += self._containers.edits_of_new_values() + self._tensor_edits() + self._gradient_edits()
+        return edits
+
+    def numbers(self) -> dict[tuple[str, str], Any]:
+        """Every plain value by its place, for a checkpoint."""
+        return self._containers.numbers()
+
+    def edits_since(self, numbers: dict[tuple[str, str], Any]) -> list[Edit]:
+        """What has changed across a restart, given the `numbers` from before it."""
+        now = self.numbers().items()
+        return [("set", *place, value) for place, value in now if numbers.get(place, ABSENT) != value]
+
+    def _tensor_edits(self) -> list[Edit]:
+        before, now = self._reading, self._checksums.read()
+        self._reading = now
+        edits: list[Edit] = []
+        if before[:3] != now[:3]:
+            hashes, versions, addresses = (differing(*pair) for pair in zip(before[:3], now[:3], strict=True))
+            changed = hashes | ((versions | addresses) - self._checksums.decided_by_values)
+            edits += [
+                ("fill", self._paths[at], extremes_of(self._tensors[at], self._store)) for at in changed
+            ]
+        else:
+            versions = set()
+        for group, names, old, new in zip(
+            self._checksums.normed, self._names, before[3], now[3], strict=True
+        ):
+            # Whether the norms differ is looked at in the branch, since here it would make the host wait.
+            differ = ~torch.isclose(old, new, rtol=_ROUNDING * self._rounds, atol=0, equal_nan=True)
+            known = {at: extremes_of(self._tensors[at], self._store) for at in versions.intersection(group)}
+            values = {self._paths[at]: extremes for at, extremes in known.items()}
+            edits.append(("fill_where", self._store.put(differ), names, values))
+        return edits
+
+    def _read_gradients(self) -> _Gradients | None:
+        grads = list(map(_GRAD, self._trained.values()))
+        if not any(map(operator.is_not, grads, repeat(None))):
+            return None
+        present = [grad for grad in grads if grad is not None]
+        ends = [local(each) for each in (present[0], present[-1]) if each.layout is torch.strided]
+        ends = [each.to(ends[0].device) for each in ends if has_values(each)]
+        marks = [None if grad is None else (id(grad), version_of(grad)) for grad in grads]
+        return _Gradients(marks, norms_of(ends) if ends else None)
+
+    def _gradient_edits(self) -> list[Edit]:
+        before, now = self._gradients, self._read_gradients()
+        self._gradients = now
+        if now is None:
+            return [_NO_GRADIENTS]
+        missing = [path for path, mark in zip(self._trained, now.marks, strict=True) if mark is None]
+        edits: list[Edit] = [("clear_gradients", missing)] if missing else []
+        if now.norms is None:
+            return edits
+        if before is None or any(
+            new not in (None, old) for old, new in zip(before.marks, now.marks, strict=True)
+        ):
+            edits.append(("compare_gradients", None, self._store.put(now.norms)))
+        elif before.marks == now.marks and before.norms is not None:
+            edits.append(("compare_gradients", self._store.put(before.norms), self._store.put(now.norms)))
+        return edits
+
+
+def unwatched_paths(fork: Snapshot) -> list[str]:
+    """What is too large to look at in full on every step. It is compared once, at the window's end."""
+    found = fork.found
+    _, tensors, whole = _watched_tensors(fork)
+    moments = found.moment_paths()
+    covered = {id(each) for each, in_full in zip(tensors, whole, strict=True) if in_full}
+    return [
+        *found.in_step(fork.pickles),
+        *(
+            path
+            for path in found.in_step(fork.copies)
+            if id(local(found.tensors[path])) not in covered and not path.startswith(moments)
+        ),
+        *(
+            path
+            for path in found.in_step(fork.contents)
+            if found.scopes[path].in_bulk or len(fork.contents[path]) > LONGEST_WATCHED
+        ),
+    ]
+
+
+def _watched_tensors(fork: Snapshot) -> tuple[list[str], list[Tensor], list[bool]]:
+    """Their paths, this rank's parts of them, and whether each is checked in full."""
+    found = fork.found
+    buffers = {id(each) for module in found.modules for each in module.buffers(recurse=False)}
+    paths = [path for path in found.in_step(fork.copies) if not found.scopes[path].in_bulk]
+    tensors = [found.tensors[path] for path in paths]
+    whole = [
+        isinstance(each, nn.Parameter)
+        or id(each) in buffers
+        or (each.is_cpu and each.numel() * each.element_size() <= TensorChecksums.SAMPLE_BYTES)
+        or (each.requires_grad and each.is_leaf)
+        for each in tensors
+    ]
+    return paths, list(map(local, tensors)), whole

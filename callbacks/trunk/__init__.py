@@ -1,0 +1,1 @@
+"""The run that every front end drives: its steps, its budgets, its log and its checkpoint."""
