@@ -28,8 +28,8 @@ _WINDOW_NAMES = ("sliding_window", "window_size", "sliding_window_size", "window
 def window_of_mask(mask: Tensor) -> float:
     """The width of the sliding window in a mask, or in masked scores, whose last axes are queries and keys.
 
-    A window shows as two neighbouring queries that both see the most keys, but not the same ones. Causal
-    masks and padding never do that.
+    A window shows as two neighbouring queries that both see the most keys, and share some but not all of
+    them. Causal masks, padding and the boundaries of packed documents never do that.
     """
     if mask.dim() < 2 or mask.is_nested or min(mask.shape[-2:]) < 2 or hasattr(mask, "device_mesh"):
         return FULL
@@ -37,7 +37,8 @@ def window_of_mask(mask: Tensor) -> float:
     allowed = allowed > _MASKED_BELOW if allowed.is_floating_point() else allowed.bool()
     keys = allowed.sum(-1)
     fullest = keys == keys.max()
-    moved = (allowed[..., 1:, :] != allowed[..., :-1, :]).any(-1)
+    shared = (allowed[..., 1:, :] & allowed[..., :-1, :]).sum(-1)
+    moved = (shared > 0) & (shared < keys.max())
     return int(keys.max()) if (fullest[..., 1:] & fullest[..., :-1] & moved).any() else FULL
 
 

@@ -1,14 +1,15 @@
 """The tokens and FLOPs of each step, as the trunk asks for them."""
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting import flops
-from sl_tracker.callbacks.counting.flops import Cost, Extent, extents_of
+from sl_tracker.callbacks.counting.flops import Cost, Extent, Shapes, extents_of, shapes_of
 from sl_tracker.callbacks.counting.forward_calls import ForwardCalls
 from sl_tracker.callbacks.counting.meter import describe_device
 from sl_tracker.callbacks.counting.parallelism import Sample, sample_of
@@ -21,7 +22,8 @@ from sl_tracker.callbacks.state.batches import freeze, tensors_in, thaw
 from sl_tracker.callbacks.state.tensor_store import TensorStore
 from sl_tracker.errors import InputError
 
-_FLAGS_PER_STEP = 64  # how many `requires_grad` flags are read in a step, on average
+_TRAINS = attrgetter("requires_grad")
+_FLAGS_PER_STEP = 16  # how many `requires_grad` flags are read in a step, on average
 _PIPELINE_CHECK_EVERY = 100  # steps; the stages have to agree, which makes them wait for each other
 _GROWTH = 1.5  # a sequence this much longer than any that was counted may reveal a window
 _MOST_COUNTS = 64  # a loop that freezes other layers on every step must not pay for a count each time
@@ -51,7 +53,11 @@ class Counter:
         # The step under way.
         self._begun = False
         self._tokens: Any = 0.0
-        self._extents: list[Extent] = []
+        self._shapes: list[Shapes] = []
+
+        # Most steps have batches of the same shapes as the step before, and so the same FLOPs.
+        self._last_shapes: list[Shapes] | None = None
+        self._last_flops: float | None = None
 
         # A step that is counted in full.
         self._counting = True
@@ -131,21 +137,24 @@ class Counter:
 
         The first call raises InputError on every rank if the counts cannot be established.
         """
-        tokens, extents = self._tokens, self._extents
-        self._begun, self._tokens, self._extents = False, 0.0, []
+        tokens, shapes = self._tokens, self._shapes
+        self._begun, self._tokens, self._shapes = False, 0.0, []
         self._steps += 1
         if self._counting:
-            self._count_in_full(float(tokens), extents)
+            self._count_in_full(float(tokens), extents_of(shapes))
         if self._cost is None or not self._token_share:
             return 0.0, 0.0
-        if extents and extents[0].length > _GROWTH * self._longest:
-            self._grown = self._ranks.size == 1  # Several ranks would not notice it on the same step.
+        if shapes != self._last_shapes:
+            extents = extents_of(shapes)
+            self._last_shapes, self._last_flops = shapes, self._cost.of(extents)
+            if extents and extents[0].length > _GROWTH * self._longest:
+                self._grown = self._ranks.size == 1  # Several ranks would not notice it on the same step.
         tokens = tokens if self._token_share == 1 else tokens * self._token_share
-        return tokens, self._cost.of(tokens, extents)
+        return tokens, tokens * self._cost.per_token if self._last_flops is None else self._last_flops
 
     def forget(self) -> None:
         """The step under way has failed."""
-        self._tokens, self._extents, self._framework_calls, self._token_problem = 0.0, [], [], ""
+        self._tokens, self._shapes, self._framework_calls, self._token_problem = 0.0, [], [], ""
         if self._forward_calls is not None:
             self._forward_calls.forget()
 
@@ -168,7 +177,7 @@ class Counter:
         else:
             self._tokens += self._tokens_per_step * share
         if batch is not None:
-            self._extents += extents_of(batch)
+            self._shapes.append(shapes_of(batch))
 
     def _add_in_full(self, call: Any, batch: Any, share: float) -> None:
         try:
@@ -182,18 +191,22 @@ class Counter:
         tensors = list(tensors_in(batch))
         if self._cost is None:
             self.batch_bytes += sum(each.numel() * each.element_size() for each in tensors)
+        self._note_input(tensors)
+        if self._training.forward is not None and self._whole_model.needs_forward:
+            self._framework_calls.append(freeze(call, TensorStore()))
+
+    def _note_input(self, tensors: list[Tensor]) -> None:
+        """Keep the context length, and a sample by which ranks tell whether they share a batch."""
         ids = (each for each in tensors if each.dim() > 1 and not each.is_floating_point())
         self._context = next((each.shape[-1] for each in ids), self._context)
         if tensors and self._ranks.size > 1:
             self._batch = sample_of(tensors[0])
-        if self._training.forward is not None and self._whole_model.needs_forward:
-            self._framework_calls.append(freeze(call, TensorStore()))
 
     def _cost_has_changed(self) -> bool:
         """Whether other layers train now, or sequences have grown. All ranks give the same answer."""
         if self._cost is None or self._cost.method != flops.COUNTED or self._full_counts >= _MOST_COUNTS:
             return False
-        changed = self._grown or [each.requires_grad for each in self._parameters] != self._trainable
+        changed = self._grown or [*map(_TRAINS, self._parameters)] != self._trainable
         return any(self._ranks.gather(changed)) if self._result.pipelined else changed
 
     def _count_in_full(self, tokens: float, extents: list[Extent]) -> None:
@@ -217,7 +230,7 @@ class Counter:
         self._full_counts += 1
         self._longest = max(self._longest, extents[0].length if extents else 0)
         self._parameters = list(self._training.model.parameters())
-        self._trainable = [each.requires_grad for each in self._parameters]
+        self._trainable = [*map(_TRAINS, self._parameters)]
         spread = -(-len(self._parameters) // _FLAGS_PER_STEP)
         self._check_every = _PIPELINE_CHECK_EVERY if result.pipelined else spread
 
@@ -227,34 +240,32 @@ class Counter:
         repeat = recorded.repeat if recorded is not None and calls else None
         if forward is not None and self._framework_calls:
             repeat = partial(_repeat_all, forward, self._framework_calls)
-        inputs = tensors_in(
-            [each() for call in calls[:1] for each in (*call.arguments, *call.keywords.values())]
-        )
-        first = next(inputs, None)
-        ids = first is not None and first.dim() > 1 and not first.is_floating_point()
+        # What the model itself was given outranks the batch, which the step may have cut or replaced.
+        inputs = [each() for call in calls[:1] for each in (*call.arguments, *call.keywords.values())]
+        self._note_input(list(tensors_in(inputs))[:1])
         return Step(
             tokens=tokens,
             token_problem=self._token_problem,
-            context=first.shape[-1] if first is not None and ids else self._context,
+            context=self._context,
             forward=repeat,
-            outside=() if recorded is None else recorded.outside,
+            outside=None if recorded is None else recorded.outside,
             called=frozenset(unwrap(call.module) for call in calls),
             receives=bool(calls) and calls[0].receives,
-            batch=self._batch if first is None or self._ranks.size == 1 else sample_of(first),
+            batch=self._batch,
         )
 
     def _adopt(self, result: Counts, tokens: float, extents: list[Extent]) -> None:
-        extents = extents if result.method == flops.COUNTED else []
         if self._tokens_per_step is None:
             # One rank of each replica counts for all of it.
             self._token_share = float(result.counts_tokens)
-            self._cost = Cost(result.flops, result.tokens, extents, result.method)
+            part, part_tokens = result.flops, result.tokens
         else:
             # Every rank takes an equal part, so that the meter needs no collective on any step.
-            size = self._ranks.size
-            self._token_share = result.all_tokens / size / tokens if tokens else self._token_share
-            part = {window: each / size for window, each in result.all_flops.items()}
-            self._cost = Cost(part, result.all_tokens / size, extents, result.method)
+            part = {window: each / self._ranks.size for window, each in result.all_flops.items()}
+            part_tokens = result.all_tokens / self._ranks.size
+            self._token_share = part_tokens / tokens if tokens else self._token_share
+        self._cost = Cost(part, sum(part.values()) / (part_tokens or 1), extents, result.method)
+        self._last_shapes = None
 
 
 def _repeat_all(forward: Any, calls: list[Any]) -> None:

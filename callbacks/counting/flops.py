@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from sl_tracker.callbacks.counting.attention import declared_attention
 from sl_tracker.callbacks.counting.params import Params, true_shape
@@ -22,6 +22,10 @@ PASS_FLOPS = "pass flops_per_token=, the FLOPs of the whole model for one token,
 Flops = Mapping[float | None, float]
 
 
+# The shape and the type of each tensor of a batch.
+Shapes = list[tuple[torch.Size, torch.dtype]]
+
+
 class Extent(NamedTuple):
     """The size of one tensor of a batch."""
 
@@ -29,18 +33,29 @@ class Extent(NamedTuple):
     length: int  # the positions of one sequence, or the pixels of one image
 
 
-def extents_of(batch: Any) -> list[Extent]:
-    """The sizes of a batch's first tensor and of those with as many axes."""
-    extents, axes = [], 0
-    for tensor in tensors_in(batch):
-        shape = tensor.shape
-        axes = axes or len(shape)
-        if axes and len(shape) == axes and not tensor.is_nested:
-            if not tensor.is_floating_point():
-                length = shape[-1]
-            else:
-                length = 1 if axes < 3 else shape[1] if axes == 3 else shape[-2] * shape[-1]
-            extents.append(Extent(shape.numel(), length))
+def shapes_of(batch: Any) -> Shapes:
+    """This runs on every step, so the usual batches, which are flat, take no further call."""
+    kind, shapes = type(batch), []
+    for item in batch.values() if kind is dict else batch if kind is tuple or kind is list else (batch,):
+        for tensor in (item,) if type(item) is Tensor else tensors_in(item):
+            if not tensor.is_nested:
+                shapes.append((tensor.shape, tensor.dtype))
+    return shapes
+
+
+def extents_of(batches: Sequence[Shapes]) -> list[Extent]:
+    """The sizes of each batch's input, and of its other tensors with as many axes.
+
+    The input is the first tensor that is not a scalar, nor one label or index for each row of another.
+    """
+    extents = []
+    for shapes in batches:
+        labels = [shape[:1] for shape, dtype in shapes if len(shape) > 1 and dtype != torch.bool]
+        axes = next((len(shape) for shape, _ in shapes if shape and shape not in labels), None)
+        for shape, dtype in shapes:
+            if len(shape) == axes:
+                positions = 1 if axes < 3 else shape[1] if axes == 3 else shape[-2] * shape[-1]
+                extents.append(Extent(shape.numel(), positions if dtype.is_floating_point else shape[-1]))
     return extents
 
 
@@ -49,28 +64,23 @@ class Cost:
     """The FLOPs of the step that was counted, from which those of other steps follow."""
 
     flops: Flops
-    tokens: float
+    per_token: float
     extents: Sequence[Extent]
     method: str
 
-    @cached_property
-    def per_token(self) -> float:
-        return sum(self.flops.values()) / (self.tokens or 1)
-
-    def of(self, tokens: Any, extents: Sequence[Extent]) -> Any:
-        """The FLOPs of a step. Attention grows with the length of a sequence, up to its window."""
-        if not (extents and self._terms):
-            return tokens * self.per_token
-        return sum([flops * _work(extents, window) / work for window, flops, work in self._terms])
-
-    @cached_property
-    def _terms(self) -> list[tuple[float | None, float, float]]:
-        terms = [(window, flops, _work(self.extents, window)) for window, flops in self.flops.items()]
-        return terms if all(work for _, _, work in terms) else []
+    def of(self, extents: Sequence[Extent]) -> float | None:
+        """The FLOPs of a step with batches of these sizes, or None if they have to follow its tokens."""
+        if self.method != COUNTED or not extents or not all(_work(self.extents, each) for each in self.flops):
+            return None
+        return sum(
+            flops * _work(extents, window) / _work(self.extents, window)
+            for window, flops in self.flops.items()
+        )
 
 
 def _work(extents: Sequence[Extent], window: float | None) -> float:
-    return sum([slots if window is None else slots * min(length, window) for slots, length in extents])
+    """Attention grows with the length of a sequence, up to its window."""
+    return sum(slots if window is None else slots * min(length, window) for slots, length in extents)
 
 
 def dense_per_token(params: Params) -> float:

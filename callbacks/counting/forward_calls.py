@@ -64,11 +64,16 @@ class ForwardCalls:
         return [call for call in self._calls if call.trained is not False or call.module not in trained]
 
     @property
-    def outside(self) -> list[GraphOperation]:
-        """What the step computed between the calls and after them, such as a head fused with its loss."""
+    def outside(self) -> list[GraphOperation] | None:
+        """What the step computed between the calls and after them, such as a head fused with its loss.
+
+        It is None if no backward pass showed this.
+        """
         # The threads of DataParallel number their nodes on their own, so inside cannot be told from outside.
         threaded = any(isinstance(call.module, nn.DataParallel) for call in self._calls)
-        return [] if threaded else [self._outside[number] for number in sorted(self._outside)]
+        if threaded or not (self._outside or any(call.trained for call in self._calls)):
+            return None
+        return [self._outside[number] for number in sorted(self._outside)]
 
     def close(self) -> None:
         self._watched = set()

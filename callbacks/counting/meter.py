@@ -59,9 +59,11 @@ class Meter:
     def _count(self, tokens: float, flops: float) -> None:
         if not 0 <= tokens < math.inf:
             raise InputError(f"tokens_per_step must give a finite count, 0 or more, not {tokens!r}")
-        self.tokens += round(tokens)
+        whole = round(tokens)
+        self.tokens += whole
         self.flops += flops
-        self.largest = max(self.largest, round(tokens))
+        if whole > self.largest:
+            self.largest = whole
 
     def _sendable(self, count: float | Tensor) -> Tensor:
         if isinstance(count, Tensor) and not count.is_cpu:

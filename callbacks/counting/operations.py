@@ -31,13 +31,15 @@ from sl_tracker.callbacks.counting.kernels import GraphOperation, Kernel
 from sl_tracker.callbacks.counting.parallelism import Product, sample_of
 from sl_tracker.callbacks.counting.params import Usage
 
+_DISTANCES = ("_euclidean_dist", "_cdist_forward")
 # For each of PyTorch's matrix products, the position of the first of its two operands.
 _PRODUCTS = {
     **dict.fromkeys(("mm", "bmm", "mv", "matmul", "linear", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
-    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_weight_int8pack_mm"), 0),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_weight_int8pack_mm", *_DISTANCES), 0),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_", "addbmm", "addmv", "_addmm_activation"), 1),
+    "_sparse_addmm": 1,
 }
-_TRANSPOSED = ("linear", "_weight_int8pack_mm")
+_TRANSPOSED = ("linear", "_weight_int8pack_mm", *_DISTANCES)
 _FUSED_ATTENTION = ("_scaled_dot_product", "_flash_attention_forward", "_efficient_attention_forward")
 _ALLOCATION = re.compile(r"empty|zeros|lift_fresh")
 _PYTORCH_NAMESPACE = re.compile(r"aten|prims?|profiler|fsdp|_dtensor|.*c10d.*")
@@ -181,8 +183,10 @@ class OperationCounter(internals.TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
-            width = right.shape[0] if name in _TRANSPOSED else right.shape[-1] if right.dim() > 1 else 1
-            self._matrix_product(left, right, left.numel() * width, batched="bmm" in name)
+            width = right.shape[-2 if name in _TRANSPOSED else -1] if right.dim() > 1 else 1
+            self._matrix_product(left, right, _stored(left) * width, batched="bmm" in name)
+        elif name == "_trilinear":  # `nn.Bilinear`, whose weight stands between its two inputs
+            self._dense(args[0], args[1], len(args[0]) * args[1].numel())
         elif name == "convolution":
             inputs, weight, transposed = args[0], args[1], args[6]
             self._dense(
@@ -194,7 +198,9 @@ class OperationCounter(internals.TorchDispatchMode):
         elif name in ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"):
             weights = args[1:3] if name == "mkldnn_rnn_layer" else args[1]
             matrices = sum(weight.numel() for weight in weights if weight.dim() == 2)
-            self._add(6 * math.prod(args[0].shape[:-1]) * matrices, None, args[0], weights[0])
+            # The state needs a gradient whenever the weights do, even if the input needs none.
+            passes = 3 if self._needs_gradient(weights[0]) else self._passes(args[0], weights[0])
+            self._add(2 * passes * math.prod(args[0].shape[:-1]) * matrices, None, args[0], weights[0])
         elif "c10d" in func.namespace:
             self._collective(name, internals.ranks_of_collective(func, args))
         else:
@@ -439,3 +445,10 @@ class OperationCounter(internals.TorchDispatchMode):
             yield
         finally:
             self._paused = before
+
+
+def _stored(matrix: Tensor) -> int:
+    """How many elements take part in a product. The zeros of a sparse matrix do not."""
+    if matrix.layout in (torch.strided, torch.jagged):
+        return matrix.numel()
+    return (matrix.coalesce() if matrix.is_sparse else matrix).values().numel()

@@ -1,5 +1,6 @@
 """How many tokens a batch holds, where the user has not said."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,6 @@ def read_count(count: Any) -> float | Tensor:
         value = float(count)
     except (TypeError, ValueError, RuntimeError):
         value = -1.0
-    if not 0 <= value < float("inf"):
+    if not 0 <= value < math.inf:
         raise InputError(f"tokens_per_step must give one finite number, 0 or more, not {count!r:.80}")
     return value

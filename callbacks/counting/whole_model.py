@@ -37,7 +37,7 @@ class Step:
     token_problem: str = ""  # why the tokens of its batches could not be counted
     context: int = 0
     forward: Callable[[], object] | None = None  # repeats its forward passes, if there were any
-    outside: Sequence[GraphOperation] = ()
+    outside: Sequence[GraphOperation] | None = None  # None if no backward pass was seen
     called: frozenset[nn.Module] = frozenset()
     receives: bool = False
     batch: Sample = ()
@@ -138,7 +138,7 @@ class WholeModel:
             try:
                 with self._training.weights_kept():
                     counter = self._run(step.forward, keep_activations)
-                    counter.add_outside(step.outside, piecewise=not self._parts() & step.called)
+                    counter.add_outside(step.outside or (), piecewise=not self._parts() & step.called)
             except Exception as error:
                 reason = f"repeating the forward pass raised {describe_error(error)}"
             else:
@@ -283,7 +283,16 @@ def _unseen_head(weights: Sequence[Weight], usage: Usage, step: Step) -> list[Pr
         and len(each.shape) == 2
         and not usage.multiply_adds[each.name]
         and each.shape[0] not in usage.widths
+        and _may_hold_head(step.outside, each.shape[0])
     ]
+
+
+def _may_hold_head(outside: Sequence[GraphOperation] | None, vocabulary: int) -> bool:
+    """A step may also leave the head unused, as one that trains a classifier on a language model does."""
+    if outside is None or not all(each.is_product for each in outside):
+        return True
+    # The head may be applied in slices, and its padding may be cropped.
+    return 2 * sum(each.outputs[0][-1] for each in outside) > vocabulary
 
 
 def _first(problems: Iterable[str]) -> str:

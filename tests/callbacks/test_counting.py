@@ -140,6 +140,30 @@ def test_recurrent_layers(offline):
     assert flops == 6 * 3 * 4 * (4 * 7 * (5 + 7))
 
 
+@pytest.mark.parametrize(
+    ("layer", "apply", "flops"),
+    [
+        (nn.Bilinear(4, 4, 5), lambda layer, x: layer(x, x), 6 * 30 * 4 * 4 * 5),
+        (nn.Linear(4, 5), lambda layer, x: torch.cdist(x, layer.weight), 6 * 30 * 4 * 5),
+        (nn.Identity(), lambda _, x: torch.sparse.mm(torch.eye(30).to_sparse(), x), 4 * 30 * 4),
+        (nn.Identity(), lambda _, x: torch.eye(30).to_sparse() @ x, 4 * 30 * 4),
+        (nn.LSTM(4, 7).requires_grad_(False), lambda layer, x: layer(x)[0], 4 * 30 * 4 * 7 * (4 + 7)),
+    ],
+)
+def test_less_common_products(layer, apply, flops, offline):
+    model = nn.Sequential(nn.Linear(4, 4), layer)
+    model.forward = lambda x: apply(layer, model[0](x))
+    assert our_count(model, [torch.randn(30, 4)]) == 4 * 30 * 4 * 4 + flops
+
+
+@pytest.mark.parametrize("pack", [lambda *pair: pair, lambda y, x: {0: y, 1: x}, lambda y, x: [[y], x]])
+def test_later_steps_follow_the_input_when_the_labels_come_first(pack, offline):
+    inputs = [ids(3), ids(8), ids(8), ids(16), ids(8)]
+    batches = [pack(each[:, 0], each) for each in inputs]
+    flops = our_count(Tied(), batches, lambda model, batch: loss_of(model, batch[1]), tokens_per_step=3)
+    assert flops == pytest.approx(pytorchs_count(Tied(), inputs))
+
+
 def test_a_head_applied_outside_the_model_still_counts(offline):
     def loss(model, batch):
         return cross_entropy((model(batch, head=False) @ model.head.weight.T).flatten(0, 1), batch.flatten())

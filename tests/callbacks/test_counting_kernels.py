@@ -119,6 +119,11 @@ def written_out(q, k, v):
     return (q @ k.mT).masked_fill(~band(LENGTH, 5), -torch.inf).softmax(-1) @ v
 
 
+def documents(q, k, v):
+    document = torch.arange(LENGTH) // 4
+    return scaled_dot_product_attention(q, k, v, document[:, None] == document)
+
+
 def padded(q, k, v):
     return scaled_dot_product_attention(q, k, v, band(LENGTH, LENGTH) & (torch.arange(LENGTH) < 7))
 
@@ -139,6 +144,7 @@ def padded(q, k, v):
         (masked(LENGTH), LENGTH),
         (written_out, 5),
         (padded, LENGTH),
+        (documents, LENGTH),
     ],
 )
 def test_attention_however_it_is_computed(attend, keys, offline, caplog):
@@ -233,6 +239,23 @@ def test_a_head_fused_with_its_loss(forward, inside, frozen, offline):
         model.forward = lambda batch: loss(model, batch)
     flops = per_token(model, loss=nn.Module.__call__ if inside else loss)
     assert flops == DENSE + attention_flops() - 2 * WIDTH * VOCABULARY * frozen
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize(
+    ("finish", "applied"),
+    [
+        (lambda hidden, _: hidden, False),
+        (lambda hidden, _: hidden[:, 0] @ hidden[:, 1].T, False),
+        (lambda hidden, head: torch.cat([hidden @ part.T for part in head.chunk(5)], -1), True),
+    ],
+)
+def test_a_head_counts_only_if_the_step_applies_it(finish, applied, frozen, offline):
+    model = Model()
+    model.last.requires_grad_(not frozen)
+    flops = per_token(model, loss=lambda model, ids: finish(model(ids, head=False), model.last.weight).sum())
+    head = (4 if frozen else 6) * WIDTH * VOCABULARY
+    assert flops == 6 * 3 * WIDTH * WIDTH + attention_flops() + head * applied
 
 
 @pytest.mark.parametrize("attend", [scaled_dot_product_attention, lambda q, k, v: (q @ k.mT).softmax(-1) @ v])
