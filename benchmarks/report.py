@@ -19,12 +19,12 @@ from tests.report.studies import CHROMIUM_FLAGS
 _SWEEP = """async () => {
   const slider = document.querySelector("[name=budget]"), started = performance.now();
   slider.scrollIntoView();
-  for (let step = 0; step <= slider.max; step++) {
-    slider.value = step;
+  for (let step = 0; step < 20; step++) {
+    slider.value = step / 10;
     slider.dispatchEvent(new Event("input", {bubbles: true}));
     await new Promise(requestAnimationFrame);
   }
-  return (performance.now() - started) / (+slider.max + 1);
+  return (performance.now() - started) / 20;
 }"""
 
 

@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from sl_tracker.analysis.budget_lab import BudgetLab, build_lab
 from sl_tracker.design.suggest import suggest
 from sl_tracker.design.suggestion import Suggestion
 from sl_tracker.errors import InputError
@@ -46,10 +45,6 @@ class PlanAlternatives:
     @cached_property
     def _tradeoff(self) -> Tradeoff:
         return tradeoff_for(self._fit, self._any_shape)[0]
-
-    @cached_property
-    def lab(self) -> BudgetLab:
-        return build_lab(self._fit, self._budgets, self.plan.tokens, self._request, self.plan.hardware)
 
     @cached_property
     def next_runs(self) -> Suggestion | str:

@@ -1,160 +1,103 @@
-"""The budget lab: the planner's answers for every position of the report's sliders, solved all at once."""
+"""Tabulates a law, so that the report's budget lab can answer for any budget as `plan` does.
 
-import math
-from dataclasses import dataclass
+The page holds no law. It interpolates in these tables, which works for a law of any form.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
-from numpy.typing import ArrayLike
 
-from sl_tracker.fitting.result import Fit, reach_columns
-from sl_tracker.numerics import Array
-from sl_tracker.planning.cluster import Cluster
-from sl_tracker.planning.planner import require_two_variables
+from sl_tracker.fitting.result import Fit
+from sl_tracker.numerics import Array, interval
+from sl_tracker.planning.planner import tradeoff_for
+from sl_tracker.planning.plans import Plan
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.planning.tradeoff import Tradeoff
 
-_QUALITIES = (0.5, 0.75, 1, 1.5, 2)
-# Served tokens are these multiples of the power of ten nearest the recommended run's tokens.
-_SERVED = np.array([0, 0.3, 1, 3, 10, 30])
-# Round sizes that are evenly spaced in the logarithm, and hold the usual 1.3B, 3B and 7B.
-_SIZES = ("1", "1.3", "1.6", "2", "2.5", "3", "4", "5", "7", "8.5")
-_MOST_SIZES = 100
-# The budget slider goes this many steps to either side, in a table of budgets that has three steps a decade.
-_STEPS_BELOW = 6
+# The lab answers for budgets in this range of FLOPs.
+BUDGETS = (1e3, 1e30)
+# Knots are powers of ten, from a little under one parameter or token to what the largest budget could buy.
+_FIRST, _LAST = -1, 31
+# The best fit is cheap to tabulate, and its knots are close, since the floor of a valley is very flat.
+_LAW_KNOTS = np.linspace(_FIRST, _LAST, 6 * (_LAST - _FIRST) + 1)
+# Intervals need every draw. Their knots are this close near the data, and spread out away from it.
+_NEAR_STEP, _SPREADING, _FAR_STEP = 0.25, 1.15, 1.5
+_NUDGE = 1.01
+# This many losses are computed at a time, which bounds memory however many draws there are.
+_BATCH = 50_000
 
-# The best loss is tabulated at this many budgets a decade, to read off what a given loss should cost.
-_PER_DECADE = 12
-_DECADES_BELOW = 6
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """Values by name, each with a row for every knot in N and a column for every knot in D.
+
+    A value is NaN where no budget of the lab could come near.
+    """
+
+    params: Array
+    tokens: Array
+    values: dict[str, Array]
 
 
 @dataclass(frozen=True, eq=False)
 class BudgetLab:
-    """The positions of the sliders, and the best run and the run of each size at every one of them."""
+    """The best fit's `log_loss` on fresh data, and the tables of the intervals.
 
-    budgets: Array
-    served_tokens: Array
-    qualities: Array
-    sizes: Array
-    # The positions at which the sliders for budget, served tokens and quality start.
-    start: tuple[int, ...]
-    within: float
-    cluster: Cluster
-    # One row for each (budget, served tokens, quality), the last varying fastest.
-    best: pd.DataFrame
-    # This has the same rows, each repeated for every size.
-    valleys: pd.DataFrame
-
-
-def build_lab(fit: Fit, budgets: Array, tokens: float, request: PlanRequest, cluster: Cluster) -> BudgetLab:
-    """Solve the lab.
-
-    `budgets` include the request's own, and `tokens` are those of the run recommended for it.
+    There is one regime unless the corpus is limited. Then the first is for runs that stay within it, and the
+    second for those that repeat it. Each has its trade-off, and tables of how far the ends of two intervals
+    lie from the best fit, in logs. `low` and `high` are for the loss. `gain_low` and `gain_high` are for what
+    1% more parameters gain over what 1% more tokens gain, which is what decides the best size.
     """
-    at = int(np.flatnonzero(budgets == request.flops)[0])
-    budgets = budgets[max(at - _STEPS_BELOW, 0) : at + _STEPS_BELOW + 1]
-    served = np.union1d(_SERVED * 10.0 ** round(math.log10(tokens)), [request.served_tokens])
-    qualities = np.union1d(_QUALITIES, [request.quality])
-    axes, chosen = (budgets, served, qualities), (request.flops, request.served_tokens, request.quality)
 
-    best = best_runs(fit, *np.ix_(*axes), within=request.within)
-    possible = best.dropna(subset="tokens")
-    best = best.join(
-        fit.predict(possible["params"], possible["tokens"] * possible["quality"]).set_axis(possible.index)[
-            ["low", "high"]
+    law: Tables
+    regimes: list[tuple[Tradeoff, Tables]]
+
+
+def build_lab(fit: Fit, request: PlanRequest, plan: Plan) -> BudgetLab:
+    """Tabulate the law under a request's limits on data. The knots are closest from the data to `plan`."""
+    with np.errstate(all="ignore"):
+        log_loss = np.log(fit.surface.first(1)(10 ** _LAW_KNOTS[:, None], 10**_LAW_KNOTS))
+        log_loss[~_reachable(_LAW_KNOTS, _LAW_KNOTS, 4)] = np.nan
+        tradeoffs = [tradeoff_for(fit, request)[0]]
+        if corpus := tradeoffs[0].corpus:
+            tradeoffs.insert(0, replace(tradeoffs[0], corpus=corpus.at_full_size()))
+        params = _knots(fit.sample.params, plan.params)
+        tokens = _knots(fit.sample.tokens / request.quality, plan.tokens, request.unique_tokens)
+        regimes = [(tradeoff, _intervals(tradeoff, params, tokens)) for tradeoff in tradeoffs]
+    return BudgetLab(Tables(_LAW_KNOTS, _LAW_KNOTS, {"log_loss": log_loss}), regimes)
+
+
+def _knots(measured: Array, planned: float, corpus: float | None = None) -> Array:
+    ends = np.log10([measured.min(), measured.max(), planned, corpus or planned])
+    low, high = ends.min(), ends.max() + 1
+    knots = [float(_FIRST)]
+    while knots[-1] < _LAST:
+        away = max(low - knots[-1], knots[-1] - high, 0)
+        step = min(_NEAR_STEP + (_SPREADING - 1) * away, _FAR_STEP)
+        # Repeats lose their worth within two decades of the corpus's size.
+        repeating = corpus and -0.25 < knots[-1] - np.log10(corpus) < 2.25
+        knots.append(knots[-1] + (step / 3 if repeating else step))
+    return np.round(knots, 3)
+
+
+def _reachable(params: Array, tokens: Array, neighbours: int) -> np.ndarray:
+    """Mark the cells that an affordable run is interpolated from, with so many knots on each side of it."""
+    earlier = (knots[np.maximum(np.arange(len(knots)) - neighbours, 0)] for knots in (params, tokens))
+    return np.asarray(np.add.outer(*earlier) <= _LAST + 1)
+
+
+def _intervals(tradeoff: Tradeoff, params: Array, tokens: Array) -> Tables:
+    rows, columns = np.nonzero(_reachable(params, tokens, 2))
+    ends = np.full((4, len(params), len(tokens)), np.nan)
+    stride = max(1, _BATCH // tradeoff.surface.size)
+    for first in range(0, len(rows), stride):
+        row, column = rows[first : first + stride], columns[first : first + stride]
+        size, data = 10 ** params[row], 10 ** tokens[column]
+        loss = tradeoff.loss(size, data)
+        gains = loss - tradeoff.loss(size * _NUDGE, data), loss - tradeoff.loss(size, data * _NUDGE)
+        # Far from any valley a gain is lost in rounding.
+        from_size, from_data = (np.maximum(gain, 1e-16 * loss) for gain in gains)
+        ends[:, row, column] = [
+            np.log(end / best) for best, *both in map(interval, (loss, from_size / from_data)) for end in both
         ]
-    )
-    sizes = _round_sizes(possible["params"].min() / 3, possible["params"].max() * 10)
-    budget, serving, quality, size = np.ix_(*axes, sizes)
-    return BudgetLab(
-        *axes,
-        sizes,
-        start=tuple(int(np.flatnonzero(axis == value)[0]) for axis, value in zip(axes, chosen, strict=True)),
-        within=request.within,
-        cluster=cluster,
-        best=_priced(fit, best, cluster),
-        valleys=_priced(fit, runs_by_size(fit, budget, size, serving, quality), cluster),
-    )
-
-
-def _round_sizes(low: float, high: float) -> Array:
-    exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
-    sizes = np.array([float(f"{factor}e{exponent}") for exponent in exponents for factor in _SIZES])
-    sizes = sizes[(sizes >= max(low, 1)) & (sizes <= high)]
-    return sizes[:: math.ceil(len(sizes) / _MOST_SIZES)]
-
-
-def _priced(fit: Fit, runs: pd.DataFrame, cluster: Cluster) -> pd.DataFrame:
-    params, tokens, flops = (runs[name].to_numpy() for name in ("params", "tokens", "flops"))
-    return runs.assign(
-        gpu_hours=cluster.gpu_hours(flops),
-        days=cluster.days(flops),
-        dollars=cluster.dollars(flops),
-        **reach_columns(fit, params, tokens, flops),
-    )
-
-
-def best_runs(
-    fit: Fit, flops: ArrayLike, served_tokens: ArrayLike = 0, quality: ArrayLike = 1, *, within: float = 0.01
-) -> pd.DataFrame:
-    """Give the best run for each budget, as `plan` does, and the valley around it.
-
-    Arguments broadcast, and each combination is one row.
-    """
-    budget, served, worth = _flat(fit, flops, served_tokens, quality)
-    tradeoff = Tradeoff(fit.surface, served, worth)
-    best = tradeoff.first(1)
-    params, tokens = best.best(budget)
-    table = _table(best, budget, params, tokens)
-    table["valley_low"], table["valley_high"] = np.vstack(best.valley(budget, within))
-    return table
-
-
-def runs_by_size(
-    fit: Fit, flops: ArrayLike, params: ArrayLike, served_tokens: ArrayLike = 0, quality: ArrayLike = 1
-) -> pd.DataFrame:
-    """Give each size on each budget, and its cost against the best size.
-
-    It is NaN where serving takes the whole budget.
-    """
-    budget, sizes, served, worth = _flat(fit, flops, params, served_tokens, quality)
-    surface = fit.surface.first(1)
-    tradeoff = Tradeoff(surface, served, worth, sizes=sizes)
-    table = _table(tradeoff, budget, *tradeoff.best(budget))
-
-    decades = np.log10(budget.max() / budget.min()) + _DECADES_BELOW
-    ruler = np.union1d(budget, budget.max() * np.logspace(-decades, 0, int(decades * _PER_DECADE)))
-    group = table.groupby(["served_tokens", "quality"]).ngroup().to_numpy()
-    firsts = np.unique(group, return_index=True)[1]
-    free = Tradeoff(surface, served[firsts].repeat(len(ruler)), worth[firsts].repeat(len(ruler)))
-    frontiers = free.loss(*free.best(np.tile(ruler, len(firsts)))).reshape(len(firsts), -1)
-
-    loss, enough = table["loss"].to_numpy(), np.empty(len(table))
-    for index, frontier in enumerate(frontiers):
-        rows, known = group == index, np.isfinite(frontier)
-        enough[rows] = (
-            np.interp(-loss[rows], -frontier[known], np.log(ruler[known])) if known.any() else np.nan
-        )
-    return table.assign(
-        extra_loss=np.maximum(loss - frontiers[group, np.searchsorted(ruler, budget)], 0),
-        wasted=np.clip(1 - np.exp(enough) / budget, 0, 1),
-    )
-
-
-def _flat(fit: Fit, *arguments: ArrayLike) -> list[Array]:
-    require_two_variables(fit)
-    return [values.ravel().astype(float) for values in np.broadcast_arrays(*arguments)]
-
-
-def _table(tradeoff: Tradeoff, budget: Array, params: Array, tokens: Array) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "budget": budget,
-            "served_tokens": tradeoff.served_tokens,
-            "quality": tradeoff.quality,
-            "params": params[0],
-            "tokens": tokens[0],
-            "flops": tradeoff.surface.cost(params[0]) * tokens[0],
-            "loss": tradeoff.loss(params, tokens)[0],
-        }
-    )
+    return Tables(params, tokens, dict(zip(("low", "high", "gain_low", "gain_high"), ends, strict=True)))

@@ -29,8 +29,8 @@ GREY = "#8a949e"
 GRID = "#e9ecef"
 BLUE = "#1d64c2"
 ORANGE = "#d9480f"
-# Viridis without its yellow end, which is lost on white.
-SHADES = ("#440154", "#443983", "#31688e", "#21918c", "#35b779", "#a5db36")
+# These lighten as viridis does, but stop short of its ends, which are lost on a dark or a white page.
+SHADES = ("#7440ad", "#4f63c9", "#2b88b8", "#1fa58f", "#55bd5a", "#b3cc2e")
 COLORMAP = LinearSegmentedColormap.from_list("shades", SHADES)
 # For each side that a note can be on, how its text is anchored and how many points it is moved.
 NOTE_ANCHORS = {"center": ("center", 0), "left": ("right", -9), "right": ("left", 9)}
@@ -52,7 +52,7 @@ def power_of_ten(value: float) -> str:
 
 @dataclass(frozen=True)
 class Axis:
-    """An axis with its range and its ticks, which are the same in a PNG and on the page."""
+    """An axis with its range and its ticks. The page chooses its own, since it can be zoomed and resized."""
 
     label: str
     low: float

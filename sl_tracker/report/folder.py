@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.analysis.study import Study, slug
 from sl_tracker.errors import InputError
@@ -31,7 +32,8 @@ class FolderOutput:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None, studies: Iterable[Study]) -> None:
-        self._folder = folder
+        studies = list(studies)
+        self._folder, self._title = folder, studies[0].title if studies else ""
         self._has_several = sum(len(usable(study.points)) > 0 for study in studies) > 1
 
     def unchanged(self, study: str) -> None:
@@ -42,6 +44,24 @@ class FolderOutput:
             return outcome
         folder = Path(self._folder, slug(outcome.study) if self._has_several else "")
         return replace(outcome, report=str(write_analysis(analysis, folder)))
+
+    def finish(self, outcomes: Iterable[Outcome], options: AnalysisOptions) -> str | None:
+        """Write the overview of several studies, and give its path."""
+        if self._folder is None:
+            return None
+        # A fit that is only printed should not wait for the templates.
+        from sl_tracker.report.overview import OVERVIEW_FILE, ListedStudy, render_overview
+
+        path = Path(self._folder, OVERVIEW_FILE).absolute()
+        studies = [ListedStudy.of(outcome, f"{slug(outcome.study)}/{REPORT_FILE}") for outcome in outcomes]
+        fitted = sum(study.fit is not None for study in studies)
+        if self._has_several and fitted:
+            path.write_text(render_overview(studies, options, self._title), encoding="utf-8")
+            return str(path)
+        if fitted:
+            # One left from earlier studies would pass for current.
+            path.unlink(missing_ok=True)
+        return None
 
 
 def write_analysis(analysis: Analysis, folder: str | os.PathLike[str]) -> Path:

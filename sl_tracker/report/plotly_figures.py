@@ -10,7 +10,23 @@ from numpy.typing import ArrayLike, NDArray
 
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.points.sizes import format_size
-from sl_tracker.report.chart import GRID, INK, NOTE_ANCHORS, SHADES, Area, Axis, Chart, Dots, Line, Note
+from sl_tracker.report.chart import (
+    BLUE,
+    GREY,
+    INK,
+    NOTE_ANCHORS,
+    ORANGE,
+    SHADES,
+    Area,
+    Axis,
+    Chart,
+    Dots,
+    Line,
+    Note,
+    percent_tick,
+    plain_tick,
+    power_of_ten,
+)
 from sl_tracker.wording import format_change, format_number, shorten
 
 # Browsers draw each dot as an element of its own, and slow down past a few thousand on a page.
@@ -19,10 +35,23 @@ _LONGEST_NAME = 120
 # This is where `mlflow ui` serves a local store. Inside the artifact viewer the page links to that UI
 # instead.
 _LOCAL_UI = "http://127.0.0.1:5000"
+# The style sheet has a light and a dark value for each of these.
+_THEMED = {INK: "var(--ink)", GREY: "var(--grey)", BLUE: "var(--blue)", ORANGE: "var(--orange)"}
+_PAPER = "var(--paper)"
+_TICK_FORMATS: dict[object, str] = {
+    plain_tick: "plain",
+    percent_tick: "percent",
+    format_size: "size",
+    power_of_ten: "power",
+}
 
 TableRow = Mapping[Any, Any]
 
 Json = dict[str, Any]
+
+
+def page_color(color: str) -> str:
+    return _THEMED.get(color, color)
 
 
 def name_of(row: TableRow) -> str:
@@ -91,7 +120,7 @@ def plotly_figure(chart: Chart, cards: Cards) -> Json:
     return {"data": data, "layout": layout}
 
 
-def json_numbers(values: ArrayLike) -> list[float | None]:
+def _json_numbers(values: ArrayLike) -> list[float | None]:
     """Round to five digits, which is more than a screen can show and keeps the page small."""
     flat = np.ravel(np.asarray(values, dtype=float)).tolist()
     return [float(f"{value:.5g}") if abs(value) < np.inf else None for value in flat]
@@ -104,27 +133,31 @@ def _text(words: str) -> str:
 
 def _trace(layer: Line | Area | Dots, chart: Chart, cards: Cards) -> Json:
     x, y = np.asarray(layer.x, dtype=float), np.asarray(layer.y, dtype=float)
+    color = page_color(layer.color)
     trace: Json = {"hoverinfo": "skip"}
     match layer:
-        case Line(color=color, width=width, dash=dash):
+        case Line(width=width, dash=dash):
             trace |= {"mode": "lines", "line": {"color": color, "width": width, "dash": dash}}
-        case Area(color=color, opacity=opacity):
-            trace |= {"mode": "none", "fill": "toself", "fillcolor": f"{color}{round(255 * opacity):02x}"}
-        case Dots(color=color, marker=symbol, size=size, shade=shade, rows=rows):
+        case Area(opacity=opacity):
+            trace |= {"mode": "none", "fill": "toself", "fillcolor": color, "opacity": opacity}
+        case Dots(marker=symbol, size=size, shade=shade, rows=rows):
             marker = {
                 "color": color,
                 "symbol": symbol,
                 "size": size + 2,
-                "line": {"color": "white", "width": 0.6},
+                "line": {"color": _PAPER, "width": 0.6},
             }
             keep = np.ones(len(x), dtype=bool) if rows is None else cards.drawn(rows)
             x, y = x[keep], y[keep]
             if shade is not None and chart.scale:
-                marker |= {"color": json_numbers(chart.scale.position(shade)[keep]), "coloraxis": "coloraxis"}
+                marker |= {
+                    "color": _json_numbers(chart.scale.position(shade)[keep]),
+                    "coloraxis": "coloraxis",
+                }
             if rows is not None:
                 trace |= {"hoverinfo": "text", "customdata": cards.add(rows[keep])}
             trace |= {"mode": "markers", "marker": marker}
-    return trace | {"x": json_numbers(x), "y": json_numbers(y)}
+    return trace | {"x": _json_numbers(x), "y": _json_numbers(y)}
 
 
 def _place(axis: Axis, value: float) -> float:
@@ -133,15 +166,15 @@ def _place(axis: Axis, value: float) -> float:
 
 
 def _axis(axis: Axis) -> Json:
-    ticks = axis.ticks()
     return {
         "title": {"text": _text(axis.label), "standoff": 8},
         "type": "log" if axis.log else "linear",
         "range": [_place(axis, axis.low), _place(axis, axis.high)],
-        "tickvals": list(ticks),
-        "ticktext": list(ticks.values()),
-        "gridcolor": GRID,
-        "linecolor": INK,
+        "format": _TICK_FORMATS[axis.text],
+        "gridcolor": "var(--grid)",
+        "linecolor": "var(--grey)",
+        "tickcolor": "var(--grey)",
+        "tickangle": 0,
         "ticks": "outside",
         "ticklen": 3,
         "zeroline": False,
@@ -156,7 +189,7 @@ def _scale(scale: Axis) -> Json:
         "cmax": 1,
         "colorbar": {
             "title": {"text": _text(scale.label), "side": "right"},
-            "tickvals": json_numbers(scale.position(list(ticks))),
+            "tickvals": _json_numbers(scale.position(list(ticks))),
             "ticktext": list(ticks.values()),
             "thickness": 8,
             "outlinewidth": 0,
@@ -175,7 +208,7 @@ def _note(note: Note, chart: Chart) -> Json:
         "xanchor": anchor,
         "xshift": shift,
         "showarrow": False,
-        "bgcolor": "#ffffffd0",
+        "bgcolor": _PAPER,
         "borderpad": 0,
-        "font": {"color": note.color, "size": 10},
+        "font": {"color": page_color(note.color), "size": 10},
     }

@@ -7,7 +7,6 @@ import pytest
 
 import sl_tracker
 from sl_tracker import Fit, Impossible, InputError, plan
-from sl_tracker.analysis.budget_lab import best_runs, runs_by_size
 
 LAW = Fit.published("besiroglu")
 
@@ -166,18 +165,6 @@ def test_the_text_names_the_count_the_reach_and_the_bet(make_study):
     text = str(plan(sl_tracker.fit(points, count="non_embedding_params", draws=20), flops=1e26))
     assert "N counts parameters outside the embeddings" in text
     assert "in C: a bet" in text
-
-
-def test_the_grid_agrees_with_plan(fitted):
-    budgets, served = np.array([[1e20], [1e22]]), np.array([0, 1e11])
-    best = best_runs(fitted, budgets, served, 0.5)
-    priced = runs_by_size(fitted, budgets, 3e8, served, 0.5)
-    for free, fixed in zip(best.to_dict("records"), priced.to_dict("records"), strict=True):
-        request = {"flops": free["budget"], "served_tokens": free["served_tokens"], "quality": 0.5}
-        for row, result in ((free, plan(fitted, **request)), (fixed, plan(fitted, params=3e8, **request))):
-            shared = row.keys() & vars(result).keys()
-            expected = {name: getattr(result, name) for name in shared}
-            assert {name: row[name] for name in shared} == pytest.approx(expected, rel=1e-4, abs=2e-3)
 
 
 def test_a_saved_law_is_planned_without_heavy_imports(fitted, tmp_path):

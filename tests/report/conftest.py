@@ -7,7 +7,7 @@ import sl_tracker
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.report.folder import write_analysis
 from sl_tracker.sources.tables import read_points
-from tests.report.studies import CHROMIUM_FLAGS, DRAWS, TARGET
+from tests.report.studies import CHROMIUM_FLAGS, DRAWS, TARGET, complaints_of
 from tests.requirements import unavailable
 
 
@@ -42,3 +42,24 @@ def browser():
         launched = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         yield launched
         launched.close()
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a report; the test fails if the page complains or asks for anything."""
+    context = browser.new_context(offline=True)
+    complaints, requests = complaints_of(context), []
+    context.on("request", lambda request: requests.append(request.url))
+
+    def opened(path, width=1000, theme="light"):
+        page = context.new_page()
+        page.emulate_media(color_scheme=theme)
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(path.as_uri())
+        page.wait_for_selector("body[data-ready]", timeout=90_000)
+        return page
+
+    yield opened
+    context.close()
+    assert complaints == []
+    assert all(url.startswith("file:") and url.endswith(".html") for url in requests)

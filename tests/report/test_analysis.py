@@ -51,8 +51,6 @@ def test_constraints_change_the_recommendation_and_not_the_optimum(ladder_fit, l
     assert capped.verdict.headline.startswith("With 2e17 FLOPs, train 10M parameters")
     assert "FLOPs for serving" in capped.verdict.headline
     assert capped.optimum == ladder_analysis.optimum
-    lab = capped.plans.lab
-    assert lab.served_tokens[lab.start[1]] == 2e9
 
 
 @pytest.mark.parametrize(
@@ -97,20 +95,6 @@ def test_the_count_and_the_unit_in_use_are_named(ladder):
     analysis = Analysis(fitted(ladder.assign(unit="images"), count="non_embedding_params"))
     assert "non-embedding parameters" in analysis.verdict.headline
     assert analysis.verdict.headline.endswith(" images.")
-
-
-def test_the_lab_agrees_with_the_planner(ladder_fit, ladder_analysis):
-    lab = ladder_analysis.plans.lab
-    affordable = lab.valleys[lab.valleys["wasted"].between(0.05, 0.95)]
-    for rows, fixed in ((lab.best, False), (affordable, True)):
-        for row in rows.sample(3, random_state=0).itertuples():
-            asked = {"flops": row.budget, "served_tokens": row.served_tokens, "quality": row.quality}
-            answer = plan(ladder_fit, **asked, params=row.params if fixed else None)
-            names = ["params", "tokens", "loss", "dollars", "days", *([] if fixed else ["low", "high"])]
-            assert [getattr(row, name) for name in names] == pytest.approx(
-                [getattr(answer, name) for name in names], rel=1e-3
-            )
-            assert getattr(row, "wasted", 0) == pytest.approx(answer.wasted, abs=0.005)
 
 
 def test_the_serving_table_agrees_with_the_planner(ladder_fit, ladder_analysis):

@@ -8,27 +8,7 @@ from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.planning.planner import plan
 from sl_tracker.points.sizes import format_size, parse_size
-from tests.report.studies import AWKWARD_NAMES, DRAWS, click_point, complaints_of, grid, html_of, tile
-
-
-@pytest.fixture
-def show(browser):
-    """Opens a report; the test fails if the page complains or asks for anything."""
-    context = browser.new_context(offline=True)
-    complaints, requests = complaints_of(context), []
-    context.on("request", lambda request: requests.append(request.url))
-
-    def opened(path, width=1000):
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 800})
-        page.goto(path.as_uri())
-        page.wait_for_selector("body[data-ready]", timeout=90_000)
-        return page
-
-    yield opened
-    context.close()
-    assert complaints == []
-    assert len(requests) == 1
+from tests.report.studies import AWKWARD_NAMES, DRAWS, click_point, grid, html_of, tile
 
 
 def test_on_a_phone_it_fits_and_every_slider_shows_the_planners_numbers(show, ladder_report, ladder_analysis):
@@ -39,31 +19,29 @@ def test_on_a_phone_it_fits_and_every_slider_shows_the_planners_numbers(show, la
     assert page.locator("#recommendation .facts").bounding_box()["y"] < 250
     assert tile(page, "loss") == ladder_analysis.verdict.facts[0].value
 
-    lab, asked = ladder_analysis.plans.lab, {"flops": ladder_analysis.flops}
-    for slider, step, keyword, values in [
-        ("budget", 9, "flops", lab.budgets),
-        ("served", 3, "served_tokens", lab.served_tokens),
-        ("quality", 4, "quality", lab.qualities),
-        ("size", int(lab.sizes.searchsorted(2e8)), "params", lab.sizes),
+    asked = {}
+    for slider, place, field in [
+        ("budget", "1", "flops"),
+        ("served", "0.5", "served_tokens"),
+        ("worth", "0.3", "quality"),
+        ("size", "0.5", "params"),
     ]:
         charts = page.inner_html("#lab-valley .scatterlayer"), page.inner_html("#lab-ridge .scatterlayer")
-        page.fill(f"[name={slider}]", str(step))
-        asked[keyword] = values[step]
+        page.fill(f"[name={slider}]", place)
+        asked[field] = page.input_value(f"[name={field}]")
         answer = plan(ladder_analysis.fit, **asked)
         assert float(tile(page, "loss")) == pytest.approx(answer.loss, abs=1e-4)
         assert parse_size(tile(page, "run")) == pytest.approx(answer.tokens, rel=0.006)
-        assert float(tile(page, "cost").lstrip("$")) == pytest.approx(answer.dollars, rel=0.006)
-        assert float(tile(page, "price").rstrip("%")) == pytest.approx(100 * answer.wasted, abs=1)
-        assert page.inner_text("[name=size_text]") == f"{format_size(answer.params)} parameters"
+        assert float(tile(page, "price").rstrip("%")) == pytest.approx(100 * answer.wasted, abs=0.06)
+        assert tile(page, "size") == format_size(answer.params)
         assert page.inner_html("#lab-valley .scatterlayer") != charts[0]
         assert page.inner_html("#lab-ridge .scatterlayer") != charts[1]
 
-    page.fill("[name=budget]", "0")
-    assert page.is_visible("#lab-impossible")
-    assert tile(page, "loss") == "–"
-    page.check("[name=follow]")
-    assert not page.is_visible("#lab-impossible")
-    assert tile(page, "price") == "0%"
+    page.fill("[name=budget]", "-3")
+    assert "No allowed model fits" in page.inner_text("#lab-problem")
+    page.click("#lab-reset")
+    assert not page.is_visible("#lab-problem")
+    assert tile(page, "price") == "0.0%"
 
 
 def test_names_stay_text_on_the_page(show, tmp_path):

@@ -39,7 +39,7 @@ def test_from_the_experiment_to_the_report_to_a_run(browser, served_store):
     assert "of 2 held" in report.inner_text("#backtests")
     report.click("text=Try another budget")
     assert 0 <= report.evaluate("document.getElementById('lab').getBoundingClientRect().top") < 100
-    for slider in ("budget", "served", "quality", "size"):
+    for slider in ("budget", "served", "worth", "size"):
         before = tile(report, "loss")
         report.press(f"[name={slider}]", "PageUp")
         assert tile(report, "loss") != before, slider

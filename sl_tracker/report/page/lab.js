@@ -1,116 +1,245 @@
-// Every number here was computed in Python. This file only looks them up and prints them.
-const short = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
-const amount = (value) => short.format(value).replace("K", "k");
-const rough = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 2 }).format;
-const percent = new Intl.NumberFormat("en-US", { style: "percent" }).format;
-const digits = (value) => value.toPrecision(4);
+// The budget lab's form, its answer in words and charts, and the command that gives the same answer.
+const BUDGETS = ["flops", "days", "dollars"];
+const COUNT = { least: 100, most: 1e30, suffix: true };
+// What each field takes. Those that are named here may be left empty, unless they are `needed`.
+const FIELDS = {
+  flops: { least: 1, most: 1e60, suffix: true, example: "1e21 or 5.76e23" },
+  gpus: { least: 1, most: 1e9, suffix: true, whole: true, needed: true, example: "8 or 1,024" },
+  days: { least: 1e-9, most: 1e6, example: "0.5 or 30" },
+  dollars: { least: 1e-9, most: 1e15, suffix: true, example: "50,000 or 2M" },
+  max_params: { ...COUNT, example: "7B or 7e9" },
+  params: { ...COUNT, several: true, example: "7B, or 7B 13B to choose among" },
+  served_tokens: { least: 0, most: 1e30, suffix: true, example: "10T or 1e13" },
+  quality: { least: 0.1, most: 10, needed: true, example: "0.5 or 2" },
+  mfu: { least: 1e-9, most: 1, needed: true, example: "0.4 or 40%" },
+  price: { least: 1e-9, most: 1e6, needed: true, example: "2.5" },
+};
 
-function duration({ days }) {
-  const [count, unit] = days >= 2 ? [days, "days"] : days >= 1 / 12 ? [days * 24, "hours"] : [days * 1440, "minutes"];
-  return `${rough(count)} ${unit}`;
+// What the reader has to change before there is an answer, and the field in which to do so.
+class Refusal extends Error {
+  constructor(message, field) {
+    super(message);
+    this.field = field;
+  }
 }
 
-function rowOf(columns, index) {
-  return Object.fromEntries(Object.entries(columns).map(([name, values]) => [name, values[index]]));
-}
-
-function lookUp(lab, form) {
-  const [budget, served, quality, size] = ["budget", "served", "quality", "size"].map((name) => +form[name].value);
-  const costsAt = (step) => step * lab.labels.served.length + served;
-  const bestAt = (step) => costsAt(step) * lab.labels.quality.length + quality;
-  const first = bestAt(budget) * lab.sizes.length;
-  const best = { ...rowOf(lab.best, bestAt(budget)), extra_loss: 0, wasted: 0 };
-  const sized = {
-    params: lab.sizes[size],
-    ...rowOf(lab.valleys, first + size),
-    ...rowOf(lab.costs, costsAt(budget) * lab.sizes.length + size),
+function readField(input) {
+  const { least, most, suffix, whole, needed, several, example } = FIELDS[input.name];
+  const refuse = (problem) => new Refusal(`${input.ariaLabel} ${problem}, such as ${example}.`, input);
+  const readOne = (word) => {
+    const text = ["dollars", "price"].includes(input.name) ? word.replace(/^\$/, "") : word;
+    const value = input.name === "mfu" && text.endsWith("%") ? readNumber(text.slice(0, -1)) / 100 : readNumber(text, suffix);
+    if (Number.isNaN(value)) throw refuse(`takes a positive number${suffix ? "" : " with no unit"}`);
+    if (value < least) throw refuse(least < 0.1 ? "must be above zero" : `must be at least ${least}`);
+    if (value > most) throw refuse(`must be at most ${formatFlops(most)}`);
+    if (whole && value % 1) throw refuse("must be a whole number");
+    return value;
   };
+  const text = input.value.trim();
+  if (!text && needed) throw refuse("needs a value");
+  if (!text) return null;
+  return several ? text.split(/,?\s+(?=[1-9])/).map(readOne) : readOne(text);
+}
+
+// Gives the keywords of `plan`: the report's own, with what the form holds in their place.
+function readForm(lab, form) {
+  const typed = Object.fromEntries(Object.keys(FIELDS).map((name) => [name, readField(form[name])]));
+  const asked = { ...lab.request, ...typed, served_tokens: typed.served_tokens ?? 0 };
+  const device = lab.devices[form.gpu.selectedIndex];
+  const perGpuHour = device.peak * asked.mfu * 3600;
+  const given = form[BUDGETS.find((name) => typed[name])];
+  if (!given) throw new Refusal("Type a budget: FLOPs, days on these GPUs, or money.");
+  if (asked.params && asked.max_params && Math.min(...asked.params) > asked.max_params) {
+    throw new Refusal(`That model size is above the cap of ${formatSize(asked.max_params)}.`, form.params);
+  }
+  const budget = typed.flops ?? perGpuHour * (typed.days ? typed.days * 24 * typed.gpus : typed.dollars / typed.price);
+  if (budget < lab.budgets[0] || budget > lab.budgets[1]) {
+    const range = lab.budgets.map((end) => formatFlops(end)).join(" to ");
+    throw new Refusal(`The lab covers ${range} FLOPs, and this is ${formatFlops(budget)}. Beyond that, ask sl-tracker plan.`, given);
+  }
+  return { ...asked, gpu: device.gpu, hours: typed.days && typed.days * 24, budget, perGpuHour };
+}
+
+// Only numbers and the names of known devices go into the command, so it holds no text of the user's.
+function commandFor(lab, asked) {
+  const always = { gpus: asked.hours, price: asked.dollars };
+  const names = Object.keys(lab.defaults).filter((name) => asked[name] && (always[name] || asked[name] !== lab.defaults[name]));
+  const written = (name, value) => (typeof value === "string" ? value : /params$|_tokens$/.test(name) ? formatSize(value, 15) : formatFlops(value, 15));
+  const words = (name, quote) => [asked[name]].flat().map((value) => quote(written(name, value)));
+  if (lab.isCustom) {
+    const keywords = names.map((name) => `${name}=${name === "params" ? `[${words(name, JSON.stringify)}]` : words(name, JSON.stringify)}`);
+    return `sl_tracker.plan(sl_tracker.Fit.load("fit.json"), ${keywords.join(", ")})`;
+  }
+  const flags = names.flatMap((name) => [`--${name.replaceAll("_", "-")}`, ...words(name, (word) => (word.includes(" ") ? `"${word}"` : word))]);
+  return ["sl-tracker plan --fit fit.json", ...flags].join(" ");
+}
+
+function reasonsForBet(lab, plan) {
+  const beyond = [..."NDC"].flatMap((symbol, at) => {
+    const [reach, held] = [plan.reach[at], lab.supported[at]];
+    const tested = held > 1 ? `backtests held to ${formatRough(held)}×` : "no backtest supports going beyond it";
+    return reach > 1.01 * held ? [`${formatRough(reach)}× the largest ${symbol} (${tested})`] : [];
+  });
+  const below = [..."ND"].filter((_, at) => [plan.params, plan.tokens][at] < lab.smallest[at] / 2);
+  const repeats = plan.epochs > 1.001 * lab.safeEpochs;
+  return [
+    ...beyond,
+    ...below.map((symbol) => `under half the smallest ${symbol} that was fitted`),
+    ...(repeats ? [`${formatRough(plan.epochs)} epochs (the law of repeats is supported up to ${formatRough(lab.safeEpochs)})`] : []),
+  ];
+}
+
+function tilesOf(lab, asked, plan) {
+  const between = (ends, show) => ends.map((end) => show(end)).join(" to ");
+  const hours = plan.flops / asked.perGpuHour;
+  const [least, most] = plan.sizes;
+  const atCap = plan.params >= 0.9999 * plan.tradeoff.cap;
+  const interval = most > 1.01 * least ? `95%: ${between(plan.sizes, (size) => formatSize(size, 2))}` : "";
+  const serving = `; serving adds ${formatFlops(plan.serving)} FLOPs, ${formatDollars((plan.serving / asked.perGpuHour) * asked.price)}`;
+  const score = lab.ceiling === null ? "" : `; ${lab.metric} ${(lab.ceiling - plan.loss).toPrecision(4)}`;
   return {
-    budget: lab.budgets[budget],
-    best,
-    yours: form.follow.checked ? best : sized,
-    valley: lab.valleys.loss.slice(first, first + lab.sizes.length),
-    ridge: lab.budgets.map((_, step) => (lab.best.tokens[bestAt(step)] ? lab.best.params[bestAt(step)] : null)),
+    size: [formatSize(plan.params), [asked.params ? "as asked" : atCap && "at the cap", interval].filter(Boolean).join("; ") || "set by the constraints"],
+    run: [formatSize(plan.tokens), `${formatRough(plan.tokens / plan.params)} times N${plan.epochs ? `, ${formatRough(plan.epochs)} epochs` : ""}`],
+    loss: [plan.loss.toPrecision(4), `95%: ${between(plan.losses, (loss) => loss.toPrecision(3))}${score}`],
+    price: [
+      `${(100 * plan.wasted).toFixed(1)}%`,
+      plan.isHeld
+        ? `+${plan.extraLoss.toFixed(4)} in loss against the best size, ${formatSize(plan.best.params)}`
+        : `${between(plan.valley, formatSize)} do almost as well`,
+    ],
+    cost: [formatDollars(hours * asked.price), `${formatDuration(hours / asked.gpus / 24)}, ${formatRough(hours)} GPU-hours${plan.serving ? serving : ""}`],
   };
 }
 
-function showNumbers({ best, yours }) {
-  const possible = yours.tokens !== null;
-  const tile = (name, words) => {
-    const [value, detail] = possible ? words() : ["–", ""];
+function showAnswer(lab, asked, plan) {
+  const model = `${formatSize(plan.params)} ${lab.sizeUnit} on ${formatSize(plan.tokens)} ${lab.dataUnit}`;
+  byId("lab-answer").textContent = `With ${formatFlops(asked.budget)} FLOPs, train ${model}.`;
+  for (const [name, [value, detail]] of Object.entries(tilesOf(lab, asked, plan))) {
     byId(`lab-${name}`).querySelector("strong").textContent = value;
     byId(`lab-${name}`).querySelector("span").textContent = detail;
+  }
+  const reasons = reasonsForBet(lab, plan);
+  const remarks = {
+    bet: reasons.length && `It takes ${reasons.join(" and ")}.`,
+    idle: plan.spent < 0.99 * asked.budget && `The limits on size or data bind, not the budget: this run needs only ${formatFlops(plan.spent)} FLOPs.`,
+    corpus: !asked.unique_tokens && lab.corpus && plan.tokens > lab.corpus &&
+      `Every token is taken to be fresh, but the largest corpus that the runs recorded has ${formatSize(lab.corpus)}.`,
   };
-  byId("lab-impossible").hidden = possible;
-  tile("run", () => [
-    amount(yours.tokens),
-    `${rough(yours.reach_flops)}× the largest run's compute${yours.bet ? ": a bet" : ""}`,
-  ]);
-  tile("loss", () => [
-    digits(yours.loss),
-    `${yours === best ? "" : `the best size gives ${digits(best.loss)}, `}95%: ${digits(best.low)} to ${digits(best.high)}`,
-  ]);
-  tile("price", () => [
-    percent(yours.wasted),
-    yours === best
-      ? `${amount(best.valley_low)} to ${amount(best.valley_high)} do almost as well`
-      : `+${rough(yours.extra_loss)} in loss against the best size, ${amount(best.params)}`,
-  ]);
-  tile("cost", () => [`$${amount(yours.dollars)}`, `${duration(yours)}, ${amount(yours.gpu_hours)} GPU-hours`]);
+  for (const [name, text] of Object.entries(remarks)) {
+    byId(`lab-${name}`).hidden = !text;
+    byId(`lab-${name}`).querySelector("p").textContent = text || "";
+  }
+  byId("lab-command").textContent = commandFor(lab, asked);
+  byId("lab-copy").textContent = "Copy";
 }
 
-function move(figure, marks, axes) {
-  const moving = figure.data.length - marks.length;
-  const data = figure.data.map((trace, index) => ({ ...trace, ...marks[index - moving] }));
-  return { data, layout: { ...structuredClone(figure.layout), ...axes } };
+function geometric(low, high, count) {
+  return sequence(0, count - 1).map((step) => low * (high / low) ** (step / (count - 1)));
 }
 
-function widened(axis, sizes) {
-  const ends = [...axis.range, ...sizes.flatMap((size) => [Math.log10(size / 1.5), Math.log10(size * 1.5)])];
-  const range = [Math.min(...ends), Math.max(...ends)];
-  return { ...axis, range, tickmode: "linear", dtick: 1, exponentformat: "B", minexponent: 1 };
+// Fills in the traces of a chart that Python laid out, and sets its axes around the given values.
+function moveChart(id, { data, layout }, marks, x, y) {
+  const around = (axis, values, margin) => {
+    const places = values.map((value) => (axis.type === "log" ? Math.log10(value) : value));
+    const [low, high] = [Math.min(...places), Math.max(...places)];
+    const room = Math.max(margin * (high - low), axis.type === "log" ? 0.05 : 1e-6);
+    return { ...axis, range: [low - room, high + room] };
+  };
+  const axes = { xaxis: around(layout.xaxis, x, 0.04), yaxis: around(layout.yaxis, y, 0.08) };
+  showFigure(byId(id), { data: data.map((trace, at) => ({ ...trace, x: marks[at][0], y: marks[at][1] })), layout: { ...layout, ...axes } });
 }
 
-function showCharts(lab, { budget, best, yours, valley, ridge }) {
-  const at = (run, x, y) => (run.tokens === null ? { x: [], y: [] } : { x: [x], y: [y] });
-  const yoursAt = (x, y) => (yours === best ? { x: [null], y: [null] } : at(yours, x, y));
-  const top = Math.max(1.15 * best.loss, 1.02 * yours.loss) || 1;
-  const bottom = best.loss - 0.12 * (top - best.loss);
-  const { valley_low: left, valley_high: right } = best;
-  const valleyMarks = [
-    { x: [left, right, right, left], y: [bottom, bottom, top, top] },
-    { x: lab.sizes, y: valley },
-    at(best, best.params, best.loss),
-    yoursAt(yours.params, yours.loss),
+function showCharts(lab, asked, plan) {
+  const { free, best, spent, valley: [left, right] } = plan;
+  const unheld = (x, y) => (plan.isHeld ? [[x], [y]] : [[], []]);
+  // The chart ends where the loss has risen this far on each side, so that both walls always show.
+  const top = best.loss + Math.max(6 * asked.within, 0.04 * best.loss, 1.3 * plan.extraLoss);
+  const [first, last] = free.valley(spent, top);
+  const sizes = [...geometric(first, best.params, 50), ...geometric(best.params, last, 50)];
+  const valley = [
+    [[left, right, right, left], [0, 0, 2 * top, 2 * top]],
+    [sizes, sizes.map((size) => free.lossOn(size, spent))],
+    unheld(best.params, best.loss),
+    [[plan.params], [plan.loss]],
   ];
-  const yaxis = { ...lab.valley.layout.yaxis, range: [bottom, top], tickmode: "auto" };
-  const xaxis = widened(lab.valley.layout.xaxis, [best.params / 3, yours.params]);
-  draw(byId("lab-valley"), move(lab.valley, valleyMarks, { xaxis, yaxis }));
-  const sizes = widened(lab.ridge.layout.yaxis, [best.params, yours.params]);
-  const ridgeMarks = [{ x: lab.budgets, y: ridge }, at(best, budget, best.params), yoursAt(budget, yours.params)];
-  draw(byId("lab-ridge"), move(lab.ridge, ridgeMarks, { yaxis: sizes }));
+  moveChart("lab-valley", lab.valley, valley, [first, last, plan.params], [best.loss, top]);
+
+  const budgets = geometric(Math.max(asked.budget / 100, lab.budgets[0]), Math.min(asked.budget * 100, lab.budgets[1]), 25);
+  const runs = budgets.map((budget) => ({ budget, ...plan.tradeoff.best(budget) })).filter((run) => run.params);
+  const [x, y] = ["budget", "params"].map((name) => runs.map((run) => run[name]));
+  const ends = runs.map((run) => plan.tradeoff.sizeInterval(run, run.budget));
+  const ridge = [
+    [[...x, ...x.toReversed()], [...ends.map(([low]) => low), ...ends.map(([, high]) => high).reverse()]],
+    [x, y],
+    unheld(spent, best.params),
+    [[plan.budget], [plan.params]],
+  ];
+  moveChart("lab-ridge", lab.ridge, ridge, [...budgets, plan.budget], [...y, ...plan.sizes, best.params]);
 }
 
 function startLab(lab) {
   const form = document.querySelector("#lab form").elements;
-  form.size.max = lab.sizes.length - 1;
-  for (const [name, labels] of Object.entries(lab.labels)) {
-    form[name].max = labels.length - 1;
-    form[name].value = lab.start[name];
-  }
-  const say = (name, text) => (form[`${name}_text`].value = form[name].ariaValueText = text);
-  const update = (event) => {
-    if (event?.target === form.size) form.follow.checked = false;
-    const state = lookUp(lab, form);
-    if (form.follow.checked) {
-      const gaps = lab.sizes.map((size) => Math.abs(Math.log(size / state.best.params)));
-      form.size.value = gaps.indexOf(Math.min(...gaps));
-    }
-    for (const [name, labels] of Object.entries(lab.labels)) say(name, labels[form[name].value]);
-    say("size", `${amount(state.yours.params)} ${lab.unit}`);
-    showNumbers(state);
-    showCharts(lab, state);
+  const start = lab.request;
+  // Each slider types round values into its field. It moves in steps of the logarithm, about a starting value.
+  const sliders = {
+    budget: { field: form.flops, from: start.flops, show: formatFlops },
+    size: { field: form.params, from: lab.run.params, show: formatSize },
+    served: { field: form.served_tokens, from: lab.run.tokens, show: formatSize, startsAtNone: true },
+    worth: { field: form.quality, from: 1, show: formatFlops },
   };
-  document.querySelector("#lab form").oninput = update;
-  update();
+  const showBudget = (asked, plan) => {
+    const hours = asked.budget / asked.perGpuHour;
+    form.flops.placeholder = formatFlops(asked.budget);
+    form.days.placeholder = formatRough(hours / asked.gpus / 24);
+    form.dollars.placeholder = formatRough(hours * asked.price);
+    const values = { budget: asked.budget, size: plan.params, served: asked.served_tokens || 1e-9, worth: asked.quality };
+    return Object.entries(sliders).map(([name, { from }]) => [form[name], Math.log10(values[name] / from)]);
+  };
+  const update = (changed) => {
+    for (const name of Object.keys(FIELDS)) form[name].ariaInvalid = null;
+    let refusal;
+    try {
+      const asked = readForm(lab, form);
+      const run = solve(lab, asked, asked.budget);
+      if (!run) throw new Refusal(`No allowed model fits in this budget${asked.served_tokens ? " once its serving is paid for" : ""}.`);
+      if (!(run.loss > 0)) throw new Refusal("The law has no value for a run like this one.");
+      const plan = describe(lab, asked, run);
+      for (const [slider, place] of showBudget(asked, plan)) if (slider !== changed) slider.value = place;
+      showAnswer(lab, asked, plan);
+      showCharts(lab, asked, plan);
+    } catch (error) {
+      if (!(error instanceof Refusal)) throw error;
+      refusal = error;
+      if (error.field) error.field.ariaInvalid = true;
+      for (const name of BUDGETS) form[name].placeholder = "";
+    }
+    // An earlier answer must not stand under a question that it does not answer. Its space is kept, so that
+    // the page does not jump while a number is half typed.
+    byId("lab-result").style.visibility = refusal ? "hidden" : "";
+    byId("lab-problem").hidden = !refusal;
+    byId("lab-problem").textContent = refusal?.message ?? "";
+  };
+  const reset = () => {
+    for (const [name, { suffix }] of Object.entries(FIELDS)) {
+      const show = suffix && !["flops", "gpus"].includes(name) ? formatSize : formatFlops;
+      form[name].value = [start[name] || []].flat().map((value) => show(value, 15)).join(" ");
+    }
+    form.gpu.selectedIndex = 0;
+    update();
+  };
+  byId("lab").querySelector("form").onsubmit = (event) => event.preventDefault();
+  byId("lab").querySelector("form").oninput = ({ target }) => {
+    const slider = sliders[target.name];
+    if (slider) {
+      const isNone = slider.startsAtNone && target.value === target.min;
+      slider.field.value = isNone ? "" : slider.show(slider.from * 10 ** target.value, 2);
+    }
+    // The budget is whichever of the three was typed last. The other two show what it comes to.
+    const { name } = slider?.field ?? target;
+    if (BUDGETS.includes(name)) for (const other of BUDGETS) if (other !== name) form[other].value = "";
+    update(target);
+  };
+  byId("lab-reset").onclick = reset;
+  byId("lab-copy").onclick = () => copyFrom(byId("lab-command"), byId("lab-copy"));
+  reset();
 }

@@ -5,7 +5,7 @@ const inViewer = location.protocol === "blob:";
 
 // The job that wrote this page may know MLflow by another address than the reader does.
 function fromHere(url) {
-  return inViewer ? (document.referrer || `${location.origin}/`) + new URL(url).hash : url;
+  return inViewer ? (document.referrer || `${location.origin}/`) + url.slice(url.indexOf("#")) : url;
 }
 
 function showCard({ name, detail, url }) {
@@ -22,10 +22,17 @@ function showCard({ name, detail, url }) {
 // The browser itself opens a tab for a click with Ctrl, ⌘ or Shift, which the frame cannot forbid.
 const isBlocked = (event) => inViewer && !(event.ctrlKey || event.metaKey || event.shiftKey);
 
+function copyFrom(element, button) {
+  if (element.select) element.select();
+  else getSelection().selectAllChildren(element);
+  // The clipboard API is closed to the viewer's frame.
+  if (document.execCommand("copy")) button.textContent = "Copied";
+}
+
 function startLinks() {
   byId("card-hint").hidden = !inViewer;
   for (const link of document.querySelectorAll("a.run")) {
-    link.href = fromHere(link.href);
+    link.href = fromHere(link.getAttribute("href"));
     link.onclick = (event) => {
       if (!isBlocked(event)) return;
       event.preventDefault();
@@ -33,17 +40,13 @@ function startLinks() {
     };
   }
   // The viewer's frame may not follow a link even to its own page.
-  for (const link of document.querySelectorAll('a[href^="#"]')) {
+  for (const link of document.querySelectorAll('a[href^="#"]:not(.run)')) {
     link.onclick = (event) => {
       event.preventDefault();
       byId(link.hash.slice(1)).scrollIntoView();
     };
   }
-  const copy = () => {
-    byId("card").querySelector("input").select();
-    // The clipboard API is closed to the viewer's frame.
-    if (document.execCommand("copy")) byId("card-link").querySelector("button").textContent = "Copied";
-  };
+  const copy = () => copyFrom(byId("card").querySelector("input"), byId("card-link").querySelector("button"));
   byId("card-link").querySelector("button").onclick = copy;
   byId("card").querySelector("a").onclick = (event) => {
     if (!isBlocked(event)) return;

@@ -3,7 +3,6 @@ function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-startLinks();
 const [library, json] = await Promise.all([unpack("plotly"), unpack("data")]);
 document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
 const { figures, cards, lab } = JSON.parse(json);
@@ -13,4 +12,3 @@ for (const element of document.querySelectorAll("[data-figure]")) {
   // Lets the reader scroll while the rest are drawn.
   await new Promise((resume) => setTimeout(resume));
 }
-document.body.dataset.ready = "true";
