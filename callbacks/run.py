@@ -163,7 +163,7 @@ class ScalingRun:
         """
         trunk = self._started()
         call, counted = batch, batch
-        if hasattr(batch, "__next__"):
+        if isinstance(batch, Iterator):
             call, counted = _ITERATOR, None
             batch = batch if isinstance(batch, RecordedIterator) else RecordedIterator(batch, self._draw)
         # A step that draws its batches is counted as it draws them.

@@ -23,6 +23,7 @@ from sl_tracker.callbacks.torch_internals import has_step_hooks, local, norms_of
 Rate = float | Tensor
 Used = dict[int, list[Rate]]  # the rate of each parameter group, by the optimizer's number
 _SAME = 1e-6
+_STEPS_AT_A_PEAK = 2
 
 
 @dataclass
@@ -262,6 +263,11 @@ class RateHistory:
     @property
     def peak(self) -> float:
         return _rate_of(self.peaks, self.main) if self.main[0] in self.peaks else 0.0
+
+    @property
+    def was_constant(self) -> bool:
+        """Whether the rate stayed at its peak before it fell, rather than only passing through it."""
+        return self.fell_on - self.steady_since > _STEPS_AT_A_PEAK
 
     def by_group(self, peaks: bool = False) -> list[float]:
         return [_rate_of(self.peaks if peaks else self.latest, group) for group in self.groups]

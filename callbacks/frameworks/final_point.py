@@ -9,8 +9,6 @@ from sl_tracker.callbacks.trunk.trunk import Trunk
 # The usual schedules end at zero or at a tenth of their peak.
 _USUAL_FLOOR = 0.1
 _ROUNDING = 1.001
-# A schedule that only passes through its peak stays there for no more steps than this.
-_STEPS_AT_A_PEAK = 2
 
 
 def record_final_point(trunk: Trunk, floor: float = 0.0) -> None:
@@ -22,9 +20,8 @@ def record_final_point(trunk: Trunk, floor: float = 0.0) -> None:
     meter.settle()
     history.settle()
     fell_for_good = history.fell_on > history.steady_since
-    was_constant = history.fell_on - history.steady_since > _STEPS_AT_A_PEAK
     # Budgets ask for points that decay from a constant rate, and no other kind is mixed in with those.
-    if not fell_for_good or (budgets and not was_constant) or not _is_annealed(trunk, floor):
+    if not fell_for_good or (budgets and not history.was_constant) or not _is_annealed(trunk, floor):
         return
     # A budget that ends here was marked when the rate began to fall. This point takes the mark's place.
     budget = next((each for each in budgets if abs(each - meter.tokens) < meter.largest), meter.tokens)

@@ -8,7 +8,7 @@ from itertools import accumulate, chain, compress, islice, repeat
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from sl_tracker.callbacks.replay.loop_edits import Edit, Encoder
 from sl_tracker.callbacks.state.checksums import TensorChecksums, checksum
@@ -114,7 +114,7 @@ class ContainerWatch:
         self._empty = {path: each for path, each in together.items() if path not in named and not each}
         self._filled = {path: each for path, each in together.items() if path not in named and each}
         self._lengths = list(map(len, self._filled.values()))
-        self._views = [each.values() if isinstance(each, dict) else each for each in self._filled.values()]
+        self._views = [self._containers[path].values() for path in self._filled]  # type: ignore[union-attr]
         places = [(path, name) for path in named.keys() & together.keys() for name in named[path].names]
         self._holders = [together[path] for path, _ in places]
         self._attributes = [name for _, name in places]
@@ -194,15 +194,6 @@ class ContainerWatch:
             return [("replace", path, []), *entries]
         return [("replace", path, [self._encode(each) for each in owner])]
 
-    def numbers(self) -> dict[tuple[str, str], Any]:
-        return {
-            (path, key): self._encode(value)
-            for path, seen in self._seen.items()
-            if isinstance(seen, dict)
-            for key, value in seen.items()
-            if type(key) is str and (type(value) in SCALARS or isinstance(value, np.number))
-        }
-
 
 class _NewValue:
     """A value that was made after the fork. It has no path, but the loop may change it in place too."""
@@ -234,8 +225,8 @@ def _newest_first(owner: Any) -> Iterator[tuple[Any, Any]]:
 
 def _swaps_shards(container: Any) -> bool:
     """FSDP2 exchanges a module's shards for whole weights and back, also when the loop evaluates."""
-    values = container.owner.values() if isinstance(container, Entries) and len(container.owner) < 10 else ()
-    return any(isinstance(each, nn.Parameter) and local(each) is not each for each in values)
+    values = container.values() if isinstance(container, Entries) and len(container.owner) < 10 else ()
+    return any(issubclass(type(each), Tensor) and local(each) is not each for each in values)
 
 
 def _signature(value: Any, depth: int = 3) -> Any:

@@ -8,7 +8,7 @@ computed from the trunk's weights, so a branch gets a stand-in for it, and gives
 import copy
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from itertools import compress
 from pathlib import PurePath
@@ -87,17 +87,24 @@ class Encoder:
 class LoopEdits:
     """Makes a window's edits again, in a branch."""
 
-    def __init__(self, found: Found, withholding: Withholding) -> None:
+    def __init__(self, found: Found, withholding: Withholding, find: Callable[[], Found]) -> None:
         self.poisoned = False  # whether gradients were made NaN, to see if the step uses them
         self.withheld: set[str] = set()
-        self._found = found
         self._withholding = withholding
-        self._trained = found.trained()
-        self._optimized = {found.paths.get(id(each)) for each in found.optimized()}
+        self._find = find
+        self._address(found)
 
     def apply(self, edits: Iterable[Edit]) -> None:
         for name, *arguments in edits:
             getattr(self, f"_{name}")(*arguments)
+
+    def _address(self, found: Found) -> None:
+        self._found, self._trained = found, found.trained()
+        self._optimized = {found.paths.get(id(each)) for each in found.optimized()}
+
+    def _restart(self) -> None:
+        """From here on, a path means the object that it led to when the trunk was resumed."""
+        self._address(self._find())
 
     def _set(self, path: str, key: Any, encoded: Any) -> None:
         if (container := self._container(path)) is None:
@@ -105,10 +112,10 @@ class LoopEdits:
         key = self._decode(key, path)
         old = container.read()[key] if encoded == ("emptied",) else None
         value = self._decode(encoded, f"{path}.{key}" if type(key) is str else path, old)
-        if isinstance(container, Items):
-            container.owner[key] = value  # type: ignore[index]
-        else:
+        if not isinstance(container, Items):
             container.set(key, value)
+        elif key < len(container.owner):
+            container.owner[key] = value  # type: ignore[index]
 
     def _delete(self, path: str, key: Any) -> None:
         if isinstance(container := self._container(path), Entries | Attributes):
@@ -135,7 +142,7 @@ class LoopEdits:
             raise WithheldError(changed_by_loop(path))
         if path in self._found.objects and path not in self.withheld:
             self.withheld.add(path)
-            self._withholding.withhold({path: changed_by_loop(path)})
+            self._withholding.withhold({path: changed_by_loop(path)}, self._found)
 
     def _fill(self, path: str, extremes: Any) -> None:
         tensor = self._found.tensors.get(path)

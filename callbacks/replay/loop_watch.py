@@ -4,13 +4,15 @@ import operator
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sl_tracker.callbacks.replay.container_watch import LONGEST_WATCHED, ContainerWatch, differing
 from sl_tracker.callbacks.replay.loop_edits import Edit, Encoder, extremes_of
 from sl_tracker.callbacks.state.checksums import TensorChecksums, has_values
-from sl_tracker.callbacks.state.containers import ABSENT
+from sl_tracker.callbacks.state.containers import ABSENT, SCALARS
+from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.snapshot import Snapshot
 from sl_tracker.callbacks.state.tensor_store import TensorStore
 from sl_tracker.callbacks.torch_internals import local, norms_of, version_of
@@ -18,6 +20,7 @@ from sl_tracker.callbacks.torch_internals import local, norms_of, version_of
 # Switching a schedule-free optimizer to evaluation and back moves each weight by a rounding error.
 _ROUNDING = 1e-6
 _GRAD = operator.attrgetter("grad")
+_TENSOR = "the tensor's number"
 _NO_GRADIENTS: Edit = ("clear_gradients", None)
 
 
@@ -56,15 +59,6 @@ class LoopWatch:
         if tensors:
             edits += self._containers.edits_of_new_values() + self._tensor_edits() + self._gradient_edits()
         return edits
-
-    def numbers(self) -> dict[tuple[str, str], Any]:
-        """Every plain value by its place, for a checkpoint."""
-        return self._containers.numbers()
-
-    def edits_since(self, numbers: dict[tuple[str, str], Any]) -> list[Edit]:
-        """What has changed across a restart, given the `numbers` from before it."""
-        now = self.numbers().items()
-        return [("set", *place, value) for place, value in now if numbers.get(place, ABSENT) != value]
 
     def _tensor_edits(self) -> list[Edit]:
         before, now = self._reading, self._checksums.read()
@@ -116,6 +110,44 @@ class LoopWatch:
         return edits
 
 
+def plain_values(found: Found) -> dict[tuple[str, Any], Any]:
+    """Numbers and texts by their places, and tensors of one number by their paths, for a checkpoint."""
+    encode = Encoder(Found(), TensorStore())
+    values: dict[tuple[str, Any], Any] = {}
+    for path in found.in_step(found.containers):
+        container = found.containers[path]
+        if not found.scopes[path].in_bulk and not isinstance(container.owner, set):
+            contents = container.read()
+            entries = contents.items() if isinstance(contents, dict) else enumerate(contents)
+            short = entries if len(contents) <= LONGEST_WATCHED else ()
+            values |= {
+                (path, key): encode(each) for key, each in short if type(key) in SCALARS and _is_plain(each)
+            }
+    trained, moments = found.trained(), found.moment_paths()
+    for path in found.in_step(found.tensors):
+        tensor = local(found.tensors[path])
+        is_number = has_values(tensor) and tensor.numel() == 1 and not tensor.is_complex()
+        if is_number and path not in trained and not path.startswith(moments):
+            values[path, _TENSOR] = float(tensor.detach())
+    return values
+
+
+def edits_across_restart(before: dict[tuple[str, Any], Any], found: Found) -> list[Edit]:
+    """No watch ran between the checkpoint and now, so its `plain_values` are compared with today's."""
+    edits: list[Edit] = [("restart",)]
+    for (path, key), value in plain_values(found).items():
+        if repr(before.get((path, key), ABSENT)) != repr(value):  # as text, so that NaN equals NaN
+            extremes = torch.tensor([value, value], dtype=torch.float64) if key == _TENSOR else None
+            edits.append(("set", path, key, value) if extremes is None else ("fill", path, extremes))
+    return edits
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in SCALARS or issubclass(type(value), np.number)
+
+
 def unwatched_paths(fork: Snapshot) -> list[str]:
     """What is too large to look at in full on every step. It is compared once, at the window's end."""
     found = fork.found
@@ -141,7 +173,10 @@ def _watched_tensors(fork: Snapshot) -> tuple[list[str], list[Tensor], list[bool
     """Their paths, this rank's parts of them, and whether each is checked in full."""
     found = fork.found
     buffers = {id(each) for module in found.modules for each in module.buffers(recurse=False)}
-    paths = [path for path in found.in_step(fork.copies) if not found.scopes[path].in_bulk]
+    watched = (
+        path for path, each in found.tensors.items() if path not in fork.checksums and has_values(local(each))
+    )
+    paths = [path for path in found.in_step(watched) if not found.scopes[path].in_bulk]
     tensors = [found.tensors[path] for path in paths]
     whole = [
         isinstance(each, nn.Parameter)

@@ -8,7 +8,7 @@ from sl_tracker.callbacks.core.learning_rates import Rates
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.notices import describe_error
-from sl_tracker.callbacks.replay.loop_watch import LoopWatch
+from sl_tracker.callbacks.replay.loop_watch import LoopWatch, edits_across_restart
 from sl_tracker.callbacks.replay.window import Step, Window
 from sl_tracker.callbacks.state.batches import freeze
 from sl_tracker.callbacks.state.portable import from_portable
@@ -118,20 +118,16 @@ class Recording:
             for watch in self._watches():
                 watch.mark(containers=False)
 
-    def close(self) -> None:
-        """A checkpoint may still be taken of the open windows, so they keep what has been recorded."""
-        self.note_edits()
-        for window in self.windows:
-            window.numbers = window.watch.numbers() if window.watch else window.numbers
-        self.follow([])
-
     def _start(self, window: Window) -> None:
         if not restore_fork(window, self._training):
             window.fork = self._training.fork()
         assert window.fork is not None
         self._store = TensorStore(self._training.snapshot_dir, waits=False)
         window.watch = LoopWatch(window.fork, self._store)
-        window.edits += window.watch.edits_since(window.numbers) if window.steps else []
+        if window.steps:
+            window.edits += edits_across_restart(window.plain_values or {}, window.fork.found)
+            window.edits += window.watch.edits()  # which say whether the gradients are gone
+        window.plain_values = None
         generators = [each.fork.found.generators for each in self.windows if each.fork is not None]
         self._random = StateReader({name: each for found in generators for name, each in found.items()})
 

@@ -103,7 +103,7 @@ class Branch:
         self._training = training
         self._rates = rates
         self._ranks = ranks
-        self._edits = LoopEdits(self.fork.found, aside.withholding)
+        self._edits = LoopEdits(self.fork.found, aside.withholding, training.find)
         self._random: dict[str, Any] = {}
         self._draws: deque[Call] = deque()
         # These have to be told while the trunk is still in place.
@@ -113,14 +113,20 @@ class Branch:
     def play(
         self, shares: Callable[[int, Step], tuple[float, float | None]], steps: int | None = None
     ) -> None:
-        """Go back to the fork and repeat the steps, each with the share of its rate and the progress of
-        the decay that `shares` gives. With `steps`, only the first few are repeated and little is checked."""
+        """Go back to the fork and repeat the window's steps.
+
+        `shares` gives each step's share of its rate, and the progress of the decay. With `steps`, only that
+        many are repeated, and the checks that need the whole window are left out.
+        """
         found = self.fork.found
         by_hand = checks.Backpropagated({})
         try:
             self._rewind()
             by_hand = checks.Backpropagated(checks.without_optimizer(found, self._rates.optimizers))
-            with files_diverted(self._training.snapshot_dir), self._training.data_protected(self.aside.trunk):
+            with (
+                files_diverted(self._training.snapshot_dir, found.containers.values()),
+                self._training.data_protected(self.aside.trunk),
+            ):
                 problem = self._repeat(self._window.steps[:steps], shares)
             if not problem and steps is None:
                 problem = self._verify(by_hand.paths)
@@ -132,7 +138,7 @@ class Branch:
             problem = withheld or f"the step raised {describe_error(error)}"
         finally:
             by_hand.close()
-            self.position = None
+            self.position, self._rates.in_step = None, False
             self._rates.reset(1.0)
         if problem := self._ranks.first_problem(problem):
             raise Unrepeatable(problem)
@@ -161,9 +167,12 @@ class Branch:
     def _rewind(self) -> None:
         found, withholding = self.aside.trunk.found, self.aside.withholding
         self.fork.restore(only_step=True)
-        self._edits, self._random = LoopEdits(self.fork.found, withholding), {}
+        self._edits, self._random = LoopEdits(self.fork.found, withholding, self._training.find), {}
         withholding.forget()
         self._edits.apply(("withhold", path) for path in self._changed_on_trunk & self._training.kept_by_loop)
+        unsaved = "had changed since the fork when the checkpoint was taken, and a checkpoint cannot hold it"
+        reasons = {path: f"{readable(path)} {unsaved}" for path in self.fork.missing}
+        withholding.withhold(reasons, self.fork.found)
         withholding.withhold(
             {
                 path: f"the step takes from the iterator {readable(path)}, so a branch would use up the "

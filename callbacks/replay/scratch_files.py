@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
@@ -23,10 +23,12 @@ from typing import Any
 import torch
 
 from sl_tracker.callbacks.settings import Folder
+from sl_tracker.callbacks.state.containers import Container, replace_everywhere
+from sl_tracker.callbacks.state.object_kinds import is_machinery
 from sl_tracker.callbacks.torch_internals import FILE_WRITER
 
-# Compilers and importers write files for other programs to read, which must therefore be real.
-_CACHES = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "importlib", "filelock")
+# Compilers, importers and some loggers write files for other programs to read, which must therefore be real.
+_CACHES = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "importlib", "filelock", "wandb")
 
 _thread = threading.local()  # its `scratch` is set in a branch's thread, and in those that work for it
 _lock = threading.Lock()
@@ -35,9 +37,14 @@ _originals: list[tuple[Any, str, Any]] = []
 
 
 @contextmanager
-def files_diverted(folder: Folder | None) -> Iterator[None]:
-    """Divert this thread's writes, and those of threads that it hands work to, into a folder in `folder`."""
+def files_diverted(folder: Folder | None, variables: Iterable[Container]) -> Iterator[None]:
+    """Divert this thread's writes, and those of threads that it hands work to, into a folder in `folder`.
+
+    The `variables` may hold the functions under names of their own, as after `from os import remove`. Those
+    are replaced too, and it is left to the caller's snapshot to put them back.
+    """
     with _enlist(_Scratch(folder))():
+        replace_everywhere(variables, {id(real): getattr(owner, name) for owner, name, real in _originals})
         yield
 
 
@@ -107,7 +114,11 @@ class _Scratch:
             self._made.add(Path(os.fsdecode(path)).absolute())
 
     def start_thread(self, real: Any, thread: threading.Thread) -> None:
-        thread.run = _diverted(thread.run, _enlist(self))  # type: ignore[method-assign]
+        # The threads of queues, progress bars and loggers live on, and serve the trunk too.
+        starter = sys._getframe(2).f_globals.get("__name__") or ""
+        serves_trunk = is_machinery(starter) or starter.partition(".")[0] in sys.stdlib_module_names
+        if starter.startswith("torch.distributed.checkpoint") or not serves_trunk:
+            thread.run = _diverted(thread.run, _enlist(self))  # type: ignore[method-assign]
         real(thread)
 
     def submit(self, real: Any, executor: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -204,7 +215,7 @@ def _patched(real: Callable[..., Any], method: Callable[..., Any]) -> Callable[.
 
 
 def _called_by_a_cache() -> bool:
-    """Whether the innermost code outside Python's own library is a compiler's or an importer's."""
+    """Whether the innermost code outside Python's own library is one of `_CACHES`."""
     for frame, _ in traceback.walk_stack(sys._getframe(2)):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(_CACHES):

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.replay.loop_edits import Edit
-from sl_tracker.callbacks.replay.loop_watch import LoopWatch
+from sl_tracker.callbacks.replay.loop_watch import LoopWatch, plain_values
+from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.portable import to_portable
 from sl_tracker.callbacks.state.snapshot import Snapshot
 from sl_tracker.callbacks.state.tensor_store import with_host_tensors
@@ -27,7 +28,7 @@ class Window:
     problem: str = ""  # on this rank; the others learn of it when the window ends
     edits: list[Edit] = field(default_factory=list)  # those that the next call will be given
     saved_fork: dict[str, Any] | None = None  # the fork as a checkpoint held it, until it is next needed
-    numbers: dict[tuple[str, str], Any] = field(default_factory=dict)  # plain values at that checkpoint
+    plain_values: dict[tuple[str, Any], Any] | None = None  # as they were at that checkpoint
     fork: Snapshot | None = None  # taken as the first step begins
     watch: LoopWatch | None = None
     calls: list[Call] = field(default_factory=list)  # of the step under way
@@ -42,14 +43,19 @@ class Window:
         self.fork = self.saved_fork = self.watch = None
         self.steps, self.edits, self.calls = [], [], []
 
-    def state_dict(self, with_fork: bool, unfinished: list[Step]) -> dict[str, Any]:
-        """`unfinished` holds the step under way, if the checkpoint is taken inside it, after its update."""
+    def state_dict(self, now: Found | None, unfinished: list[Step]) -> dict[str, Any]:
+        """`now` is the program's state as it is now. Without it, the fork and the steps are left out.
+
+        `unfinished` holds the step under way, if the checkpoint is taken inside it, after its update.
+        """
         state = {name: getattr(self, name) for name in ("budget", "start", "end", "problem")}
-        if with_fork:
-            fork = self.saved_fork if self.fork is None else to_portable(self.fork)
-            numbers = self.numbers if self.watch is None else self.watch.numbers()
-            steps = [*self.steps, *unfinished]
-            state |= {"saved_fork": fork, "numbers": numbers, "steps": steps, "edits": self.edits}
+        if now is not None:
+            state |= {
+                "saved_fork": self.saved_fork if self.fork is None else to_portable(self.fork, now),
+                "plain_values": self.plain_values or plain_values(now),
+                "steps": [*self.steps, *unfinished],
+                "edits": self.edits,
+            }
         return with_host_tensors(state)  # type: ignore[no-any-return]
 
     @classmethod

@@ -128,9 +128,10 @@ def position_of(iterator: Any, depth: int = _DEEPEST_ITERATOR) -> Any:
             return iterator.tell()
     if hasattr(iterator, "unfinished_tasks"):  # a queue
         return iterator.unfinished_tasks, iterator.qsize()
+    attributes = getattr(iterator, "__dict__", {})  # asked for first, since Python makes the dict only then
     # An iterator written in C keeps its index in its own fields, after the header that all objects have.
     fields = ctypes.string_at(id(iterator), type(iterator).__basicsize__)[object.__basicsize__ :]
-    held = [*gc.get_referents(iterator), *getattr(iterator, "__dict__", {}).values()]
+    held = [*gc.get_referents(iterator), *attributes.values()]
     held += [item for each in held if type(each) is tuple and len(each) < 10 for item in each]  # as in `zip`
     inner = [position_of(each, depth - 1) for each in held if depth and isinstance(each, Iterator)]
     own = [each if type(each) in SCALARS else id(each) for each in held]

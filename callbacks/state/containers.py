@@ -2,7 +2,7 @@
 
 import contextvars
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -22,28 +22,35 @@ class Entries:
     def __init__(self, owner: dict[Any, Any], names: set[str] | None = None) -> None:
         self.owner = owner
         self.names = names
+        # A subclass may compute its values or forbid changes, so its own methods are bypassed.
+        self._base: Any = OrderedDict if isinstance(owner, OrderedDict) else dict
 
     def read(self) -> dict[Any, Any]:
-        if self.names is None:
-            return dict(self.owner)
-        return {name: self.owner[name] for name in sorted(self.names.intersection(self.owner))}
+        if self.names is not None:
+            return {name: self.owner[name] for name in sorted(self.names.intersection(self.owner))}
+        return self.owner.copy() if type(self.owner) is dict else dict(self._base.items(self.owner))
+
+    def values(self) -> Collection[Any]:
+        """A view that follows the dict's changes."""
+        return self._base.values(self.owner)  # type: ignore[no-any-return]
 
     def write(self, contents: dict[Any, Any]) -> None:
-        now = self.owner if self.names is None else self.read()
+        now = self.read()
         if self.names is None and not same_items(now, contents):
             # The order of the keys matters, for example to the order in which hooks run.
-            self.owner.clear()
-        for key in [key for key in now if key not in contents]:
-            del self.owner[key]
+            self._base.clear(self.owner)
+            now = {}
+        for key in now.keys() - contents.keys():
+            self.set(key, ABSENT)
         for key, value in contents.items():
             if now.get(key, ABSENT) is not value:
-                self.owner[key] = value
+                self.set(key, value)
 
     def set(self, key: Any, value: Any) -> None:
         if value is ABSENT:
-            self.owner.pop(key, None)
+            self._base.pop(self.owner, key, None)
         else:
-            self.owner[key] = value
+            self._base.__setitem__(self.owner, key, value)
 
 
 class Attributes:
@@ -86,6 +93,9 @@ class Items:
     def read(self) -> list[Any]:
         return list(self.owner)
 
+    def values(self) -> Collection[Any]:
+        return self.owner
+
     def write(self, contents: list[Any]) -> None:
         if not same_items(self.owner, contents):
             self.owner.clear()
@@ -123,10 +133,11 @@ def replaced(value: Any, replacements: Mapping[int, Any]) -> Any:
     """Tuples and bound methods cannot be changed, so those that hold a replaced object are built anew."""
     if id(value) in replacements:
         return replacements[id(value)]
-    if isinstance(value, tuple):
+    kind = type(value)  # `isinstance` would ask a proxy, which raises if its object is gone
+    if issubclass(kind, tuple):
         items = [replaced(item, replacements) for item in value]
-        return value if same_items(value, items) else getattr(type(value), "_make", type(value))(items)
-    if isinstance(value, BOUND_METHODS) and id(value.__self__) in replacements:
+        return value if same_items(value, items) else getattr(kind, "_make", kind)(items)
+    if issubclass(kind, BOUND_METHODS) and id(value.__self__) in replacements:
         owner, name = replacements[id(value.__self__)], value.__name__
         return lambda *args, **kwargs: getattr(owner, name)(*args, **kwargs)
     return value

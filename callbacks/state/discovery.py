@@ -11,6 +11,7 @@ import gc
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
@@ -156,7 +157,10 @@ class _Walk:
         while self._queue:
             path, value, scope = self._queue.popleft()
             cls: type = type(value)
-            self._visit[kind_of(cls, self._packages)](path, value, scope)
+            # An object that cannot be looked into must not stop the training. If a step depends on what is
+            # in it, the check on the gradients shows that.
+            with suppress(Exception):
+                self._visit[kind_of(cls, self._packages)](path, value, scope)
 
     def _author(self, module: str | None) -> Author:
         author = author_of(module, self._packages)
@@ -247,7 +251,9 @@ class _Walk:
         self._add(f"{path}.__dict__", vars(function), scope)
 
     def _visit_wrapper(self, path: str, value: Any, scope: Scope) -> None:
-        if isinstance(value, partial):
+        if type(value) in weakref.ProxyTypes:
+            self._add(f"{path}()", value.__repr__.__self__, scope)
+        elif isinstance(value, partial):
             self._add_all(path, [("func", value.func), ("keywords", value.keywords)], scope)
             self._hold_attributes(path, PartialArguments(value), ["args"], scope)
         elif isinstance(value, contextvars.ContextVar):

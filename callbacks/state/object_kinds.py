@@ -54,7 +54,14 @@ class Kind(Enum):
 
 CONSTANTS = (Number, str, bytes, range, slice, frozenset, Enum, PurePath, CodeType, random.SystemRandom)
 _TENSOR_TRAITS = (np.generic, np.dtype, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_WRAPPERS = (*BOUND_METHODS, partial, weakref.ref, contextvars.ContextVar, type(lru_cache(len)))
+_WRAPPERS = (
+    *BOUND_METHODS,
+    partial,
+    weakref.ref,
+    *weakref.ProxyTypes,
+    contextvars.ContextVar,
+    type(lru_cache(len)),
+)
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _BY_BASE: list[tuple[Any, Kind]] = [
     (Tensor, Kind.TENSOR),

@@ -40,6 +40,7 @@ class Snapshot:
     pickles: dict[str, bytes] = field(default_factory=dict)
     checksums: dict[str, Any] = field(default_factory=dict)  # of the tensors that were not copied
     added_keys: set[tuple[int, Any]] = field(default_factory=set)  # see `keeping_additions`
+    missing: list[str] = field(default_factory=list)  # paths whose state a checkpoint could not hold
     _twins: dict[str, Any] = field(default_factory=dict)  # copies that stand in for objects written in C
 
     @classmethod
@@ -140,7 +141,11 @@ def tensors_to_copy(found: Found, written: Collection[str], weights: bool = True
         if isinstance(tensor, nn.Parameter) or name.startswith("optimizer["):
             chosen = weights
         else:
-            named = name in written or name.startswith(("state[", "result"))
+            named = (
+                name in written
+                or name.startswith("result")
+                or (name.startswith("state[") and "." not in name)
+            )
             chosen = tensor.numel() <= largest or id(tensor) in buffers or named
             # No trial shows beforehand whether an evaluation writes to its data, so that is copied too.
             if not chosen and not found.scopes[path].in_step:

@@ -23,8 +23,8 @@ _DESCRIPTIONS |= {"shape", "ndim", "dtype", "device", "layout", "grad", "require
 _DESCRIPTIONS |= {"is_cuda", "is_cpu", "is_meta", "is_sparse", "is_complex", "_version", "__hash__"}
 _ALIASES = {"data", "detach"}
 _OVERWRITES = {"copy_", "zero_", "fill_"}
-# These take nothing from a queue or an iterator. Many programs log through a queue.
-_HARMLESS = ("put", "put_nowait", "state_dict")
+# What a step puts on a queue is for another thread to log or to save, and only the trunk's should be.
+_DROPPED = ("put", "put_nowait", "join")
 
 
 class WithheldError(SlTrackerError):
@@ -40,12 +40,18 @@ class Withholding:
         self._stand_ins: dict[int, Any] = {}  # by the id of the real object
         self._lifted = False
 
-    def withhold(self, reasons: Mapping[str, str]) -> None:
-        """Replace the objects at these paths, wherever they are held. Each path comes with its reason."""
-        objects = ((self._found.objects[path], reason) for path, reason in reasons.items())
+    def withhold(self, reasons: Mapping[str, str], found: Found | None = None) -> None:
+        """Replace the objects at these paths, wherever they are held. Each path comes with its reason.
+
+        The paths are those of `found`, if that is not the trunk's own walk.
+        """
+        found = found or self._found
+        objects = ((found.objects[path], reason) for path, reason in reasons.items())
         new = {id(each): self.stand_in(reason, each) for each, reason in objects if not self.holds(each)}
         self._stand_ins |= new
-        replace_everywhere(self._found.containers.values(), new)
+        replace_everywhere(found.containers.values(), new)
+        if found is not self._found:
+            replace_everywhere(self._found.containers.values(), new)
 
     def release(self, paths: list[str]) -> None:
         objects = [each for path in paths if self.holds(each := self._found.objects[path])]
@@ -116,7 +122,9 @@ class IteratorUse:
 class Withheld:
     def __init__(self, withholding: Withholding, reason: str, real: Any) -> None:
         vars(self).update(_withholding=withholding, _reason=reason)
-        vars(self).update({name: getattr(real, name) for name in _HARMLESS if hasattr(real, name)})
+        vars(self).update({name: lambda *_, **__: None for name in _DROPPED if hasattr(real, "put")})
+        if hasattr(real, "state_dict"):
+            vars(self).update(state_dict=real.state_dict)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         self._withholding.note_use(self._reason)

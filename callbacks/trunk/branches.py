@@ -1,7 +1,7 @@
 """Each budget's way from waiting, through its window, to a point or to a stated reason for none."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Branches:
         self.waiting = list(settings.token_budgets)
         self.open: list[Window] = []
         self.replayer = Replayer(training, rates, ranks)
+        self.planned_steps = math.inf  # a framework knows when its training will end
+        self._unannounced: set[int] = set()
         self._decayed: int | None = None  # the step on which the trunk's own decay ended
         self._in_place: checks.InPlaceDecay | None = None
         self._training = training
@@ -88,7 +90,12 @@ class Branches:
                 "the last budget has decayed, so the learning rate is zero from here on; stop training"
             )
         if history.fell:
-            self.give_up(f"the trunk's learning rate is not constant ({history.fell}); {_CONSTANT}")
+            # A schedule that was constant and now anneals may yet give the budget at its end a point.
+            end = meter.tokens + (self.planned_steps - meter.steps) * self._run_log.tokens_per_step
+            spared = [
+                each for each in self.unfinished if history.was_constant and abs(each - end) < meter.largest
+            ]
+            self.give_up(f"the trunk's learning rate is not constant ({history.fell}); {_CONSTANT}", spared)
         for window in list(self.open):
             if history.steady_since > window.start + 1 and window.end is None:
                 rose = f"{_IN_WARMUP} (the rate still rose on step {history.steady_since})"
@@ -111,10 +118,11 @@ class Branches:
                 self.waiting.remove(budget)
                 self._run_log.point(budget, self._meter.position, Result({}, problem))
 
-    def give_up(self, problem: str) -> None:
-        """No budget that is still ahead can give a point."""
+    def give_up(self, problem: str, spared: Collection[int] = ()) -> None:
+        """No budget that is still ahead can give a point. For the `spared`, the warning waits for the end."""
         for budget in self.unfinished:
-            self._run_log.point(budget, self._meter.position, Result({}, problem))
+            self._run_log.point(budget, self._meter.position, Result({}, problem), expected=budget in spared)
+            self._unannounced |= {budget} & {*spared}
         self.waiting, self.open = [], []
 
     def close(self, failed: bool) -> None:
@@ -127,6 +135,9 @@ class Branches:
         problem = f"training ended before it, at {format_size(meter.tokens)} {self._settings.unit}"
         for budget in self.unfinished:
             self._run_log.point(budget, meter.position, Result({}, problem))
+        for point in self._run_log.points:
+            if point.problem and point.budget in self._unannounced:
+                self._run_log.announce(point.budget, point.problem)
         if self._in_place is not None:
             self._in_place.close()
 
@@ -139,12 +150,17 @@ class Branches:
     def state_dict(self, forks: bool, unfinished_step: Callable[[Window], list[Step]]) -> dict[str, Any]:
         wait_for_copies()
         own = self._own_decay()
+        now = (
+            self._training.find()
+            if forks and any(window.steps or window.calls for window in self.open)
+            else None
+        )
         return {
             "place": (self._ranks.rank, self._ranks.size),
             "finished": sorted(set(self._settings.token_budgets) - set(self.unfinished)),
             "decayed": self._decayed,
             "decaying": own.budget if own is not None and self._meter.steps > own.start else None,
-            "open": [window.state_dict(forks, unfinished_step(window)) for window in self.open],
+            "open": [window.state_dict(now, unfinished_step(window)) for window in self.open],
         }
 
     def load_state_dict(self, state: dict[str, Any], same_decay: bool) -> None:
@@ -173,6 +189,10 @@ class Branches:
             own = not window.steps or tuple(state["place"]) == (self._ranks.rank, self._ranks.size)
             if window.budget in self._settings.replayed_budgets and not (recorded and own):
                 window.spoil("the checkpoint lacks this rank's fork; save each rank's own state_dict()")
+
+    def announce_lost(self) -> None:
+        """Say now which open windows will give no point, though they are marked only when they end."""
+        for window in self.open:
             if window.problem:
                 warn(f"budget {format_size(window.budget)} is lost: {window.problem}")
 

@@ -167,7 +167,7 @@ class RunLog:
         if expected or not problem:
             self._describe_recipe()
         else:
-            self.warn(f"budget {format_size(budget)} has no annealed point: {problem}")
+            self.announce(budget, problem)
         metrics = dict(result.metrics)
         loss = metrics.pop("loss", math.nan)
         if self._timed_seconds and self._recorder is not None:
@@ -178,6 +178,9 @@ class RunLog:
             self._points[budget] = point
         if self._recorder is not None:
             self._recorder.point(point)
+
+    def announce(self, budget: int, problem: str) -> None:
+        self.warn(f"budget {format_size(budget)} has no annealed point: {problem}")
 
     def warn(self, message: str) -> None:
         if self._ranks.rank == 0:

@@ -64,7 +64,8 @@ class TokenHistory:
 
     def check(self, wait: bool) -> None:
         """Between steps. Unless it may `wait`, a count that lives on a GPU is left for a later call."""
-        if self._optimizer is None or self._last is None:
+        # An optimizer that steps inside a CUDA graph calls no hook, so there is nothing to compare.
+        if self._optimizer is None or self._last is None or not self._rates.updates[self._number]:
             return
         own = _count_of(self._rates.optimizers[self._number])
         if isinstance(own, Tensor) and not own.is_cpu and not wait:
@@ -118,7 +119,12 @@ def _count_of(optimizer: Optimizer) -> Any:
     group = optimizer.param_groups[0] if optimizer.param_groups else {}
     # Apex keeps the count in the group, and so do the schedule-free optimizers, as `k`.
     in_group = group.get("step", group.get("k") if "train_mode" in group else None)
-    return first.get("step", in_group) if isinstance(first, dict) else None
+    count = first.get("step", in_group) if isinstance(first, dict) else None
+    return (
+        count
+        if isinstance(count, int | float) or (isinstance(count, Tensor) and count.numel() == 1)
+        else None
+    )
 
 
 def _signs_of_training(found: Found) -> int:
@@ -135,7 +141,7 @@ def _signs_of_training(found: Found) -> int:
     schedulers = (
         each
         for path, each in found.objects.items()
-        if isinstance(each, LRScheduler) and found.scopes[path].in_step
+        if issubclass(type(each), LRScheduler) and found.scopes[path].in_step
     )
     # Some loops step their scheduler before the optimizer.
     scheduled = max((each.last_epoch for each in schedulers if each.last_epoch > 1), default=0)

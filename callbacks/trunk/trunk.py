@@ -51,7 +51,7 @@ class Trunk:
         self.token_history = TokenHistory(training, rates, ranks)
         self.started = self.closed = False
         self._trial = Trial(self.branches.replayer, training, ranks)
-        self._planned = (0, math.inf)  # steps of warm-up, and in all
+        self._warmup_steps = 0
         self._first_call = self._first_step = True  # of this process, or since a state was loaded
         self._next_look = self._evaluated = 0  # steps
         self._next_evaluation = settings.next_evaluation(0)
@@ -77,7 +77,7 @@ class Trunk:
         self.run_log.open()
         self.counter.watch(modules)
         known = (WARMUP_STEPS.get(optimizer, 0) for optimizer in self.rates.optimizers)
-        self._planned = max([warmup_steps, *known]), total_steps
+        self._warmup_steps, self.branches.planned_steps = max([warmup_steps, *known]), total_steps
         self.started = True
         self._prepare()
 
@@ -190,7 +190,8 @@ class Trunk:
         finally:
             self.counter.close()
             self.rates.close()
-            self._recording.close()
+            self._recording.note_edits()  # a checkpoint may still be taken of the open windows
+            self._recording.follow([])
             self.run_log.close(failed)
 
     def state_dict(self, forks: bool = True) -> dict[str, Any]:
@@ -252,6 +253,7 @@ class Trunk:
         if self.token_history.problem and not self.branches.unfinished:
             self.run_log.warn(self.token_history.problem)
         self._give_up_without_history()
+        self.branches.announce_lost()
         self._prepare()
 
     def _give_up_without_history(self) -> None:
@@ -294,7 +296,7 @@ class Trunk:
     def _plan_after_first_step(self) -> None:
         self._first_step = False
         each, earlier = self.run_log.tokens_per_step, self.run_log.earlier_tokens
-        warmup, total = self._planned
+        warmup, total = self._warmup_steps, self.branches.planned_steps
         limits = earlier + (warmup - 1) * each, earlier + (total + 1) * each - 1
         for message in foresee(self.settings, self.branches.waiting, *limits):
             self.run_log.warn(message)

@@ -15,10 +15,11 @@ import json
 import multiprocessing
 import queue
 import random
-import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from shutil import rmtree
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,7 @@ import torch
 import torchmetrics
 from scipy.stats import qmc
 from sklearn.preprocessing import StandardScaler
+from torch.utils.data import DataLoader
 
 from tests.callbacks.toy import make_batch
 
@@ -144,6 +146,28 @@ def state_behind_calls(job, when):
 
 
 @counted
+def objects_that_resist_inspection(job, when):
+    class Frozen(dict):
+        __setitem__ = clear = None
+
+        def __iter__(self):
+            raise TypeError
+
+    class Tally:
+        calls = 0
+
+    tally = Tally()
+    proxy, gone, settings = weakref.proxy(tally), weakref.proxy(Tally()), Frozen(size=0.1)
+
+    def shift():
+        proxy.calls += 1
+        return proxy.calls * settings["size"] * (gone is not None)
+
+    job.shift(shift)
+    job.show(lambda: tally.calls)
+
+
+@counted
 def a_file_that_is_read(job, when):
     file = io.BufferedReader(io.BytesIO(bytes(range(200))))
     job.shift(lambda: file.read(1)[0] / 20)
@@ -180,6 +204,32 @@ def a_hook_that_the_step_adds(job, when):
 def a_setting_of_pytorch(job, when):
     job.in_step(lambda: setattr(torch.backends.cudnn, "benchmark", job.done % 2 == 0))
     job.shift(lambda: float(job.done > 0 and torch.backends.cudnn.benchmark))
+
+
+@counted
+def views_of_its_data_fetched_one_step_ahead(job, when):
+    data = torch.rand(40)
+    ahead = [data[:4]]
+
+    def shift():
+        now, start = ahead[0].sum().item(), random.randrange(8)
+        ahead[0] = data[start : start + 4]
+        return now
+
+    job.shift(shift)
+
+
+@counted
+def a_large_shard_that_is_replaced(job, when):
+    shards = [torch.zeros(2**22 + 1, dtype=torch.uint8)]
+    job.in_step(lambda: job.done == when and shards.__setitem__(0, shards[0] + 1))
+    job.shift(lambda: shards[0][job.done].item() * (job.done > when - 2))
+
+
+@counted
+def gradients_left_for_the_loop_to_clear(job, when):
+    job.in_step(lambda: job.model[0].weight.sum().backward())
+    job.after(job.model.zero_grad)
 
 
 # Iterators.
@@ -230,8 +280,8 @@ def an_evaluation_that_takes_the_loops_data(job, when):
 
 @counted
 def an_evaluation_with_an_iterator_of_its_own(job, when):
-    source = (make_batch() for _ in itertools.count())
-    job.in_evaluation(lambda: next(source))
+    sources = (make_batch() for _ in itertools.count()), iter(DataLoader(range(100))), itertools.cycle([1, 2])
+    job.in_evaluation(lambda: [next(source) for source in sources])
 
 
 # What the loop does between steps.
@@ -406,7 +456,7 @@ def checkpoints_by_safetensors(job, when):
         (partial := folder / "partial").mkdir()
         safetensors.torch.save_file(weights, partial / "model.safetensors")
         (partial / "loss.json").write_text(json.dumps(job.last_loss))
-        shutil.rmtree(folder / "whole", ignore_errors=True)
+        rmtree(folder / "whole", ignore_errors=True)
         partial.rename(folder / "whole")
 
     saves(job, write)
@@ -431,5 +481,14 @@ def checkpoints_from_other_threads(job, when):
         thread.join()
         pool.submit(torch.save, weights, folder / "pool.pt").result()
 
-    pool = ThreadPoolExecutor(1)
+        waiting.put((weights, folder / "worker.pt"))
+        waiting.join()
+
+    def work():
+        while True:
+            torch.save(*waiting.get())
+            waiting.task_done()
+
+    pool, waiting = ThreadPoolExecutor(1), queue.Queue()
+    threading.Thread(target=work, daemon=True).start()
     saves(job, write)

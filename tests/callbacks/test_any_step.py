@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,12 @@ from tests.callbacks.toy import ROWS, assert_same, loss_of, make_batch, schedule
 
 STEPS, DECAY = 22, 0.4
 WINDOWS = {15: (9, 15), 20: (12, 20)}  # they overlap
+NOT_IN_A_CHECKPOINT = {
+    "a_data_frame",
+    "buffers_written_in_c",
+    "a_hook_that_the_step_adds",
+    "a_large_shard_that_is_replaced",
+}
 
 
 class Job:
@@ -98,6 +105,7 @@ def check(traits, when, snapshot_dir=None):
         job.go_to(STEPS)
     steps, outcome = job.run.steps, job.outcome()
     assert steps == STEPS or steps <= 5
+    assert isinstance(open, types.BuiltinFunctionType)
     assert_same(outcome, Job(traits, when).go_to(steps).outcome())
     assert len(job.run.points) == len(WINDOWS) or steps < STEPS
     for point in job.run.points:
@@ -113,6 +121,22 @@ def test_each_kind_alone(trait, offline):
     # What happens once, in the second window, does not cost the first its point.
     if trait != "an_evaluation_that_takes_the_loops_data":
         assert points[0].problem == ""
+
+
+@pytest.mark.parametrize("trait", [name for name in COUNTED if not name.startswith("checkpoints")])
+def test_each_kind_across_a_restart(trait, offline):
+    """A new job stands for the new process. It gets to the checkpoint's step without the run."""
+    keywords = {"budgets": [20 * ROWS], "decay": DECAY}
+    torch.save(Job([trait], 14, **keywords).go_to(17).run.state_dict(), "run.pt")
+    job = Job([trait], 14, **keywords)
+    run, job.run = job.run, None
+    job.go_to(17).run = run
+    run.load_state_dict(torch.load("run.pt"))
+    outcome = job.go_to(STEPS - 17).outcome()
+    assert_same(outcome, Job([trait], 14).go_to(STEPS).outcome())
+    (point,) = run.points
+    assert bool(point.problem) == (trait in NOT_IN_A_CHECKPOINT)
+    assert point.problem or point.loss == Job([trait], 14, WINDOWS[20]).go_to(20).evaluate()
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -112,7 +112,7 @@ def test_the_tuners_trials_are_not_part_of_the_trunk(store):
 
 
 @pytest.mark.parametrize(("budgets", "floor"), [([], 0), ([400, 750, tokens_after(20)], 0.3)])
-def test_warmup_stable_decay_gives_its_final_point(budgets, floor, store):
+def test_warmup_stable_decay_gives_its_final_point(budgets, floor, store, caplog):
     decay = {"num_decay_steps": 4, "min_lr_ratio": floor}
     options = {"lr_scheduler_type": "warmup_stable_decay", "warmup_steps": 2, "lr_scheduler_kwargs": decay}
     job = Job("gpt2", 20, options=options | {"learning_rate": 0.01})
@@ -125,6 +125,7 @@ def test_warmup_stable_decay_gives_its_final_point(budgets, floor, store):
     assert list(counted.tokens) == [tokens_after(steps) for steps in ([10, 20] if budgets else [20])]
     assert counted.loss.iloc[-1] == pytest.approx(true_loss(job.model), rel=1e-6)
     assert len(points) == max(len(budgets), 1)
+    assert caplog.text.count("has no annealed point") == len(points) - len(counted)
 
 
 def cosine(done):

@@ -56,7 +56,19 @@ def test_no_gpu_memory_is_held_in_a_window_or_after_it(offline):
     for steps in (10, 9, 5):
         job.train(steps, run)
         held.append(torch.cuda.memory_allocated())
-    assert held == [held[0]] * 3
+    assert held[2] == held[0]
+    # In a window, only the latest norms of the weights stay on the GPU, in one block of its allocator.
+    assert held[1] - held[0] <= 512
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_edit_by_the_loop_is_noticed(through_data, offline):
+    job = Job()
+    run = job.run(budgets=[20 * ROWS], log_every=100)
+    weight = job.train(17, run).model[0].weight
+    (weight.data if through_data else weight.detach()).mul_(0.9)
+    job.train(3, run)
+    assert "the loop changed model.0.weight" in run.points[0].problem
 
 
 @pytest.mark.parametrize("done", [11, 161], ids=["before the window", "inside it"])
