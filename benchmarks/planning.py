@@ -4,6 +4,7 @@ python -m benchmarks.planning DATA_FOLDER
 """
 
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 import sl_tracker
-from benchmarks.studies import FILES, GIVEN, read_file
+from benchmarks.studies import GIVEN, all_studies, read_file
+from benchmarks.timing import print_table
 from sl_tracker.planning.repeated_data import Corpus, repeated_points
 from sl_tracker.progress import progress
 
@@ -84,43 +86,38 @@ def pairs(rows: pd.DataFrame, random: np.random.Generator) -> dict[str, tuple[pd
 
 
 def verdicts(folder: Path) -> Iterator[tuple[object, ...]]:
-    random, told = np.random.default_rng(0), []
-    studies = [rows[GIVEN] for name in FILES for _, rows in read_file(folder, name).groupby("study")]
+    random, told = np.random.default_rng(0), defaultdict(Counter)
+    studies = [rows[GIVEN] for _, _, rows in all_studies(folder)]
     for rows in progress(studies * SPLITS, "comparing"):
         for case, (first, second) in pairs(rows, random).items():
             both = pd.concat([first.assign(study="a"), second.assign(study="b")])
-            told.append((case, sl_tracker.compare(both, draws=DRAWS).verdicts["b"]))
-    for case, answers in pd.DataFrame(told, columns=["case", "verdict"]).groupby("case", sort=False)[
-        "verdict"
-    ]:
-        better, unsure = (int((answers == verdict).sum()) for verdict in ("better", "cannot tell"))
-        yield case, len(answers), better, unsure, len(answers) - better - unsure
-
-
-def show(title: str, header: list[str], rows: Iterator[tuple[object, ...]]) -> None:
-    print(f"{title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(f'{cell:.2%}' if isinstance(cell, float) else str(cell) for cell in row)} |")
-    print()
+            told[case][sl_tracker.compare(both, draws=DRAWS).verdicts["b"]] += 1
+    for case, answers in told.items():
+        better, unsure = answers["better"], answers["cannot tell"]
+        yield case, answers.total(), better, unsure, answers.total() - better - unsure
 
 
 def main(folder: Path) -> None:
-    show(
-        "Learning rate and batch tokens for steplaw_sweep's hidden 1.07B size:",
-        ["tokens", "suggested", "nearest run", "its loss above the best"],
-        tuning(folder),
-    )
-    show(
-        "Median error on datablations' repeated runs:",
-        ["epochs", "runs", "repeats taken as fresh", "published constants", "fitted, that corpus hidden"],
-        repeats(folder),
-    )
-    show("gadre's corpora against RedPajama:", ["study", "FLOPs", "multiplier", "verdict"], corpora(folder))
-    show(
-        "Verdicts on pairs made from each real study; in the first three, the truth is no difference:",
-        ["pair", "pairs", "better", "cannot tell", "worse or mixed"],
-        verdicts(folder),
-    )
+    for measure, title, header in (
+        (
+            tuning,
+            "Learning rate and batch tokens for steplaw_sweep's hidden 1.07B size:",
+            ["tokens", "suggested", "nearest run", "its loss above the best"],
+        ),
+        (
+            repeats,
+            "Median error on datablations' repeated runs:",
+            ["epochs", "runs", "repeats taken as fresh", "published constants", "fitted, that corpus hidden"],
+        ),
+        (corpora, "gadre's corpora against RedPajama:", ["study", "FLOPs", "multiplier", "verdict"]),
+        (
+            verdicts,
+            "Verdicts on pairs made from each real study; in the first three, the truth is no difference:",
+            ["pair", "pairs", "better", "cannot tell", "worse or mixed"],
+        ),
+    ):
+        rows = ([f"{x:.2%}" if isinstance(x, float) else x for x in row] for row in measure(folder))
+        print_table(header, rows, title)
 
 
 if __name__ == "__main__":

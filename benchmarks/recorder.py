@@ -8,6 +8,7 @@ import tempfile
 import time
 from functools import partial
 
+from benchmarks.timing import print_table
 from sl_tracker.tracking.spool.recorder import Recorder
 
 METRICS = {"tokens": 1e9, "flops": 6e18, "lr": 3e-4, "tokens_per_second": 123456.7, "mfu": 0.4123}
@@ -73,14 +74,14 @@ def main():
             theirs = cost_of(lambda step: mlflow.log_metrics(METRICS, step, synchronous=False))
             mlflow.flush_async_logging()
 
-    print("| Measure | Result |\n|---|---|")
-    print(f"| `Recorder.log` of five metrics | {ours * 1e6:.1f} µs |")
-    print(
-        f"| `mlflow.log_metrics(synchronous=False)` | {theirs * 1e6:.0f} µs, {theirs / ours:.0f}× as long |"
-    )
-    print(f"| CPU of logging and the writer thread, 10 ms steps, every tenth logged | {share:.2%} |")
-    print(f"| Growth of peak memory from 100,000 to 1,000,000 records, server hung | {growth:.1f} MB |")
-    print(f"| Wait at the end, server hung | {wait:.1f} s |")
+    rows = {
+        "`Recorder.log` of five metrics": f"{ours * 1e6:.1f} µs",
+        "`mlflow.log_metrics(synchronous=False)`": f"{theirs * 1e6:.0f} µs, {theirs / ours:.0f}× as long",
+        "CPU of logging and the writer thread, 10 ms steps, every tenth logged": f"{share:.2%}",
+        "Growth of peak memory from 100,000 to 1,000,000 records, server hung": f"{growth:.1f} MB",
+        "Wait at the end, server hung": f"{wait:.1f} s",
+    }
+    print_table(("Measure", "Result"), rows.items())
 
 
 if __name__ == "__main__":

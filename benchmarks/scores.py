@@ -7,6 +7,7 @@ import pandas as pd
 
 import sl_tracker
 from benchmarks.studies import read_file
+from benchmarks.timing import print_table
 
 # Absolute relative errors for OLMo 2 13B in Bhagia et al. 2024 (arXiv:2412.04403).
 PUBLISHED = {"mmlu": 0.007, "piqa": 0.011, "hellaswag": 0.025, "arc_challenge": 0.175}
@@ -22,22 +23,17 @@ def forecast(known: pd.DataFrame, target: pd.Series, name: str, metric: str = "l
 
 
 def show(title: str, runs: dict[str, pd.Series], published: dict[str, float]) -> None:
-    print(f"\n| {title} | Observed | Forecast (95%) | Error | Error at the true loss | Published error |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     for name, run in runs.items():
-        print(
-            f"| {name} | {run.observed:.3f} | {run.score:.3f} ({run.score_low:.3f} to {run.score_high:.3f}) "
-            f"| {run.error:+.1%} | {run.curve_error:+.1%} | {_percent(published.get(name))} |"
-        )
+        forecast = f"{run.score:.3f} ({run.score_low:.3f} to {run.score_high:.3f})"
+        errors = f"{run.error:+.1%}", f"{run.curve_error:+.1%}", f"{published[name]:.1%}" if published else ""
+        rows.append((name, f"{run.observed:.3f}", forecast, *errors))
     table = pd.DataFrame(runs.values())
-    errors = [table[name].abs().mean() for name in ("error", "curve_error")]
-    mean = sum(published.values()) / len(published) if published else None
-    inside = f"{table['inside'].sum()} of {len(table)} inside"
-    print(f"| **mean absolute** | | {inside} | {errors[0]:.2%} | {errors[1]:.2%} | {_percent(mean)} |")
-
-
-def _percent(value: float | None) -> str:
-    return "" if value is None else f"{value:.1%}"
+    means = [f"{table[name].abs().mean():.2%}" for name in ("error", "curve_error")]
+    means.append(f"{sum(published.values()) / len(published):.1%}" if published else "")
+    rows.append(("**mean absolute**", "", f"{table['inside'].sum()} of {len(table)} inside", *means))
+    header = title, "Observed", "Forecast (95%)", "Error", "Error at the true loss", "Published error"
+    print_table(header, rows)
 
 
 def main(folder: Path) -> None:
@@ -59,7 +55,7 @@ def main(folder: Path) -> None:
         forecast(ladder, run, f"acc_{task}") for task in tasks for _, run in olmo[olmo["holdout"]].iterrows()
     )
     print(
-        f"\nAll {len(tasks)} tasks on OLMo 2 7B and 13B, through C4 loss: mean absolute error "
+        f"All {len(tasks)} tasks on OLMo 2 7B and 13B, through C4 loss: mean absolute error "
         f"{every['error'].abs().mean():.1%}, {every['inside'].sum()} of {len(every)} inside the interval."
     )
 

@@ -1,6 +1,6 @@
 """The forecast benchmark's cases, and how a forecast is scored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,23 +27,28 @@ def read_file(folder: Path, name: str) -> pd.DataFrame:
     return table[~table["epoch_excluded"]] if "epoch_excluded" in table else table
 
 
-def splits(folder: Path) -> Iterator[Split]:
+def all_studies(folder: Path) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    """The file, the name and the rows of each study."""
     for name in FILES:
         for study, rows in read_file(folder, name).groupby("study"):
-            for reach in REACHES:
-                yield from split_at(name, str(study), rows, reach)
+            yield name, str(study), rows
 
 
-def split_at(file: str, study: str, rows: pd.DataFrame, reach: float) -> Iterator[Split]:
-    """Targets are the rows above a third of the largest compute; the known rows end `reach` times lower."""
+def splits(folder: Path) -> Iterator[Split]:
+    for study in all_studies(folder):
+        yield from split_at(*study)
+
+
+def split_at(
+    file: str, study: str, rows: pd.DataFrame, reaches: Sequence[float] = REACHES
+) -> Iterator[Split]:
+    """Targets are the rows above a third of the largest compute; the known rows end a reach lower."""
     top = rows["flops"].max()
-    known = rows.loc[rows["flops"] <= top / (3 * reach), GIVEN]
-    if (
-        len(known) >= 15
-        and known["params"].nunique() >= 3
-        and known["flops"].max() >= 8 * known["flops"].min()
-    ):
-        yield Split(file, study, reach, known, rows.loc[rows["flops"] > top / 3, GIVEN], rows[GIVEN])
+    for reach in reaches:
+        known = rows.loc[rows["flops"] <= top / (3 * reach), GIVEN]
+        is_wide = known["params"].nunique() >= 3 and known["flops"].max() >= 8 * known["flops"].min()
+        if len(known) >= 15 and is_wide:
+            yield Split(file, study, reach, known, rows.loc[rows["flops"] > top / 3, GIVEN], rows[GIVEN])
 
 
 def score(split: Split, forecast: pd.DataFrame) -> dict[str, object]:

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.studies import FILES, GIVEN, read_file
+from benchmarks.studies import GIVEN, all_studies
+from benchmarks.timing import print_table
 from sl_tracker.design.next_runs import choose_runs
 from sl_tracker.design.suggestion import added_tokens
 from sl_tracker.fitting.estimate import best_regression
@@ -132,18 +133,15 @@ def replay(rows: pd.DataFrame) -> Iterator[dict[str, float]]:
 
 
 def main(folder: Path) -> None:
-    studies = [(name, rows) for name in FILES for _, rows in read_file(folder, name).groupby("study")]
-    cases = [
-        {"file": name} | shares for name, rows in progress(studies, "replaying") for shares in replay(rows)
-    ]
+    studies = progress(list(all_studies(folder)), "replaying")
+    cases = [{"file": name} | shares for name, _, rows in studies for shares in replay(rows)]
     by_file = np.log(pd.DataFrame(cases).set_index("file")).groupby("file")
     table = by_file.mean()
     table.loc["geometric mean"] = table.mean()
-    counts = [*by_file.size(), len(cases)]
-    print("Compute that `suggest` needs to reach an error of 5%, 3% or 2%, as a share of:\n")
-    print(f"| file | goals | {' | '.join(table)} |\n|---|---|{'---|' * table.shape[1]}")
-    for (name, shares), count in zip(np.exp(table).iterrows(), counts, strict=True):
-        print(f"| {name} | {count} | {' | '.join(f'{share:.2g}×' for share in shares)} |")
+    shown = np.exp(table).map("{:.2g}×".format)
+    rows = zip(shown.index, [*by_file.size(), len(cases)], *shown.to_numpy().T, strict=True)
+    title = "Compute that `suggest` needs to reach an error of 5%, 3% or 2%, as a share of:"
+    print_table(["file", "goals", *table], rows, title)
 
 
 if __name__ == "__main__":

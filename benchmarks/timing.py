@@ -14,7 +14,9 @@ def seconds(job: Callable[[], object], repeats: int = 3) -> float:
     return min(times)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    if title:
+        print(title, end="\n\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
     print()

@@ -130,39 +130,25 @@ def choose_interval_constants(
 ) -> list[IntervalConstants]:
     """Widths are set on forecasts that were made without their own file."""
 
-    def losses_of(law: str, names: list[str], fixed: IntervalConstants) -> Callable:
-        settings = FitSettings(law=law, draws=200)
-        studies = [
-            (
-                Estimate(Sample.of(split.known), settings, constants(split)),
-                split.targets.iloc[:: len(split.targets) // 6 + 1],
-            )
-            for _, split in progress(cases, f"fitting {law}")
-        ]
+    def choose(law: str, names: list[str], fixed: dict, rounds: int, each: int) -> list[dict]:
+        settings, studies = FitSettings(law=law, draws=200), []
+        for _, split in progress(cases, f"fitting {law}"):
+            targets = split.targets.iloc[:: len(split.targets) // 6 + 1]
+            studies.append((Estimate(Sample.of(split.known), settings, constants(split)), targets))
 
         def losses(tried: np.ndarray) -> np.ndarray:
-            candidates = [
-                IntervalConstants(**asdict(fixed) | dict(zip(names, row, strict=True))) for row in tried
-            ]
+            candidates = [IntervalConstants(**fixed | dict(zip(names, row, strict=True))) for row in tried]
             return np.array([[interval_score(*study, widths) for widths in candidates] for study in studies])
 
-        return losses
+        return search({name: INTERVAL_RANGES[name] for name in names}, losses, weights, rounds, each)
 
     def interval_score(estimate: Estimate, targets: pd.DataFrame, widths: IntervalConstants) -> float:
-        return score_arrays(
-            targets["loss"].to_numpy(), **forecast(estimate, widths, targets), penalty=MISS_PENALTY
-        )["interval score"]
+        columns = forecast(estimate, widths, targets)
+        return score_arrays(targets["loss"].to_numpy(), **columns, penalty=MISS_PENALTY)["interval score"]
 
-    own = {name: span for name, span in INTERVAL_RANGES.items() if name != "default_gap"}
-    folds = search(own, losses_of("default", list(own), IntervalConstants()), weights, rounds=4, each=15)
-    rest = {"default_gap": INTERVAL_RANGES["default_gap"]}
-    gaps = search(
-        rest,
-        losses_of("chinchilla", list(rest), IntervalConstants(**mean_of(folds))),
-        weights,
-        rounds=2,
-        each=10,
-    )
+    own = [name for name in INTERVAL_RANGES if name != "default_gap"]
+    folds = choose("default", own, {}, rounds=4, each=15)
+    gaps = choose("chinchilla", ["default_gap"], mean_of(folds), rounds=2, each=10)
     return [IntervalConstants(**fold, **gap) for fold, gap in zip(folds, gaps, strict=True)]
 
 
@@ -175,13 +161,8 @@ def main(folder: Path) -> None:
     weights = case_weights(cases)
     constants = dict(zip(FILES, choose_fit_constants(cases, weights), strict=True))
     shipped = FitConstants(**mean_of([*map(asdict, constants.values())]))
-    widths = dict(
-        zip(
-            FILES,
-            choose_interval_constants(cases, weights, lambda s: constants.get(s.file, shipped)),
-            strict=True,
-        )
-    )
+    chosen = choose_interval_constants(cases, weights, lambda split: constants.get(split.file, shipped))
+    widths = dict(zip(FILES, chosen, strict=True))
     scores = []
     for split in splits(folder):
         estimate = Estimate(Sample.of(split.known), FitSettings(), constants[split.file])

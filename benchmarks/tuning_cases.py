@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.studies import FILES, REACHES, Split, read_file, split_at
+from benchmarks.studies import Split, all_studies, read_file, split_at
 
 # How much each kind of case counts. The simulated kinds keep the priors from harming other domains.
 KINDS = {
@@ -28,22 +28,19 @@ def tuning_cases(folder: Path) -> list[Case]:
 
 
 def _real(folder: Path, random: np.random.Generator) -> Iterator[Case]:
-    for name in FILES:
-        for study, rows in read_file(folder, name).groupby("study"):
-            seen = set()
-            for shrink in (1, 3.1, 10.1, 31):
-                smaller = rows[rows["flops"] <= rows["flops"].max() / shrink]
-                for split in (
-                    each for reach in (10, 100, 3, 30) for each in split_at(name, study, smaller, reach)
-                ):
-                    if (shape := (len(split.known), len(smaller))) not in seen:
-                        seen.add(shape)
-                        yield "real", split
-            for split in (each for reach in REACHES for each in split_at(name, study, rows, reach)):
-                for count in (8, 14):
-                    known = split.known.sample(count, random_state=random)
-                    if known["params"].nunique() >= 3:
-                        yield "few points", replace(split, known=known)
+    for name, study, rows in all_studies(folder):
+        seen = set()
+        for shrink in (1, 3.1, 10.1, 31):
+            smaller = rows[rows["flops"] <= rows["flops"].max() / shrink]
+            for split in split_at(name, study, smaller, (10, 100, 3, 30)):
+                if (shape := (len(split.known), len(smaller))) not in seen:
+                    seen.add(shape)
+                    yield "real", split
+        for split in split_at(name, study, rows):
+            for count in (8, 14):
+                known = split.known.sample(count, random_state=random)
+                if known["params"].nunique() >= 3:
+                    yield "few points", replace(split, known=known)
 
 
 def _other_metrics(folder: Path) -> Iterator[Case]:
@@ -66,9 +63,7 @@ def _other_metrics(folder: Path) -> Iterator[Case]:
     ]
     for name, table in tables:
         for study, rows in table.groupby("study"):
-            yield from (
-                ("other metrics", each) for reach in REACHES for each in split_at(name, study, rows, reach)
-            )
+            yield from (("other metrics", each) for each in split_at(name, study, rows))
 
 
 def _simulated(random: np.random.Generator) -> Iterator[Case]:
@@ -77,7 +72,8 @@ def _simulated(random: np.random.Generator) -> Iterator[Case]:
         side = random.integers(6, 12)
         n, d = (axis.ravel() for axis in np.meshgrid(np.geomspace(1, 300, side), np.geomspace(1, 300, side)))
         rows = pd.DataFrame({"run": n.astype(str), "params": 2e7 * n, "tokens": 1e9 * d, "loss": law(n, d)})
-        for split in split_at("simulated", kind, rows.assign(flops=6 * rows["params"] * rows["tokens"]), 10):
+        rows["flops"] = 6 * rows["params"] * rows["tokens"]
+        for split in split_at("simulated", kind, rows, [10]):
             noisy = split.known["loss"] * np.exp(random.normal(0, noise, len(split.known)))
             yield kind, replace(split, known=split.known.assign(loss=noisy))
 

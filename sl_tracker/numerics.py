@@ -87,14 +87,17 @@ def evenly_spaced(length: int, most: int) -> np.ndarray:
     return np.unique(np.linspace(0, length - 1, most if length else 0).astype(int))
 
 
-def interval(draws: Array) -> tuple[Array, Array, Array]:
-    """Give the best fit, which is row 0, and the 95% interval of the other rows (NaN if there are none)."""
+def interval(draws: Array, outside: int | None = None) -> tuple[Array, Array, Array]:
+    """Give the best fit, which is row 0, and an interval of the other rows (NaN if there are none).
+
+    `outside` is the number of rows left out on each side. By default the interval holds 95%.
+    """
     best = draws[0]
     if len(draws) == 1:
         return best, best * np.nan, best * np.nan
     # Quantiles cannot be interpolated, because a draw that never reaches a goal gives infinity.
     ordered = np.sort(draws[1:], axis=0)
-    outside = max(int(_TAIL * len(draws)) - 1, 0)
+    outside = max(int(_TAIL * len(draws)) - 1, 0) if outside is None else outside
     return best, np.minimum(ordered[outside], best), np.maximum(ordered[-1 - outside], best)
 
 

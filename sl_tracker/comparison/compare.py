@@ -53,12 +53,7 @@ class Comparison:
     notes: tuple[str, ...]
 
     def __str__(self) -> str:
-        parts = [
-            "\n".join(
-                [f"{study} against {self.baseline}: {verdict}", self._table(study), *self._crossings(study)]
-            )
-            for study, verdict in self.verdicts.items()
-        ]
+        parts = [self._describe(study) for study in self.verdicts]
         legend = [
             f"Multiplier: {self.baseline} needs this many times the compute for the same loss.",
             f"A verdict needs the whole interval to be over {VERDICT_MARGIN - 1:.0%} away from 1.",
@@ -69,7 +64,7 @@ class Comparison:
 
     __repr__ = __str__
 
-    def _table(self, study: str) -> str:
+    def _describe(self, study: str) -> str:
         rows = self.table[self.table["study"] == study]
         shown = {
             "FLOPs": rows["flops"].map(format_flops),
@@ -79,16 +74,15 @@ class Comparison:
             "optimal N (95%)": _factors(rows, "params_ratio"),
             "verdict": rows["verdict"] + rows["bet"].map({True: " (a bet)", False: ""}),
         }
-        return pd.DataFrame(shown).to_string(index=False)
-
-    def _crossings(self, study: str) -> list[str]:
-        return [
+        crossings = [
             f"The fitted curves cross at {format_flops(row['flops'])} FLOPs ({format_flops(row['low'])} to "
             f"{format_flops(row['high'])}, in the {row['chance']:.0%} of draws that cross), "
             f"with {row['better_above']} ahead above. "
             f"The data {'establishes' if row['established'] else 'does not establish'} this."
             for row in self.crossings[self.crossings["study"] == study].to_dict("records")
         ] or [f"The fitted curves do not cross up to {format_flops(self.table['flops'].max())} FLOPs."]
+        heading = f"{study} against {self.baseline}: {self.verdicts[study]}"
+        return "\n".join([heading, pd.DataFrame(shown).to_string(index=False), *crossings])
 
 
 def _factors(rows: pd.DataFrame, name: str) -> list[str]:
@@ -119,7 +113,8 @@ def compare(
     Args:
         source: A table with two or more studies, or fits by name.
         studies: The table's studies to compare. The default is all of them.
-        baseline: The study to measure against. The default is the first.
+        baseline: The study to measure against. The default is the first of `studies` or of the fits, or else
+            the first in alphabetical order.
         flops: The budgets. The default is those that all the studies cover, and two beyond.
         columns, law, count, metric, ceiling, pin, residuals, draws, seed: How to fit a table, as for `fit`.
 
@@ -135,6 +130,8 @@ def compare(
         >>> verdict = comparison.verdicts["new"]
     """
     settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed)
+    if isinstance(source, Fit | list | tuple):
+        raise InputError('compare takes a table, or fits by name, as in {"old": old_fit, "new": new_fit}')
     if not isinstance(source, Mapping):
         points = read_table(source, settings.columns(columns), settings.higher_is_better)
         return compare_fits(fit_studies(points, settings, studies), baseline, flops)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.result import reach_columns
-from sl_tracker.numerics import Array, group_close_values
+from sl_tracker.numerics import Array, group_close_values, interval
 
 BETTER, WORSE, CANNOT_TELL, DEPENDS = "better", "worse", "cannot tell", "depends on the budget"
 # A verdict needs the whole interval beyond this factor: two runs of one recipe can differ by as much.
@@ -74,14 +74,11 @@ class Frontier:
 def compare_pair(
     pair: Mapping[str, FittedLaw], frontiers: Mapping[str, Frontier], budgets: Array
 ) -> tuple[pd.DataFrame, list[tuple[object, ...]]]:
-    """Give a row for each budget, and a row for each crossing.
-
-    `pair` holds the study and then the baseline.
-    """
+    """Give a row for each budget, and one for each crossing. `pair` holds the study and then the baseline."""
     share = _unshared_error(*pair.values())
-    narrowed = {name: frontiers[name].narrowed(share).with_local_misses(fit) for name, fit in pair.items()}
-    table = _by_budget(pair, narrowed, budgets)
-    return table, _crossings(narrowed, table)
+    paired = {name: frontiers[name].narrowed(share).with_local_misses(fit) for name, fit in pair.items()}
+    table = _by_budget(pair, paired, budgets)
+    return table, _crossings(paired, table)
 
 
 def overall_verdict(table: pd.DataFrame) -> str:
@@ -140,10 +137,8 @@ def _unshared_error(first: FittedLaw, second: FittedLaw) -> float:
     misfit for noise. So the spread shrinks with the correlation of their residuals, as in a paired test.
     """
     rows = pd.concat([fit.residuals.assign(side=side) for side, fit in enumerate((first, second))])
-    cell = group_close_values(rows["params"].to_numpy()) * len(rows) + group_close_values(
-        rows["tokens"].to_numpy()
-    )
-    rows = rows.assign(cell=cell)
+    size, budget = (group_close_values(rows[name].to_numpy()) for name in ("params", "tokens"))
+    rows = rows.assign(cell=size * len(rows) + budget)
     paired = rows.pivot_table("error", "cell", "side").dropna()
     freedom = len(paired) - len(first.coefficients) - 3
     if freedom < 1 or (paired.std() < 1e-9).any():
@@ -166,9 +161,7 @@ def joint_interval(values: Array) -> tuple[Array, Array, Array]:
     draws = values[1:]
     ranks = draws.argsort(axis=0, kind="stable").argsort(axis=0)
     depth = np.minimum(ranks, len(draws) - 1 - ranks).min(axis=1)
-    outside = int(np.quantile(depth, _OUTSIDE, method="lower"))
-    ordered = np.sort(draws, axis=0)
-    return values[0], np.minimum(ordered[outside], values[0]), np.maximum(ordered[-1 - outside], values[0])
+    return interval(values, int(np.quantile(depth, _OUTSIDE, method="lower")))
 
 
 def _sign_changes(flops: Array, gap: Array) -> list[tuple[Array, bool]]:

@@ -50,8 +50,7 @@ def design_ladder(
         if (ratio := flops / total(params, 1)) < 1:
             raise InputError(
                 f"these sizes need {format_flops(1.01 * total(params, 1))} FLOPs even at one token "
-                f"per parameter, "
-                f"not {format_flops(flops)}; give smaller sizes or a larger budget"
+                f"per parameter, not {format_flops(flops)}; give smaller sizes or a larger budget"
             )
     rows = []
     for n, exact in _trunks(params, ratio):

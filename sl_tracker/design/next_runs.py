@@ -7,7 +7,7 @@ target depends only on which runs are made, and not on the losses that they turn
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from copy import copy
 
 import numpy as np
 import pandas as pd
@@ -76,12 +76,12 @@ def choose_runs(
     params, tokens, reached = candidates[["params", "tokens", "reached"]].to_numpy(float).T
     trunk = pd.factorize(pd.MultiIndex.from_frame(candidates[["run", "params", "reached"]]))[0]
     per_token = fit.cost(params)
-    before = _Posterior.of(fit, (params, tokens), targets)
+    before = _Posterior(fit, (params, tokens), targets)
     affordable = per_token * added_tokens(tokens, reached, decay) <= flops
     least_gain = _LEAST_GAIN * before.gains()[affordable].max(initial=0)
 
     def greedy(charge: float) -> tuple[float, list[int]]:
-        posterior, longest, left = replace(before), reached.copy(), flops
+        posterior, longest, left = copy(before), reached.copy(), flops
         opened, chosen = np.zeros(len(candidates), dtype=bool), list[int]()
         while True:
             costs, gains = per_token * added_tokens(tokens, longest, decay), posterior.gains()
@@ -98,7 +98,7 @@ def choose_runs(
             chosen.append(pick)
 
     chosen = min(map(greedy, _SLOT_CHARGES), key=lambda outcome: outcome[0])[1]
-    after, rows = replace(before), []
+    after, rows = copy(before), []
     for number in pd.unique(trunk[chosen]):
         picks = [pick for pick in chosen if trunk[pick] == number]
         for pick in picks:
@@ -135,25 +135,16 @@ def _trunks(fit: FittedLaw) -> pd.DataFrame:
     return trunks.loc[(trunks["params"] * trunks["reached"]).nlargest(_MOST_TRUNKS).index]
 
 
-@dataclass
 class _Posterior:
     """The linear model: each point's features, each candidate's noise, and the unknowns' covariance."""
 
-    candidates: Array
-    targets: Array
-    noise: Array
-    covariance: Array
-
-    @classmethod
-    def of(
-        cls, fit: FittedLaw, candidates: tuple[Array, Array], targets: tuple[Array, Array]
-    ) -> "_Posterior":
+    def __init__(self, fit: FittedLaw, candidates: tuple[Array, Array], targets: tuple[Array, Array]) -> None:
         known = (fit.sample.params, fit.sample.tokens)
-        params, tokens = (np.concatenate(parts) for parts in zip(known, candidates, targets, strict=True))
-        features, noise = _features(fit, params, tokens)
-        first, last = len(known[0]), len(params) - len(targets[0])
+        features, noise = _features(fit, *np.hstack([known, candidates, targets]))
+        first, last = len(known[0]), len(noise) - len(targets[0])
         precision = np.eye(features.shape[1]) + features[:first].T @ (features[:first] / noise[:first, None])
-        return cls(features[first:last], features[last:], noise[first:last], np.linalg.inv(precision))
+        self.candidates, self.targets, self.noise = features[first:last], features[last:], noise[first:last]
+        self.covariance = np.linalg.inv(precision)
 
     def variance(self) -> float:
         return float(np.mean(np.sum(self.targets @ self.covariance * self.targets, axis=1)))

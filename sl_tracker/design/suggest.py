@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 
 import numpy as np
+import pandas as pd
 
 from sl_tracker.design.first_ladder import design_ladder
 from sl_tracker.design.next_runs import candidate_points, choose_runs
-from sl_tracker.design.suggestion import EXTEND, Suggestion, flops_and_saving
+from sl_tracker.design.suggestion import EXTEND, Suggestion
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
@@ -74,11 +75,20 @@ def suggest(
     if allowed:
         check_count("sizes", *allowed)
     target = _target(fit, target_flops, target_params, target_tokens)
-    if fit is None or not len(fit.sample):
-        return _first_runs(fit, budget, target, allowed, decay)
-    return _next_runs(
-        fit, budget, target or _optimum(fit, _DEFAULT_REACH * fit.sample.flops.max()), allowed, decay, runs
-    )
+    cost, count = (TokenCost(), FitSettings.count) if fit is None else (fit.cost, fit.settings.count)
+    if fit is not None and len(fit.sample):
+        target = target or _optimum(fit, _DEFAULT_REACH * fit.sample.flops.max())
+        unit, (table, notes) = fit.data_unit, _next_runs(fit, budget, target, allowed, decay, runs)
+    elif budget is None:
+        raise InputError("with no runs yet, give flops: the compute to spend on the ladder")
+    else:
+        params, tokens = target or _optimum(fit, budget)
+        unit, table = "tokens", design_ladder(budget, max(tokens / params, 1), cost, decay, allowed)
+        notes = _ladder_notes(table.iloc[-1], cost(params).item() * tokens if target else None)
+    spent = float(table["flops"].sum())
+    saved = float(cost(table["params"]) @ table["budgets"].map(sum).to_numpy(float)) - spent
+    aim = target or (None, None)
+    return Suggestion(table, spent, saved, decay, count, unit, aim[0], aim[1], tuple(notes))
 
 
 def _target(
@@ -101,37 +111,22 @@ def _optimum(fit: Fit | None, flops: float) -> _Target:
     return params, flops / fit.cost(params).item()
 
 
-def _first_runs(
-    law: Fit | None,
-    flops: float | None,
-    target: _Target | None,
-    sizes: tuple[float, ...] | None,
-    decay: float,
-) -> Suggestion:
-    if flops is None:
-        raise InputError("with no runs yet, give flops: the compute to spend on the ladder")
-    cost, count = (TokenCost(), FitSettings.count) if law is None else (law.cost, law.settings.count)
-    params, tokens = target or _optimum(law, flops)
-    runs = design_ladder(flops, max(tokens / params, 1), cost, decay, sizes)
-    held_out = runs.iloc[-1]
+def _ladder_notes(held_out: pd.Series, target_flops: float | None) -> list[str]:
+    ratio = format_rough(held_out["tokens"] / held_out["params"])
     notes = [
-        f"The ladder is centred on {format_rough(held_out['tokens'] / held_out['params'])} tokens per "
-        f"parameter.",
+        f"The ladder is centred on {ratio} tokens per parameter.",
         "Train the held-out run last, and check it against the forecast of the others.",
         "Every branch must start well after the warm-up.",
     ]
-    if target:
-        reach = cost(params).item() * tokens / held_out["flops"]
-        notes.append(f"The target takes {format_ratio(reach, 3)} the compute of the held-out run.")
-    aim = target or (None, None)
-    return Suggestion(
-        runs, *flops_and_saving(runs, cost), decay, count, "tokens", aim[0], aim[1], tuple(notes)
-    )
+    if target_flops:
+        reach = format_ratio(target_flops / held_out["flops"], 3)
+        notes.append(f"The target takes {reach} the compute of the held-out run.")
+    return notes
 
 
 def _next_runs(
     fit: Fit, flops: float | None, target: _Target, sizes: tuple[float, ...] | None, decay: float, most: int
-) -> Suggestion:
+) -> tuple[pd.DataFrame, list[str]]:
     params, tokens = target
     notes = ["Uncertainty left is an estimate: the share of today's spread at the target, after each row."]
     if flops is None:
@@ -148,7 +143,4 @@ def _next_runs(
         )
     if (runs["action"] == EXTEND).any():
         notes.append("To extend a run, resume its trunk from a checkpoint and add the budgets.")
-    count, unit = fit.settings.count, fit.data_unit
-    return Suggestion(
-        runs, *flops_and_saving(runs, fit.cost), decay, count, unit, *target, (*notes, *serious_warnings(fit))
-    )
+    return runs, [*notes, *serious_warnings(fit)]

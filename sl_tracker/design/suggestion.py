@@ -8,7 +8,6 @@ import pandas as pd
 
 from sl_tracker.fitting.fit_settings import COUNTS
 from sl_tracker.fitting.summary import describe_run
-from sl_tracker.fitting.surface import TokenCost
 from sl_tracker.numerics import Array
 from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_flops
@@ -75,9 +74,3 @@ class Suggestion:
         return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes])
 
     __repr__ = __str__
-
-
-def flops_and_saving(runs: pd.DataFrame, cost: TokenCost) -> tuple[float, float]:
-    """Give the FLOPs that `runs` take, and the FLOPs that their branches save."""
-    flops = float(runs["flops"].sum())
-    return flops, float(cost(runs["params"]) @ runs["budgets"].map(sum).to_numpy(float)) - flops

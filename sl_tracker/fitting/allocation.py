@@ -27,10 +27,8 @@ def allocation_exponents(sample: Sample, surface: Surface) -> pd.DataFrame:
     for method, minima in (("envelope", _envelope(sample)), ("isoflop", _parabolas(sample))):
         if len(minima) >= _MIN_BUDGETS and np.ptp(minima[:, 0]) >= np.log(_MIN_SPAN):
             line = LeastSquares(minima[:, :1], minima[:, 1])
-            slope, margin = (
-                float(line.coefficients[1]),
-                t_multiplier(line.freedom) * float(line.slope_error()),
-            )
+            slope = float(line.coefficients[1])
+            margin = t_multiplier(line.freedom) * float(line.slope_error())
             rows.append((method, slope, slope - margin, slope + margin, len(minima)))
     return pd.DataFrame(rows, columns=list(_COLUMNS))
 
@@ -46,10 +44,8 @@ def _parabolas(sample: Sample) -> Array:
         if 0 < best < len(size) - 1:
             near = slice(max(best - _NEIGHBOURS, 0), best + _NEIGHBOURS + 1)
             curvature, slope, _ = np.polyfit(size[near] - size[best], loss[near], 2)
-            if (
-                curvature > 0
-                and size[best - 1] < (at := size[best] - slope / (2 * curvature)) < size[best + 1]
-            ):
+            at = size[best] - slope / (2 * curvature) if curvature > 0 else np.nan
+            if size[best - 1] < at < size[best + 1]:
                 minima.append((np.log(runs.flops).mean(), at))
     return np.array(minima)
 

@@ -73,23 +73,15 @@ class Priors:
 
     @classmethod
     def of(cls, form: FamilyCoordinates, lowest_loss: float, constants: FitConstants) -> "Priors":
-        centres = (
-            np.log(constants.coupling),
-            np.log(constants.exponent),
-            constants.floor,
-            np.log(constants.ratio),
-            0,
+        priors = (
+            (np.log(constants.coupling), constants.coupling_spread),
+            (np.log(constants.exponent), constants.exponent_spread),
+            (constants.floor, constants.floor_spread),
+            (np.log(constants.ratio), constants.ratio_spread),
+            (0, _BALANCE_SPREAD),
         )
-        spreads = (
-            constants.coupling_spread,
-            constants.exponent_spread,
-            constants.floor_spread,
-            constants.ratio_spread,
-            _BALANCE_SPREAD,
-        )
-        return cls(
-            form, lowest_loss, *(np.column_stack(np.broadcast_arrays(*row)) for row in (centres, spreads))
-        )
+        centres, spreads = (np.column_stack(np.broadcast_arrays(*row)) for row in zip(*priors, strict=True))
+        return cls(form, lowest_loss, centres, spreads)
 
     def scattered(self, count: int, random: np.random.Generator) -> "Priors":
         """Draw the centres from the priors themselves, so that draws differ wherever a prior decides."""

@@ -127,9 +127,8 @@ class Sampling:
         if len(model := matching(self.models)):
             return [float(values[0]) for values in _coverage_at(model, np.ones(len(model))).values()], ""
         if (name := pass_columns(self.fit)[self.task].get(1)) is None:
-            return [
-                np.nan
-            ] * 3, "a model that was not measured is forecast from pass@1, and the points lack it."
+            reason = "a model that was not measured is forecast from pass@1, and the points lack it."
+            return [np.nan] * 3, reason
         curve = fit_score(self.fit, name)
         forecast = curve.predict(params, tokens)[["score", "score_low", "score_high"]].to_numpy()[0]
         return list(forecast / self.points.attrs["scale"]), curve.refusal
@@ -193,10 +192,9 @@ def pass_columns(fit: FittedLaw) -> dict[str, dict[int, str]]:
 def _read_coverage(fit: FittedLaw, names: Mapping[int, str]) -> pd.DataFrame:
     """Give `params`, `tokens`, `k` and `coverage` as a fraction, with seeds averaged."""
     parts = {k: read_score(fit, name) for k, name in names.items()}
+    rule = "pass@k is a fraction from 0 to 1 or a percentage up to 100"
     for k, part in parts.items():
-        check_score_range(
-            part, names[k], 0, 100, "pass@k is a fraction from 0 to 1 or a percentage up to 100"
-        )
+        check_score_range(part, names[k], 0, 100, rule)
     rows = pd.concat([part.assign(k=k) for k, part in parts.items()])
     scale = 100.0 if (rows["score"] > 1).any() else 1.0
     points = rows.groupby([*_MODEL, "k"], as_index=False).agg(
@@ -205,9 +203,8 @@ def _read_coverage(fit: FittedLaw, names: Mapping[int, str]) -> pd.DataFrame:
     points["coverage"] /= scale
     before = points.groupby(_MODEL)[["k", "coverage"]].shift()
     most = 2 * before["coverage"] * points["k"] / before["k"] + 2 * _SLACK
-    for row in np.flatnonzero(
-        (points["coverage"] < before["coverage"] - _SLACK) | (points["coverage"] > most)
-    ):
+    falls, leaps = points["coverage"] < before["coverage"] - _SLACK, points["coverage"] > most
+    for row in np.flatnonzero(falls | leaps):
         pair = [
             f"{names[int(at.k)]} {at.coverage * scale:g}" for _, at in points[row - 1 : row + 1].iterrows()
         ]

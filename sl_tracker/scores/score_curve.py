@@ -92,7 +92,13 @@ class ScoreCurve:
         return runs.assign(**{name: np.hstack([part[name] for part in scores]) for name in scores[0]})
 
     def loss_for(self, target: float) -> float:
-        """Find the loss at which a run is expected to reach the score `target`.
+        """Find the loss at which a run is expected to reach a score.
+
+        Args:
+            target: The score, on the scale of the table's own.
+
+        Returns:
+            The loss, which `plan` can take as its goal.
 
         Raises:
             InputError: The score cannot be forecast yet, or the curve never reaches the target.
@@ -122,9 +128,8 @@ class ScoreCurve:
 def scores_at(curve: ScoreCurve, loss: Array) -> dict[str, Array]:
     """Give the score's columns for losses shaped (m,), or (draws, m) as the fit's surface gives them."""
     share = curve.link(loss) if curve.link else np.full((1, loss.shape[-1]), np.nan)
-    return interval_columns("score", _score(curve, share)) | (
-        {"step_rate": share[0]} if curve.steps > 1 else {}
-    )
+    columns = interval_columns("score", _score(curve, share))
+    return columns | {"step_rate": share[0]} if curve.steps > 1 else columns
 
 
 def _score(curve: ScoreCurve, share: Array) -> Array:
@@ -176,17 +181,14 @@ def fit_score(
     weight = (share[known] / share.max(initial=1e-9)) ** max(steps - 2, 0)
     trunk = pd.factorize(points["run"][known])[0]
     sample = ScoreSample(loss[known], share[known], trunk, weight, floor, top)
+    link, refusal = None, ""
     if lack := lack_of_signal(sample):
-        span = (
-            f" Its {len(points)} values run from {observed.min():.3g} to {observed.max():.3g}."
-            if len(points)
-            else ""
-        )
-        return ScoreCurve(
-            fit, name, points, steps, worst, best, None, f"{name} cannot be forecast yet: {lack}.{span}"
-        )
-    link = fit_link(sample, fit.surface.size - 1, fit.settings.seed)
-    return ScoreCurve(fit, name, points, steps, worst, best, link)
+        refusal = f"{name} cannot be forecast yet: {lack}."
+        if len(points):
+            refusal += f" Its {len(points)} values run from {observed.min():.3g} to {observed.max():.3g}."
+    else:
+        link = fit_link(sample, fit.surface.size - 1, fit.settings.seed)
+    return ScoreCurve(fit, name, points, steps, worst, best, link, refusal)
 
 
 def _ends(
@@ -238,7 +240,9 @@ def describe_score(curve: ScoreCurve, params: Sizes, tokens: Sizes) -> tuple[dic
     ]
     record |= {"chance": curve.chance, "ceiling": curve.ceiling}
     if curve.steps > 1:
-        table = _step_curve(curve, run["loss"])
+        losses = np.append(curve.points["loss"], run["loss"])
+        table = curve.at_loss(np.linspace(losses.max(), losses.min(), _CURVE_ROWS))
+        table = table[["loss", "step_rate", "score"]]
         record |= {"steps": curve.steps, "step_rate": run["step_rate"], "step_curve": table}
         shown = table.set_axis(["loss", "p", f"p^{curve.steps}"], axis=1)
         lines.append(
@@ -247,8 +251,3 @@ def describe_score(curve: ScoreCurve, params: Sizes, tokens: Sizes) -> tuple[dic
         )
         lines.append(shown.to_string(index=False, float_format="{:.3g}".format))
     return record, "\n".join(lines)
-
-
-def _step_curve(curve: ScoreCurve, loss: float) -> pd.DataFrame:
-    losses = np.append(curve.points["loss"], loss)
-    return curve.at_loss(np.linspace(losses.max(), losses.min(), _CURVE_ROWS))[["loss", "step_rate", "score"]]
