@@ -77,6 +77,10 @@ def window_of_call(arguments: Mapping[str, Any]) -> float | None:
     return float(left + 1 + (0 if arguments.get("causal") or arguments.get("is_causal") else right))
 
 
+def is_attention_layer(module: nn.Module) -> bool:
+    return bool(ATTENTION_NAME.search(type(module).__name__))
+
+
 def window_of_layer(layer: nn.Module) -> float:
     """The window that an attention layer declares, itself or in its config."""
     if any(name in vars(layer) for name in _WINDOW_NAMES):
@@ -114,7 +118,7 @@ def declared_attention(model: nn.Module) -> Counter[float]:
     for layer in model.modules():
         projections = {name: each for name, each in layer.named_children() if isinstance(each, nn.Linear)}
         queries = [each for name, each in projections.items() if _QUERY_PROJECTION.fullmatch(name)]
-        if projections and ATTENTION_NAME.search(type(layer).__name__):
+        if projections and is_attention_layer(layer):
             # The last projection takes the outputs of all heads.
             widths[window_of_layer(layer)] += [*projections.values()][-1].in_features
         elif queries:

@@ -339,7 +339,8 @@ class OperationCounter(internals.TorchDispatchMode):
 
     def _describe(self, name: str, arguments: Mapping[str, Any]) -> Kernel:
         matrices = [each for each in internals.tensor_leaves(arguments) if each.dim() > 1]
-        weights = [each for each in matrices if self._weight(each)]
+        # A gain for each channel may have several axes, as (1, channels, 1) has, and is still no matrix.
+        weights = [each for each in matrices if self._weight(each) and max(each.shape) < each.numel()]
         activations = [each for each in matrices if each.is_floating_point() and not self._weight(each)]
         return Kernel(name, arguments, weights, activations, [], self._attention_layer() is not None)
 
@@ -372,7 +373,7 @@ class OperationCounter(internals.TorchDispatchMode):
 
     def _attention_layer(self) -> nn.Module | None:
         layers = (module for _, module in reversed(self._layers))
-        return next((each for each in layers if ATTENTION_NAME.search(type(each).__name__)), None)
+        return next(filter(attention.is_attention_layer, layers), None)
 
     # Nodes of the autograd graph
 

@@ -11,7 +11,7 @@ from torch import nn
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.training import Training, unwrap
 from sl_tracker.callbacks.counting import flops, parallelism
-from sl_tracker.callbacks.counting.attention import attention_in_config
+from sl_tracker.callbacks.counting.attention import attention_in_config, is_attention_layer
 from sl_tracker.callbacks.counting.flops import PASS_FLOPS, Flops
 from sl_tracker.callbacks.counting.kernels import GraphOperation
 from sl_tracker.callbacks.counting.operations import OperationCounter
@@ -267,7 +267,9 @@ class WholeModel:
         counted: list[Flops] = [
             {key: each * shares.get(key, 1) for key, each in own.items()} for own in spent
         ]
-        if list(spent[0]) == [None] and attention_in_config(self._model):
+        # A config may name heads even where another kind of layer has taken the place of attention.
+        attends = any(map(is_attention_layer, self._model.modules())) and attention_in_config(self._model)
+        if attends and list(spent[0]) == [None]:
             # The attention left no trace at all, so the model's own description has to serve.
             declared = for_tokens(flops.attention_per_token(self._model, context))
             counted = [_summed(pair) for pair in zip(counted, declared, strict=True)]

@@ -181,6 +181,19 @@ def test_kernels_without_products_cost_nothing(offline):
     assert per_token(model) == DENSE + attention_flops()
 
 
+def test_an_activation_kernel_with_a_gain_for_each_head_costs_nothing(offline):
+    snake = function("Snake", lambda _, x, gain: filled_unseen(x), lambda _, x: (x, None))
+    model = Model(lambda *qkv: snake(scaled_dot_product_attention(*qkv), model.gain))
+    model.gain = nn.Parameter(torch.ones(1, HEADS, 1, 1))
+    assert per_token(model) == DENSE + attention_flops()
+
+
+def test_a_config_with_heads_adds_no_attention_to_a_model_without_any(offline):
+    model = Model(lambda q, k, v: (q * k * v).cumsum(2))
+    model.config = transformers.GPT2Config(n_embd=WIDTH, n_head=HEADS, n_layer=1)
+    assert per_token(model) == DENSE
+
+
 def llama(kind="Llama", attention="sdpa", **more):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
     heads = {"num_attention_heads": HEADS, "num_key_value_heads": 1, "head_dim": SIZE}

@@ -133,6 +133,11 @@ def test_what_cannot_be_compared_is_explained(make_study, fitted):
             sl_tracker.compare(source)
 
 
+def test_fits_without_names_are_refused_with_an_example(fitted):
+    with pytest.raises(InputError, match="fits by name, as in"):
+        sl_tracker.compare([fitted, fitted])
+
+
 def test_the_band_holds_all_budgets_at_once():
     values = np.random.default_rng(0).normal(size=(4000, 6))
     _, low, high = joint_interval(values)
