@@ -39,6 +39,18 @@ class Kernel:
     in_attention_layer: bool
 
     @property
+    def is_elementwise(self) -> bool:
+        """Whether its weights are only added to or multiplied with its input, as learned positions are.
+
+        A product with one matrix that is not square would change the input's shape.
+        """
+        shapes = {each.shape for each in (*self.activations[:1], *self.outputs[:1])}
+        if len(shapes) != 1 or not (self.weights and self.activations and self.outputs):
+            return False
+        last_two = self.outputs[0].shape[-2:]
+        return all(each.shape == last_two for each in self.weights) and last_two[0] != last_two[1]
+
+    @property
     def is_loss(self) -> bool:
         """Whether it is a layer fused with its loss. Those compute their gradients in the forward pass."""
         reduces = bool(self.outputs) and self.outputs[0].dim() == 0

@@ -331,7 +331,7 @@ class OperationCounter(internals.TorchDispatchMode):
         with self._pause():
             if kernel.is_loss and not plumbing:
                 del self.products[before:], self.unaccounted[unaccounted:]
-            if len(self.products) == before and not plumbing:
+            if len(self.products) == before and not plumbing and not kernel.is_elementwise:
                 self._opaque_kernel(kernel, formula and partial(formula, out_val=result), call)
         if not kernel.activations and len(kernel.weights) == len(kernel.outputs):  # It prepares weights.
             self._weights.update(zip(kernel.outputs, map(self._weight, kernel.weights), strict=True))

@@ -188,6 +188,13 @@ def test_an_activation_kernel_with_a_gain_for_each_head_costs_nothing(offline):
     assert per_token(model) == DENSE + attention_flops()
 
 
+def test_a_kernel_that_adds_learned_positions_is_no_linear_layer(offline):
+    add = function("Positions", lambda _, x, table: filled_unseen(x), lambda _, x: (x, None))
+    model = Model(lambda *qkv: add(scaled_dot_product_attention(*qkv), model.positions))
+    model.positions = nn.Parameter(torch.ones(LENGTH, SIZE))
+    assert per_token(model) == DENSE + attention_flops()
+
+
 def test_a_config_with_heads_adds_no_attention_to_a_model_without_any(offline):
     model = Model(lambda q, k, v: (q * k * v).cumsum(2))
     model.config = transformers.GPT2Config(n_embd=WIDTH, n_head=HEADS, n_layer=1)
