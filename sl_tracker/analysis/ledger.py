@@ -1,9 +1,9 @@
 """The ledger scores each new point against the analysis published before it, and so detects drift."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,11 +24,17 @@ _COLUMNS = [
 
 # The share of points that a true 95% interval misses.
 _MISS_RATE = 0.05
+# Sizes that are this close, as a share, may be one size that was rounded.
+_SAME_SIZE = 0.05
+_SCALES = 10.0 ** np.arange(1, 9)
+
+DRIFT_OF_POINTS, DRIFT_OF_OPTIMUM = "drift of points", "drift of the optimum"
 
 
 class Publication(NamedTuple):
     analysis_id: str
     published_at: float
+    optimum_drifted: bool = False
 
 
 class History(NamedTuple):
@@ -42,6 +48,35 @@ class History(NamedTuple):
         return self.load_fit(self.publications[-1].analysis_id)
 
 
+class Results:
+    """Losses with their sizes, in which to look a point up by its numbers. An import gives it a new id."""
+
+    def __init__(self, rows: pd.DataFrame) -> None:
+        self._sizes = rows[["params", "tokens"]].to_numpy(float)
+        self._losses = rows["loss"].to_numpy(float)
+
+    def at_size_of(self, point: Mapping[Any, Any]) -> np.ndarray:
+        """Mark the results that have the point's N and D."""
+        size = np.array([point["params"], point["tokens"]], float)
+        return np.asarray((np.abs(self._sizes - size) <= _SAME_SIZE * size).all(axis=1))
+
+    def copies_of(self, point: Mapping[Any, Any]) -> np.ndarray:
+        """Mark those whose loss is also the point's, or would be if one of the two were rounded."""
+        marks = self.at_size_of(point)
+        losses, loss = self._losses[marks, None], float(point["loss"])
+        marks[marks] = (_rounds_to(losses, loss) | _rounds_to(loss, losses)).any(axis=1)
+        return marks
+
+
+def _rounds_to(exact: np.ndarray | float, rounded: np.ndarray | float) -> np.ndarray:
+    """For each number of decimals, say whether `rounded` has no more, and is `exact` rounded or cut off."""
+    digits = rounded * _SCALES
+    is_short = np.abs(digits - np.round(digits)) < 1e-6
+    is_near = np.abs(exact * _SCALES - digits) < 0.999
+    # A loss that went through single precision keeps seven digits.
+    return np.asarray((is_short & is_near) | np.isclose(exact, rounded, rtol=2e-7, atol=0))
+
+
 def empty_ledger() -> pd.DataFrame:
     return pd.DataFrame(columns=_COLUMNS)
 
@@ -53,16 +88,37 @@ def new_entries(points: pd.DataFrame, history: History) -> pd.DataFrame:
     # Publishers' clocks may disagree, so the order of publication outranks the times.
     times = np.maximum.accumulate([publication.published_at for publication in earlier])
     before = np.searchsorted(times, rows["logged_at"].fillna(0)) - 1
-    entries = [
-        _scored(rows[before == index], earlier[index], load_fit(earlier[index].analysis_id))
-        for index in np.unique(before[before >= 0])
-    ]
-    return join_ledgers(*entries)
+    entries = empty_ledger()
+    for index in np.unique(before[before >= 0]):
+        fit = load_fit(earlier[index].analysis_id)
+        unseen = _unseen(rows[before == index], fit, join_ledgers(ledger, entries), points)
+        entries = join_ledgers(entries, _scored(unseen, earlier[index], fit))
+    return entries
 
 
-def _scored(points: pd.DataFrame, publication: Publication, fit: Fit) -> pd.DataFrame:
+def _unseen(rows: pd.DataFrame, fit: Fit, ledger: pd.DataFrame, points: pd.DataFrame) -> pd.DataFrame:
+    """Select the rows whose result was not known, since only those can have been forecast.
+
+    A row is known if it is a copy of an earlier result, or takes the place of one that was fitted or scored
+    and has since been withdrawn. Another seed beside a run that still stands is new.
+    """
     # A trainer's fast clock must not let a fit claim to have forecast a point that it was fitted to.
-    unseen = points[~points["run_id"].isin(usable(fit.points)["run_id"])]
+    rows = rows[~rows["run_id"].isin(usable(fit.points)["run_id"])]
+    counted = join_ledgers(usable(fit.points), ledger)
+    replaced = Results(counted[~counted["run_id"].isin(usable(points)["run_id"])])
+    known, among_new = Results(join_ledgers(fit.points, ledger)), Results(rows)
+    is_unseen = [
+        not (
+            replaced.at_size_of(row).any()
+            or known.copies_of(row).any()
+            or among_new.copies_of(row)[:at].any()
+        )
+        for at, row in enumerate(rows.to_dict("records"))
+    ]
+    return rows[np.array(is_unseen, bool)]
+
+
+def _scored(unseen: pd.DataFrame, publication: Publication, fit: Fit) -> pd.DataFrame:
     if unseen.empty:
         return empty_ledger()
     entries = unseen[_OF_POINT].reset_index(drop=True)
@@ -74,7 +130,8 @@ def _scored(points: pd.DataFrame, publication: Publication, fit: Fit) -> pd.Data
         error=forecast["loss"] / entries["loss"] - 1,
         inside=entries["loss"].between(forecast["low"], forecast["high"]),
         reach_flops=forecast["reach_flops"],
-        **publication._asdict(),
+        analysis_id=publication.analysis_id,
+        published_at=publication.published_at,
     )
 
 
@@ -111,6 +168,45 @@ def read_ledger(path: Path) -> pd.DataFrame:
     )
 
 
+def standing_drift(
+    ledger: pd.DataFrame, points: pd.DataFrame, fit: Fit, history: History, flops: float
+) -> list[Diagnostic]:
+    """Report drift for as long as its cause lasts, whichever analysis first saw it.
+
+    `ledger` is that of `history` followed by the new entries. `points` are the study's, as its source gave
+    them: one that the fit sets aside for missing by so much has not left the study.
+    """
+    alerts = _standing_misses(ledger, usable(points))
+    earlier = history.publications
+    # A move of the optimum stays news until the law that made it has forecast new points, and rightly.
+    is_confirmed = len(ledger) > len(history.ledger) and not any(alert.serious for alert in alerts)
+    steady = (each for each in reversed(earlier) if is_confirmed or not each.optimum_drifted)
+    before = history.load_fit(next(steady, earlier[0]).analysis_id)
+    if before.law.has_optimum and fit.law.has_optimum:
+        alerts += drift_of_optimum(before.optimum(flops), fit.optimum(flops))
+    return alerts
+
+
+def _standing_misses(ledger: pd.DataFrame, present: pd.DataFrame) -> list[Diagnostic]:
+    """Judge each analysis's forecasts together, newest first.
+
+    Misses stand until their points leave the study, or as many later forecasts of runs as large have held.
+    """
+    stands, results = ledger["run_id"].isin(present["run_id"]).to_numpy(copy=True), Results(present)
+    stands[~stands] = [results.copies_of(row).any() for row in ledger[~stands].to_dict("records")]
+    entries, remarks = ledger[stands].reset_index(drop=True), []
+    for age, analysis_id in enumerate(reversed(entries["analysis_id"].unique())):
+        batch = entries[entries["analysis_id"] == analysis_id]
+        missed, later = batch[~batch["inside"].astype(bool)], entries.iloc[batch.index[-1] + 1 :]
+        if (later["inside"].astype(bool) & (later["flops"] >= missed["flops"].min())).sum() >= len(missed):
+            continue
+        (alert,) = drift_of_points(batch)
+        if alert.serious:
+            return [alert]
+        remarks += [alert] if age == 0 else []
+    return remarks
+
+
 def drift_of_points(entries: pd.DataFrame) -> list[Diagnostic]:
     """Report the new entries that missed their intervals. It is serious if chance does not explain them."""
     missed = entries[~entries["inside"].astype(bool)]
@@ -134,7 +230,7 @@ def drift_of_points(entries: pd.DataFrame) -> list[Diagnostic]:
         if serious
         else "Chance explains that many; look again if it recurs."
     )
-    return [Diagnostic("drift of points", serious, finding, advice)]
+    return [Diagnostic(DRIFT_OF_POINTS, serious, finding, advice)]
 
 
 def drift_of_optimum(before: Optimum, now: Optimum) -> list[Diagnostic]:
@@ -147,6 +243,4 @@ def drift_of_optimum(before: Optimum, now: Optimum) -> list[Diagnostic]:
         f"{format_size(now.params)}, outside its earlier interval of {format_size(before.params_low)} to "
         f"{format_size(before.params_high)}."
     )
-    return [
-        Diagnostic("drift of the optimum", True, finding, "Revisit any plan made on the earlier analysis.")
-    ]
+    return [Diagnostic(DRIFT_OF_OPTIMUM, True, finding, "Revisit any plan made on the earlier analysis.")]

@@ -1,4 +1,4 @@
-"""What became of each study: it was analyzed, was unchanged, had too few points, or failed."""
+"""What became of each study: it was analyzed, was unchanged, had too few points, failed, or lost its law."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from sl_tracker.fitting.summary import describe_left_out
 from sl_tracker.points.table import left_out_rows
 
 ANALYZED, UNCHANGED, WAITING, FAILED = "analyzed", "unchanged", "too few points", "failed"
+WITHDRAWN = "withdrawn"
 _LEFT_OUT_COLUMNS = ["name", "run", "run_id", "params", "tokens", "loss", "left_out"]
 
 
@@ -20,14 +21,17 @@ class Outcome:
     """What became of one study.
 
     Attributes:
-        status: "analyzed", "unchanged", "too few points" or "failed".
+        status: "analyzed", "unchanged", "too few points", "failed" or "withdrawn". The last means that a
+            law was published, and that its points have since gone and left none in its place.
         analysis: The analysis, if one was made now.
         error: Why there is none, if the study had too few points or failed.
         watch: Where each running trunk stands.
-        needs_a_look: Whether a check failed, the law drifted, or a trunk is off track.
+        needs_a_look: Whether a check failed, the law drifted or was withdrawn, or a trunk is off track.
+        caveat: The warning that stands on an earlier analysis, which is still on show.
         report: The report's file or address.
         run_id, model_uri: The analysis run and its model version, if it went to MLflow.
         current: Whether the alias `current` is on that version.
+        registry_refusal: Why the law has no version or no alias, if the registry is absent or limited.
     """
 
     study: str
@@ -36,10 +40,12 @@ class Outcome:
     error: Exception | None = None
     watch: tuple[Diagnostic, ...] = ()
     needs_a_look: bool = False
+    caveat: str = ""
     report: str | None = None
     run_id: str | None = None
     model_uri: str | None = None
     current: bool = False
+    registry_refusal: str = ""
 
     def record(self) -> dict[str, Any]:
         """Give the outcome as `--json` prints it."""
@@ -65,7 +71,9 @@ class Outcome:
         }
 
     def __str__(self) -> str:
-        parts = [self._findings(), "\n".join(self._places())]
+        if self.status == WITHDRAWN:
+            return "\n".join([str(self.error), *self._places()])
+        parts = [self.caveat, self._findings(), "\n".join(self._places())]
         return "\n\n".join(filter(None, parts))
 
     def _findings(self) -> str:
@@ -89,6 +97,8 @@ class Outcome:
         if self.run_id:
             yield f"MLflow run: {self.run_id}"
             alias = "is @current" if self.current else "failed its checks, so @current has not moved"
+            if self.registry_refusal:
+                alias = f"has no alias, as the model registry cannot give it one: {self.registry_refusal}"
             yield f"Model: {self.model_uri} {alias}"
 
 
@@ -96,10 +106,12 @@ class Outcome:
 class Outcomes:
     """The result of `sl_tracker.analyze`: one `Outcome` for each study, by its name.
 
-    With one study, `fit`, `run_id` and `report` are that study's.
+    With one study, `fit`, `run_id` and `report` are that study's. With several, `overview` is the file or
+    address of the page that compares them.
     """
 
     studies: dict[str, Outcome]
+    overview: str | None = None
 
     def __getitem__(self, study: str) -> Outcome:
         return self.studies[study]
@@ -110,7 +122,8 @@ class Outcomes:
     @property
     def _main(self) -> list[Outcome]:
         # A stray run forms a study with too few points, which must not make `fit` and `report` ambiguous.
-        return [outcome for outcome in self if outcome.status != WAITING] or list(self)
+        published = [outcome for outcome in self if outcome.status != WAITING]
+        return [outcome for outcome in published if outcome.status != WITHDRAWN] or published or list(self)
 
     @property
     def only(self) -> Outcome:
@@ -143,7 +156,11 @@ class Outcomes:
             return self
         if len(errors) == 1:
             raise errors.popitem()[1]
-        kind = TooFewPoints if all(outcome.status == WAITING for outcome in self) else SlTrackerError
+        kind = (
+            TooFewPoints
+            if all(isinstance(error, TooFewPoints) for error in errors.values())
+            else SlTrackerError
+        )
         raise kind(
             "\n".join(["no study could be analyzed", *(f"{name!r}: {e}" for name, e in errors.items())])
         )
@@ -151,8 +168,9 @@ class Outcomes:
     def record(self) -> dict[str, Any]:
         """Give the outcomes as `--json` prints them."""
         only = self.only.record() if len(self._main) == 1 else {}
-        return only | {"studies": [outcome.record() for outcome in self]}
+        return only | {"studies": [outcome.record() for outcome in self], "overview": self.overview}
 
     def __str__(self) -> str:
         named = len(self.studies) > 1 or any(self.studies)
-        return "\n\n".join(f"== Study {o.study!r}\n{o}" if named else str(o) for o in self)
+        parts = [f"== Study {o.study!r}\n{o}" if named else str(o) for o in self]
+        return "\n\n".join([*parts, f"Overview: {self.overview}"] if self.overview else parts)

@@ -6,13 +6,7 @@ from typing import Protocol
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.forecasts import default_target
-from sl_tracker.analysis.ledger import (
-    drift_of_optimum,
-    drift_of_points,
-    empty_ledger,
-    join_ledgers,
-    new_entries,
-)
+from sl_tracker.analysis.ledger import empty_ledger, join_ledgers, new_entries, standing_drift
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import ANALYZED, FAILED, WAITING, Outcome
 from sl_tracker.analysis.study import Study
@@ -39,9 +33,7 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
     if history := study.history:
         entries = new_entries(fit.points, history)
         previous, ledger = history.latest_fit(), join_ledgers(history.ledger, entries)
-        alerts += drift_of_points(entries)
-        if previous.law.has_optimum and fit.law.has_optimum:
-            alerts += drift_of_optimum(previous.optimum(flops), fit.optimum(flops))
+        alerts += standing_drift(ledger, study.points, fit, history, flops)
     return Analysis(
         fit,
         budget=flops,

@@ -36,7 +36,7 @@ class Job:
 
 
 def run_fit(args: argparse.Namespace) -> int:
-    from sl_tracker.analysis.outcomes import FAILED, Outcomes
+    from sl_tracker.analysis.outcomes import FAILED, WITHDRAWN, Outcomes
 
     job = _job_of(args)
     if args.csv:
@@ -45,13 +45,16 @@ def run_fit(args: argparse.Namespace) -> int:
         from sl_tracker.report.folder import FolderOutput
 
         studies = studies_of_table(args.csv, job.options)
-        outcomes = Outcomes(analyze_studies(studies, job.options, FolderOutput(args.out, studies)))
+        output = FolderOutput(args.out, studies)
+        done = analyze_studies(studies, job.options, output)
+        outcomes = Outcomes(done, output.finish(done.values(), job.options))
     else:
         from sl_tracker.tracking.analyze import analyze_experiments
 
         outcomes = analyze_experiments(job.experiments, job.tracking_uri, job.options, out=args.out)
-    emit(args, outcomes.require_one().record(), str(outcomes))
-    return int(any(outcome.status == FAILED for outcome in outcomes))
+    statuses = {outcome.status for outcome in outcomes}
+    emit(args, (outcomes if WITHDRAWN in statuses else outcomes.require_one()).record(), str(outcomes))
+    return 1 if FAILED in statuses else 3 if WITHDRAWN in statuses else 0
 
 
 def run_refit(args: argparse.Namespace) -> int:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import FAILED, WAITING, Outcome, Outcomes
 from sl_tracker.analysis.pipeline import analyze_studies
@@ -11,10 +13,13 @@ from sl_tracker.analysis.study import chosen_studies
 from sl_tracker.errors import SlTrackerError, TooFewPoints
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.planning.request import Amount
+from sl_tracker.points.schema import FIRST_COLUMNS
 from sl_tracker.report.folder import FolderOutput
-from sl_tracker.tracking.client import StoreError
+from sl_tracker.tracking.address import resolve_uri
+from sl_tracker.tracking.client import StoreError, all_runs, connect, find_experiment
 from sl_tracker.tracking.publishing.publisher import MlflowOutput
 from sl_tracker.tracking.reading.experiments import Experiments
+from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.series import ConcurrentPublication
 from sl_tracker.tracking.reading.tracked_study import TrackedStudy
 
@@ -52,7 +57,8 @@ def analyze(
         tracking_uri, study, columns: What to read, as for `load_points`.
         flops: The budget to plan for. The default is about ten times the largest run.
         plan: Constraints and hardware for that plan, as keywords of `sl_tracker.plan`.
-        model: The registered model's name. The default is EXPERIMENT-law.
+        model: The registered model's name. The default is EXPERIMENT-law. Unity Catalog needs
+            CATALOG.SCHEMA.NAME.
         ui_url: The address of the MLflow UI, for the links in the report.
         out: A folder to write the analyses to. MLflow is then only read.
         law, count, metric, ceiling, pin, residuals, draws, seed: How to fit, as for `fit`.
@@ -84,19 +90,38 @@ def analyze_experiments(
 ) -> Outcomes:
     done: dict[str, Outcome] = {}
     for _ in range(_PASSES):
-        experiments = Experiments.read(
-            names, tracking_uri, options.mapping, options.settings.higher_is_better
-        )
-        tables = chosen_studies(experiments.points, options.study)
-        studies = [TrackedStudy(name, points, experiments, options) for name, points in tables.items()]
-        output = MlflowOutput(studies, only_changed) if out is None else FolderOutput(out, studies)
+        try:
+            experiments = Experiments.read(
+                names, tracking_uri, options.mapping, options.settings.higher_is_better
+            )
+        except TooFewPoints:
+            # `mlflow gc` may have removed every point of a law that is still on show.
+            if out is None and (withdrawn := _withdraw_all(names, tracking_uri, options)).studies:
+                return withdrawn
+            raise
+        lineage = Lineage(experiments, options)
+        tables = chosen_studies(experiments.points, lineage.renamed(options.study))
+        studies = [TrackedStudy(name, points, lineage) for name, points in tables.items()]
+        output = MlflowOutput(lineage, studies, only_changed) if out is None else FolderOutput(out, studies)
         outcomes = analyze_studies([study for study in studies if study.name not in done], options, output)
         done |= {
             name: each for name, each in outcomes.items() if not isinstance(each.error, ConcurrentPublication)
         }
         if tables.keys() <= done.keys():
-            return Outcomes(dict(sorted(done.items())))
+            done = {name: done[name] for name in tables}
+            if isinstance(output, MlflowOutput):
+                return output.finish(done)
+            return Outcomes(done, output.finish(done.values(), options))
     raise SlTrackerError(f"other jobs published first {_PASSES} times in a row; run fewer at once")
+
+
+def _withdraw_all(names: str | Sequence[str], tracking_uri: str | None, options: AnalysisOptions) -> Outcomes:
+    with connect(tracking_uri) as client:
+        found = [find_experiment(client, name) for name in ([names] if isinstance(names, str) else names)]
+        runs = {run.info.run_id: run for run in all_runs(client, [each.experiment_id for each in found])}
+    no_points = pd.DataFrame(columns=[*FIRST_COLUMNS, "run_id", "experiment_id"], dtype=str)
+    experiments = Experiments(resolve_uri(tracking_uri), found, runs, [], [], no_points)
+    return MlflowOutput(Lineage(experiments, options), [], only_changed=True).finish({})
 
 
 def refit(experiments: Sequence[str], tracking_uri: str | None, options: AnalysisOptions) -> Outcomes:

@@ -3,15 +3,17 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.entities.paged_list import PagedList
 from sqlalchemy.exc import SQLAlchemyError
 
 from sl_tracker.errors import InputError, SlTrackerError
@@ -19,6 +21,8 @@ from sl_tracker.progress import progress
 from sl_tracker.tracking import mlflow_internals
 from sl_tracker.tracking.address import needs_global_uri, resolve_uri
 from sl_tracker.tracking.credentials import public_uri, redact
+
+T = TypeVar("T")
 
 PAGE_SIZE = 2000
 
@@ -156,6 +160,34 @@ def find_experiment(
 def end_run(client: MlflowClient, run_id: str, status: str, time: int) -> None:
     """End a run. `set_terminated` would also print links that hold the password, and stop async logging."""
     mlflow_internals.set_run_status(client, run_id, status, time)
+
+
+@contextmanager
+def files_of(client: MlflowClient, run: Run) -> Iterator[Any]:
+    """The store of a run's files. Inside the block, the failures of cloud libraries become messages."""
+    where = public_uri(run.info.artifact_uri).partition(run.info.run_id)[0]
+    try:
+        yield mlflow_internals.artifact_repository(client, run)
+    except ImportError as error:
+        module = (error.name or str(error)).partition(".")[0]
+        cure = "pip install boto3" if module.startswith("boto") else "install it"
+        raise StoreError(
+            f"MLflow needs the module {module} for the files at {where}; {cure}, or use a tracking server "
+            "that serves the artifacts"
+        ) from None
+    except (SlTrackerError, MlflowException, OSError):
+        raise
+    except Exception as error:
+        # Each cloud's library has error classes of its own, and none of them need be installed.
+        text = redact(redact(str(error), client.tracking_uri), run.info.artifact_uri)[:300]
+        raise StoreError(f"cannot use the files at {where}: {text} ({type(error).__name__})") from None
+
+
+def every_page(search: Callable[..., PagedList[T]]) -> Iterator[T]:
+    """All that one of the client's searches finds."""
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
 
 
 def all_runs(client: MlflowClient, experiment_ids: Sequence[str], where: str = "") -> list[Run]:

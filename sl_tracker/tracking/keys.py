@@ -11,6 +11,8 @@ KIND = "sl.kind"
 ID = "sl.id"
 TRUNK_ID = "sl.trunk"
 TRUNK_EXPERIMENT = "sl.trunk_experiment"
+# On a joined run: the experiment that its points go to.
+POINT_EXPERIMENT = "sl.point_experiment"
 PROBLEM = "sl.problem"
 PARENT = "mlflow.parentRunId"
 # On a trunk that started from another trunk's checkpoint: that trunk's ID, and its MLflow run.
@@ -21,6 +23,7 @@ FORKED_FROM_RUN = "sl.forked_from_run"
 TRUNK = "trunk"
 POINT = "point"
 ANALYSIS = "analysis"
+OVERVIEW = "overview"
 
 # Tags that users set. On a trunk they apply to its branches.
 LEFT_OUT = "sl.left_out"
@@ -42,9 +45,23 @@ FINGERPRINT = "sl.fingerprint"
 MEANING = "sl.meaning"
 HEADLINE = "sl.headline"
 
-# Its tags; the last two are on its model version too.
-NOTE = "mlflow.note.content"
+# Its tags that say whose analysis it is: the series, what the job read and was asked, and the points fitted.
+SERIES = "sl.series"
 MODEL = "sl.model"
+CHOSEN_MODEL = "sl.chosen_model"
+EXPERIMENTS = "sl.experiments"
+POINTS = "sl.points"
+# Why the registry did not take it, and why its law no longer holds. A successor has taken over its points.
+UNREGISTERED = "sl.unregistered"
+WITHDRAWN = "sl.withdrawn"
+SUCCESSOR = "sl.successor"
+
+# Its other tags; the last two are on its model version too.
+NOTE = "mlflow.note.content"
+RUN_NAME = "mlflow.runName"
+CAVEAT = "sl.caveat"
+GIVEN = "sl.given"
+SIZE_UNIT = "sl.size_unit"
 WARNINGS = "sl.warnings"
 FOLLOWS = "sl.follows"
 CHECKS = "sl.checks"
@@ -55,7 +72,10 @@ WATCH = "sl.watch"
 OFF_TRACK = "sl.off_track"
 WATCHED = "sl.watched"
 
-# A tag of the experiment, followed by the model's name.
+# A tag of an overview: a digest of the analyses that it shows.
+SHOWN = "sl.shown"
+
+# A tag of the experiment, followed by the id of a series.
 LATEST = "sl.latest_analysis."
 
 LONGEST_NAME = 200

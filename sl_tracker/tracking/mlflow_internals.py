@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 from sl_tracker.errors import SlTrackerError
@@ -93,14 +94,27 @@ def global_tracking_uri(uri: str) -> Iterator[None]:
 
 def artifact_repository(client: "MlflowClient", run: "Run") -> Any:
     """The store of a run's files, which has `log_artifacts` and `download_artifacts`."""
-    uri = run.info.artifact_uri
+    uri = _imported("mlflow.utils.uri", "add_databricks_profile_info_to_artifact_uri")(
+        run.info.artifact_uri, client.tracking_uri
+    )
     # MLflow 2 would send proxied artifacts to the process's default store, whatever the client's is.
     if uri.startswith("mlflow-artifacts:"):
         resolve = _imported(
             "mlflow.store.artifact.mlflow_artifacts_repo", "MlflowArtifactsRepository.resolve_uri"
         )
         uri = resolve(uri, client.tracking_uri)
-    return _imported("mlflow.store.artifact.artifact_repository_registry", "get_artifact_repository")(uri)
+    get = _imported("mlflow.store.artifact.artifact_repository_registry", "get_artifact_repository")
+    return get(uri, client.tracking_uri) if "tracking_uri" in signature(get).parameters else get(uri)
+
+
+def registry_uri(client: "MlflowClient") -> str:
+    """The address of the client's model registry."""
+    return str(_attribute(client, "_registry_uri"))
+
+
+def create_version_from_folder(client: "MlflowClient", folder: str, **version: Any) -> None:
+    """Do as `create_model_version` does, with the model's files already at hand."""
+    _attribute(client, "_create_model_version")(local_model_path=folder, await_creation_for=0, **version)
 
 
 def local_path(artifact_uri: str) -> str:

@@ -30,7 +30,7 @@ def points(ladder_csv):
 
 @pytest.fixture(scope="module")
 def fits(points):
-    return {name: sl_tracker.fit(points[points["logged_at"] < at], draws=50) for name, at in EARLIER}
+    return {name: sl_tracker.fit(points[points["logged_at"] < at], draws=50) for name, at, _ in EARLIER}
 
 
 def test_each_point_is_scored_by_the_analysis_published_before_it_existed(points, fits):

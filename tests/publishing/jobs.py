@@ -47,7 +47,7 @@ def _job(uri, experiment, folder, die_after, barrier):
 
     def watched(name, write):
         def call(*args, **options):
-            if barrier and name == "create_registered_model" and name not in done:
+            if barrier and name == "create_model_version" and name not in done:
                 barrier.wait(120)
             try:
                 return write(*args, **options)

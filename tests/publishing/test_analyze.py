@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 import sl_tracker
 from sl_tracker.analysis.study import slug
 from sl_tracker.report import png
-from sl_tracker.tracking.publishing.analysis_run import escape_markdown
+from sl_tracker.tracking.publishing.descriptions import escape_markdown
 from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder
 from tests.stores import Store
 
@@ -56,8 +56,8 @@ def test_the_description_has_the_verdict_and_the_experiment_keeps_its_own_words(
     tags = ladder.client.get_experiment(experiment).tags
     address = f"#/experiments/{experiment}/runs/{second.run_id}?workflowType=machine_learning"
     verdict = second.only.analysis.verdict
-    link = f"[Latest analysis of ladder-law: {verdict.headline}]({address})"
-    assert tags[NOTE] == f"Our *ladder*. \\1\n\n{link} (Mo)"
+    answer = verdict.headline
+    assert tags[NOTE] == f"[{answer} · Latest analysis of ladder-law]({address})\n\nOur *ladder*. \\1 (Mo)"
     assert tags["sl.latest_analysis.ladder-law"] == second.run_id
     note = html.unescape(ladder.client.get_run(second.run_id).data.tags[NOTE])
     assert all(text in note for text in (verdict.headline, *verdict.lines, first.run_id, "report.html"))

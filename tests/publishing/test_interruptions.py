@@ -38,15 +38,15 @@ def test_a_job_killed_after_any_write_leaves_a_good_analysis_current_and_blocks_
         assert (result.code, analysis_ids(ladder), current(ladder)) == (0, published, published[-1])
         assert is_whole(ladder, published[-1])
         assert published[-1] in ladder.client.get_experiment_by_name("ladder").tags["mlflow.note.content"]
-        # Only the very last write moves the alias.
-        assert moved == (writes == 9)
-    assert writes == 10
+        # The alias moves only once the analysis is whole, and the link follows it.
+        assert moved == (writes >= 7)
+    assert writes == 9
 
 
 def test_the_alarm_of_a_job_that_died_is_raised_by_the_next(ladder, refit, tmp_path):
     refit(ladder)
     Trunk(ladder, 2e9).branch(factor=1.1).end()
-    assert jobs.finish(jobs.start(ladder, tmp_path, die_after=5)) == -signal.SIGKILL
+    assert jobs.finish(jobs.start(ladder, tmp_path, die_after=4)) == -signal.SIGKILL
     assert [refit(ladder).code, refit(ladder).code, len(analysis_ids(ladder))] == [3, 0, 2]
 
 

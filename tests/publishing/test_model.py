@@ -62,11 +62,15 @@ def test_mlflow_serves_the_current_model(ladder, quick):
             {"dataframe_records": [{"params": 7_000_000_000, "tokens": 2e12}]},
             {"dataframe_split": {"columns": ["tokens", "params"], "data": [["2T", "7B"]]}},
             {"inputs": {"params": [7_000_000_000], "tokens": [2_000_000_000_000]}},
+            {"inputs": {"params": ["7B"], "tokens": ["2T"]}},
         ):
             assert ask(body).json()["predictions"] == [
                 pytest.approx(fit.predict(7e9, 2e12).to_dict("records")[0])
             ]
-        for record, message in (({"params": -1, "tokens": 1}, "positive"), ({"n": 1}, "params and tokens")):
+        for record, message in (
+            ({"params": -1, "tokens": 1}, "positive"),
+            ({"n": 1}, "missing inputs ['params', 'tokens']"),
+        ):
             refusal = ask({"dataframe_records": [record]})
             assert (refusal.status_code, message in refusal.text) == (400, True)
     finally:

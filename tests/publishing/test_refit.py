@@ -99,19 +99,26 @@ def test_a_fit_that_fails_its_checks_is_published_but_not_current(ladder, refit)
     assert (refit(ladder).code, current(ladder)) == (0, first)
 
 
-def test_points_outside_their_intervals_are_drift_once(ladder, refit):
+def test_points_outside_their_intervals_are_drift_until_they_leave(ladder, refit):
     refit(ladder)
-    Trunk(ladder, 2e9).branch(factor=1.1).end()
+    odd = Trunk(ladder, 2e9).branch(factor=1.1).end()
     result = refit(ladder)
     assert (result.code, "drift of points" in names(result)) == (3, True)
-    later = refit(ladder, "--seed", 1)
-    assert "drift of points" not in names(later)
+    ladder.client.set_tag(ladder.runs("trunk")[0].info.run_id, "mlflow.runName", "another name")
+    later = refit(ladder)
+    assert (later.code, "drift of points" in names(later)) == (3, True)
+    assert refit(ladder).json["caveat"] == ladder.runs("analysis")[-1].data.tags["sl.caveat"]
+    ladder.client.set_tag(odd.run_id, "sl.left_out", "a bad node")
+    assert names(refit(ladder)) == []
     assert ladder.runs("analysis")[-1].data.metrics["sl/fit/ledger/inside"] == 0
 
 
 def test_an_optimum_that_leaves_its_interval_is_drift(ladder, refit):
     refit(ladder)
-    assert "drift of the optimum" in names(refit(ladder, "--law", "chinchilla", "--pin", "alpha=0.15"))
+    pinned = ("--law", "chinchilla", "--pin", "alpha=0.15")
+    for words in (pinned, (*pinned, "--seed", 1)):
+        assert "drift of the optimum" in names(refit(ladder, *words))
+    assert names(refit(ladder)) == []
 
 
 def test_a_bad_study_does_not_stop_the_others(store, refit):
@@ -189,7 +196,7 @@ def test_a_registry_that_ignores_filters_does_not_mix_up_models(ladder, refit, m
     refit(ladder, "--model", "another")
     ladder.client.create_registered_model("a classifier")
     models, versions = MlflowClient.search_registered_models, MlflowClient.search_model_versions
-    monkeypatch.setattr(MlflowClient, "search_registered_models", lambda client, *_: models(client))
+    monkeypatch.setattr(MlflowClient, "search_registered_models", lambda client, *_, **__: models(client))
     monkeypatch.setattr(MlflowClient, "search_model_versions", lambda client, *_: versions(client))
     first, again = refit(ladder).json, refit(ladder).json
     assert (first["model_uri"], first["current"], again["status"]) == (

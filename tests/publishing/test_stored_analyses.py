@@ -22,6 +22,16 @@ def publish_sample(store):
     metrics = [Metric(key, value, 1, 2) for key, value in STORED["metrics"].items()]
     client.log_batch(run.run_id, metrics, [Param(*pair) for pair in STORED["params"].items()])
     client.log_artifacts(run.run_id, str(SAMPLE))
+    # The sample was fitted to the four smallest trunks of this ladder, whose runs have other ids here.
+    fit = json.loads((SAMPLE / "fit.json").read_text())
+    ids = {
+        (p.data.metrics["sl/point/params"], p.data.metrics["sl/point/tokens"]): p.info.run_id
+        for p in store.runs("point")
+    }
+    fit["points"]["run_id"] = [
+        ids[size] for size in zip(fit["points"]["params"], fit["points"]["tokens"], strict=True)
+    ]
+    Path(run.artifact_uri.removeprefix("file://"), "fit.json").write_text(json.dumps(fit))
     client.set_terminated(run.run_id)
     client.create_registered_model("ladder-law", {"sl.kind": "analysis", "sl.schema": "1"})
     on_version = {name: tags[name] for name in ("sl.follows", "sl.checks")}

@@ -16,10 +16,12 @@ import pytest
 from sqlalchemy import Engine, event
 
 import sl_tracker
+from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.tracking.mlflow_internals import artifact_repository
 from sl_tracker.tracking.publishing import publisher
 from sl_tracker.tracking.publishing.publisher import finish_publication
-from sl_tracker.tracking.reading.series import Series
+from sl_tracker.tracking.reading.experiments import Experiments
+from sl_tracker.tracking.reading.lineage import Lineage
 from tests.publishing import jobs
 from tests.publishing.ladders import SIZES, Trunk, analysis_ids, current, log_ladder, true_loss
 from tests.real_stores import PASSWORD
@@ -111,10 +113,10 @@ def test_jobs_can_finish_one_publication_at_the_same_instant(postgres_store, qui
     store, jobs_at_once = postgres_store, 4
     log_ladder(store, SIZES[:4])
     with monkeypatch.context() as patch:
-        patch.setattr(publisher, "finish_publication", lambda *_: None)
+        patch.setattr(publisher, "finish_publication", lambda _, series, __: (series, ""))
         run_id = sl_tracker.analyze(store.experiment, tracking_uri=store.uri, draws=100).run_id
-    series = Series.read(store.client, f"{store.experiment}-law", store.runs("analysis"))
-    experiment, barrier = store.client.get_experiment_by_name(store.experiment), Barrier(jobs_at_once)
+    lineage = Lineage(Experiments.read(store.experiment, store.uri, None, False), AnalysisOptions())
+    series, barrier = lineage.series_of(""), Barrier(jobs_at_once)
     met = set()
 
     def insert_together(_connection, _cursor, statement, *_):
@@ -125,11 +127,7 @@ def test_jobs_can_finish_one_publication_at_the_same_instant(postgres_store, qui
     event.listen(Engine, "before_cursor_execute", insert_together)
     try:
         with ThreadPoolExecutor(jobs_at_once) as pool:
-            list(
-                pool.map(
-                    lambda _: finish_publication(store.client, series, [experiment]), range(jobs_at_once)
-                )
-            )
+            list(pool.map(lambda _: finish_publication(store.client, series, lineage), range(jobs_at_once)))
     finally:
         event.remove(Engine, "before_cursor_execute", insert_together)
     assert current(store) == run_id

@@ -66,11 +66,11 @@ def test_a_fork_names_its_parent_and_leaves_it_alone(store, other_store, monkeyp
 
     forked = finish(Recorder(parent=state, name="cosine", experiment=experiment), point(loss=2.0))
 
-    *_, trunk, child = store.runs(experiment=experiment)
+    trunk, child = (store.runs(kind, experiment)[-1] for kind in ("trunk", "point"))
     assert [run.to_dictionary() for run in store.runs()[:2]] == before
     assert trunk.data.tags["sl.id"] == forked["trunk"] != state["trunk"]
     assert trunk.data.tags["sl.forked_from"] == state["trunk"]
-    assert trunk.data.tags["sl.forked_from_run"] == before[0]["info"]["run_id"]
+    assert trunk.data.tags["sl.forked_from_run"] == store.runs("trunk")[0].info.run_id
     assert "mlflow.parentRunId" not in trunk.data.tags
     assert (trunk.info.status, child.info.status, child.data.params["sl.study"]) == ("FINISHED",) * 2 + (
         "c4",
@@ -163,3 +163,27 @@ import os; os._exit(0)
     finish(Recorder(resume=state, run_id=ids.get(named)))
 
     assert (status(store, ids["same"]), status(store, ids["new"])) == (expected, "RUNNING")
+
+
+@pytest.mark.parametrize("case", ["resumed", "its name is reused", "joined", "forked"])
+def test_a_trunk_follows_its_experiment_to_a_new_name(store, case):
+    client, home = store.client, store.client.create_experiment("ladder")
+    run_id = client.create_run("0").info.run_id if case == "joined" else None
+    state = finish(recorder_for(store, run_id=run_id), point(1000))
+    client.rename_experiment(home, "renamed")
+    if case == "its name is reused":
+        client.create_experiment("ladder")
+
+    finish(Recorder(**{"parent" if case == "forked" else "resume": state}), point(2000))
+
+    assert (len(store.runs("point", "renamed")), store.runs()) == (2, [])
+    assert (client.get_experiment_by_name("ladder") is None) == (case != "its name is reused")
+
+
+def test_a_trunk_without_a_name_is_called_by_its_size_and_settings(store):
+    recorder = recorder_for(store)
+    recorder.describe({"params": 124_000_000, "seed": 1})
+    recorder.describe({"lr": 0.003})
+    state = finish(recorder, point(1000))
+    name = f"124M lr=0.003 seed=1 {state['trunk'][:6]}"
+    assert sorted(run.info.run_name for run in store.runs()) == [name, f"{name} @ 1k"]

@@ -1,4 +1,4 @@
-"""What an analysis run shows in the MLflow UI: metrics, params, and the descriptions that link to it."""
+"""What an analysis run shows in the MLflow UI: its name, tags, metrics, params and description."""
 
 import math
 import re
@@ -6,22 +6,20 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from mlflow import MlflowClient
-from mlflow.entities import Experiment, Metric, Param, Run, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.ledger import track_record
-from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.report.folder import REPORT_FILE
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.mlflow_internals import current_workspace
+from sl_tracker.tracking.publishing.descriptions import address_of, escape_markdown
+from sl_tracker.tracking.reading.lineage import name_points
 from sl_tracker.tracking.reading.series import number_of
 from sl_tracker.tracking.reading.tracked_study import TrackedStudy
 from sl_tracker.version import __version__
 from sl_tracker.wording import pluralize
 
 _WARNINGS_SHOWN = 4
-# These characters can start markup, a list, an emoji or an automatic link.
-_MARKUP = re.compile(r"[\\`*_\[\]<>&|~#$@]|:(?=\S)|(?<=www)\.|\A[-+=]|\A\d(?=\d*[.)] )", re.IGNORECASE)
 
 # The target budget may grow with the ladder, so the optimum is also logged at powers of ten, which stay put.
 _FIXED_BUDGETS = 3
@@ -30,11 +28,59 @@ _EARLIER_CHARTED = 50
 _FORMER_KEYS = {keys.FIT_METRIC + "hidden_size_error": keys.FIT_METRIC + "holdout_error"}
 
 
+def create_draft(client: MlflowClient, analysis: Analysis, study: TrackedStudy) -> Run:
+    series, lineage, verdict = study.series, study.lineage, analysis.verdict
+    tags = {
+        **watch_tags(study),
+        **keys.marks(keys.ANALYSIS),
+        keys.SERIES: series.id,
+        keys.MODEL: series.model.name,
+        keys.CHOSEN_MODEL: lineage.choice,
+        keys.EXPERIMENTS: " ".join(lineage.experiment_ids),
+        keys.POINTS: name_points(analysis.fit.points),
+        keys.FOLLOWS: str(series.head),
+        keys.CHECKS: keys.FAILED if any(d.serious for d in analysis.fit.diagnostics) else keys.PASSED,
+        keys.WARNINGS: ", ".join(sorted({d.name for d in verdict.warnings if d.serious})),
+        keys.CAVEAT: _caveat(analysis),
+        keys.SIZE_UNIT: analysis.fit.settings.size_unit,
+    }
+    return client.create_run(
+        study.experiments.found[0].experiment_id,
+        tags={key: keys.value(value) for key, value in tags.items() if value},
+        run_name=_run_name(study),
+    )
+
+
+def _caveat(analysis: Analysis) -> str:
+    if any(found.serious for found in analysis.fit.diagnostics):
+        return "This fit failed its checks."
+    return next((f"Warning: {found.name}." for found in analysis.verdict.warnings if found.serious), "")
+
+
+def _run_name(study: TrackedStudy) -> str:
+    """The runs table shows about twenty characters, so what tells analyses apart goes first."""
+    options, names = study.lineage.options, list(study.lineage.studies - {""})
+    starts = (study.name[: gap.end()] for gap in re.finditer(r"[ _./-]+(?=.)", study.name))
+    shared = max((s for s in starts if len(names) > 1 and all(n.startswith(s) for n in names)), default="")
+    metric = "" if options.settings.metric == "loss" else options.settings.metric
+    parts = [f"#{study.series.next_number}", study.name.removeprefix(shared), metric, study.series.model.name]
+    return keys.value(" ".join(filter(None, parts)))[: keys.LONGEST_NAME]
+
+
+def watch_tags(study: TrackedStudy) -> dict[str, str]:
+    words = " ".join(f"{found.name.capitalize()}: {found.finding}" for found in study.watch.statuses.values())
+    return {
+        keys.WATCH: words[: keys.LONGEST_VALUE],
+        keys.OFF_TRACK: " ".join(study.watch.off_track),
+        keys.WATCHED: study.trunks_digest,
+    }
+
+
 def fill_run(client: MlflowClient, run: Run, analysis: Analysis, study: TrackedStudy) -> None:
     number, earlier = study.series.next_number, study.earlier_runs
     facts = {**asdict(analysis.fit.settings), "study": analysis.fit.study, "version": __version__}
     params = {keys.FACT + name: str(value) for name, value in facts.items()}
-    params |= {keys.FINGERPRINT: study.fingerprint, keys.MEANING: study.meaning}
+    params |= {keys.FINGERPRINT: study.fingerprint, keys.MEANING: study.lineage.meaning}
     params |= {keys.NUMBER: str(number), keys.HEADLINE: analysis.verdict.headline}
     client.log_batch(
         run.info.run_id,
@@ -86,23 +132,14 @@ def _values(analysis: Analysis) -> dict[str, float]:
     return values
 
 
-def escape_markdown(text: str) -> str:
-    """Make one line that any Markdown renderer shows as it is.
-
-    Entities work everywhere, unlike backslashes.
-    """
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
-
-
 def _description(analysis: Analysis, run: Run, previous: Run | None) -> str:
     """Describe the analysis.
 
     The UI folds all but the first two lines, so those hold the link and the plan.
     """
     verdict = analysis.verdict
-    opening = [f"[Open the report]({_link(run, REPORT_FILE)})", f"**{escape_markdown(verdict.headline)}**"]
-    if serious := sum(found.serious for found in verdict.warnings):
-        opening.append(f"**{pluralize(serious, 'warning')}**")
+    answer = " ".join(filter(None, [_caveat(analysis), verdict.headline]))
+    opening = [f"[Open the report]({address_of(run, REPORT_FILE)})", f"**{escape_markdown(answer)}**"]
     shown = verdict.urgent[:_WARNINGS_SHOWN]
     forecast, *rest = map(escape_markdown, verdict.lines)
     items = [forecast, *(f"**{d.label}:** {escape_markdown(str(d))}" for d in shown), *rest]
@@ -112,28 +149,5 @@ def _description(analysis: Analysis, run: Run, previous: Run | None) -> str:
         items.append(f"The report has {pluralize(more, 'more remark')} on this fit.")
     paragraphs = [" · ".join(opening), "\n".join(f"- {item}" for item in items)]
     if previous:
-        paragraphs.append(f"[Previous analysis]({_link(previous)})")
+        paragraphs.append(f"[Previous analysis]({address_of(previous)})")
     return "\n\n".join(paragraphs)[: keys.LONGEST_VALUE]
-
-
-def link_experiment(client: MlflowClient, experiment: Experiment, run: Run) -> None:
-    """Link the experiment to the analysis. Of its description, only our own link is ever replaced."""
-    model = run.data.tags[keys.MODEL]
-    if experiment.tags.get(keys.LATEST + model) == run.info.run_id:
-        return
-    # Read again, since someone may have typed in it while the law was being fitted.
-    note = client.get_experiment(experiment.experiment_id).tags.get(keys.NOTE, "")
-    label = f"[Latest analysis of {escape_markdown(model)}: "
-    caveat = " It failed its checks." if run.data.tags.get(keys.CHECKS) == keys.FAILED else ""
-    link = f"{label}{escape_markdown(run.data.params[keys.HEADLINE])}{caveat}]({_link(run)})"
-    linked, replaced = re.subn(re.escape(label) + r"[^\[\]]*\]\([^()\s]*\)", lambda _: link, note)
-    if not replaced:
-        linked = f"{note}\n\n{link}" if note else link
-    if len(linked) <= keys.LONGEST_VALUE:
-        client.set_experiment_tag(experiment.experiment_id, keys.NOTE, linked)
-    client.set_experiment_tag(experiment.experiment_id, keys.LATEST + model, run.info.run_id)
-
-
-def _link(run: Run, artifact: str = "") -> str:
-    """Give an address relative to the UI's own page, so that it holds however the UI is reached."""
-    return MlflowUi("", current_workspace()).run_url(run.info.experiment_id, run.info.run_id, artifact)

@@ -2,11 +2,21 @@
 
 import shutil
 import tempfile
+import warnings
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
 import mlflow
+import pandas as pd
+from mlflow.models import ModelSignature
+from mlflow.types.schema import AnyType, ColSpec, Schema
+
+from sl_tracker.fitting.result import Fit
+
+MODEL_FOLDER = "model"
+# The loader looks for this file beside the fit.
+WITHDRAWN_FILE = f"{MODEL_FOLDER}/data/law/withdrawn.txt"
 
 # `Fit.load` and `Fit.predict` import these folders and these libraries.
 _PACKAGES = ("fitting", "laws", "points")
@@ -16,19 +26,32 @@ _LOADER = Path(__file__).with_name("sl_tracker_model.py")
 
 
 def save_model(fit_file: Path, folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        # Given an example, MLflow would import the loader into this process to try it.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
         data = Path(scratch, "law")
         data.mkdir()
         shutil.copyfile(fit_file, data / "fit.json")
         _zip_source(data / "sl_tracker.zip")
-        # There is no signature: one of doubles would refuse integers, and one of longs would refuse 7e9.
         mlflow.pyfunc.save_model(
             folder,
             loader_module=_LOADER.stem,
             code_paths=[str(_LOADER)],
             data_path=str(data),
+            signature=_signature(Fit.load(fit_file)),
             pip_requirements=[f"{name}=={version(name)}" for name in _REQUIREMENTS],
         )
+
+
+def _signature(fit: Fit) -> ModelSignature:
+    """The inputs may have any type: doubles would refuse integers, longs 7e9, and either of them "7B"."""
+    inputs = [ColSpec(AnyType(), name) for name in ("params", "tokens")]  # type: ignore[no-untyped-call]
+    forecast = fit.predict(fit.sample.params[:1], fit.sample.tokens[:1])
+    outputs = [
+        ColSpec("boolean" if pd.api.types.is_bool_dtype(column) else "double", str(name))
+        for name, column in forecast.items()
+    ]
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
 
 
 def _zip_source(path: Path) -> None:

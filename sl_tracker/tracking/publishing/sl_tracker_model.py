@@ -5,6 +5,7 @@ imported late because the path to the model's own copy has to be set first.
 """
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mlflow.exceptions import MlflowException
 
 FIT_FILE = "fit.json"
 SOURCE_FILE = "sl_tracker.zip"
+WITHDRAWN_FILE = "withdrawn.txt"
 
 
 class ServedLaw:
@@ -22,15 +24,16 @@ class ServedLaw:
         from sl_tracker import Fit
 
         self.fit = Fit.load(path)
+        if (notice := path.with_name(WITHDRAWN_FILE)).exists():
+            warnings.warn(f"This scaling law is withdrawn: {notice.read_text('utf-8')}", stacklevel=2)
 
     def predict(self, model_input: Any) -> pd.DataFrame:
         from sl_tracker import InputError
 
-        runs = pd.DataFrame(model_input) if isinstance(model_input, list) else model_input
         try:
-            if not isinstance(runs, dict | pd.DataFrame) or not {"params", "tokens"} <= set(runs):
-                raise InputError("the law takes a table with the columns params and tokens")
-            return self.fit.predict(runs["params"], runs["tokens"])
+            # The signature has made a table of the input. It takes a mapping of lists of text for one row.
+            runs = pd.DataFrame(model_input)
+            return self.fit.predict(*(runs[name].explode().infer_objects() for name in ("params", "tokens")))
         except InputError as error:
             # The model server shows the caller an error's message only if the error is one of MLflow's own.
             raise MlflowException.invalid_parameter_value(str(error)) from None

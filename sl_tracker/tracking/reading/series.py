@@ -4,23 +4,23 @@ Jobs on different hosts share nothing but MLflow, and a lock would outlive a job
 it. So the registry's version numbers decide, since it hands them out atomically. A job uploads its analysis
 as a draft run, then registers a version that names the version it follows. The first version to follow a
 given one is published. Any other has lost, and any job may delete it.
+
+Where there is no registry, a job publishes by ending its run, once it has seen that no other did so first.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from sl_tracker.analysis.options import AnalysisOptions
-from sl_tracker.analysis.study import slug
-from sl_tracker.errors import InputError, SlTrackerError
+from sl_tracker.errors import SlTrackerError
 from sl_tracker.tracking import keys
+from sl_tracker.tracking.client import all_runs
 from sl_tracker.tracking.reading.experiments import is_active
-
-ALIAS = "current"
-_VERSIONS_READ = 100
+from sl_tracker.tracking.reading.registry import RegisteredLaw
 
 
 class ConcurrentPublication(SlTrackerError):
@@ -29,99 +29,119 @@ class ConcurrentPublication(SlTrackerError):
 
 @dataclass(frozen=True)
 class Series:
-    """A study's registered model.
+    """A study's analyses and its registered model.
 
-    `runs` holds its analysis runs by id, including drafts and deleted ones. `published` and `lost` are its
-    versions, oldest first, and `current` is the version that has the alias.
+    Attributes:
+        id: What the model was first called. It stays the same when anything is renamed.
+        runs: The analysis runs by id, including drafts and deleted ones.
     """
 
-    model: str
+    id: str
     runs: Mapping[str, Run]
-    published: Sequence[ModelVersion]
-    lost: Sequence[ModelVersion]
-    current: int
+    model: RegisteredLaw
 
-    @classmethod
-    def read(cls, client: MlflowClient, model: str, runs: Iterable[Run]) -> "Series":
-        """Read the registry.
+    def read_again(self, client: MlflowClient, experiment_ids: Sequence[str]) -> "Series":
+        # The registry is read first, so that the run of every version is known.
+        model = RegisteredLaw.read(client, self.model.name)
+        return Series(self.id, runs_by_series(analysis_runs(client, experiment_ids)).get(self.id, {}), model)
 
-        `model` goes into filters, which cannot quote text, so it must come from `model_name`.
-        """
-        # Some servers ignore filters and ordering, so both are applied again here.
-        registered = [
-            found for found in client.search_registered_models(f"name = '{model}'") if found.name == model
-        ]
-        if registered and registered[0].tags.get(keys.KIND) != keys.ANALYSIS:
-            raise InputError(
-                f"the registered model {model!r} is not a scaling law; choose another with --model"
-            )
+    def with_run(self, run: Run) -> "Series":
+        return replace(self, runs={**self.runs, run.info.run_id: run})
+
+    @cached_property
+    def _published_and_lost(self) -> tuple[list[ModelVersion], list[ModelVersion]]:
         published: list[ModelVersion] = []
         lost = []
-        newest = client.search_model_versions(f"name = '{model}'", _VERSIONS_READ, ["version_number DESC"])
-        versions = [version for version in newest if version.name == model and keys.FOLLOWS in version.tags]
-        for version in sorted(versions, key=lambda version: int(version.version)):
-            if published and int(version.tags[keys.FOLLOWS]) < int(published[-1].version):
+        for version in self.model.versions:
+            run = self.runs.get(version.run_id or "")
+            run_tags = run.data.tags if run else {}
+            # Unity Catalog lists versions without their tags, so the run has this one too.
+            tags = version.tags if isinstance(version.tags, dict) and version.tags else run_tags
+            if keys.FOLLOWS not in tags:
+                continue
+            is_incomplete = keys.UNREGISTERED in run_tags and version.status != "READY"
+            if is_incomplete or (published and int(tags[keys.FOLLOWS]) < int(published[-1].version)):
                 lost.append(version)
             else:
                 published.append(version)
-        ours = {run.info.run_id: run for run in runs if _is_of(run, model)}
-        current = int(registered[0].aliases.get(ALIAS, 0)) if registered else 0
-        return cls(model, ours, published, lost, current)
+        return published, lost
+
+    @property
+    def lost(self) -> list[ModelVersion]:
+        """The versions that lost a race, or whose files never arrived."""
+        return self._published_and_lost[1]
+
+    @cached_property
+    def versions(self) -> dict[str, ModelVersion]:
+        """The published versions by the id of their run, oldest first."""
+        return {version.run_id or "": version for version in self._published_and_lost[0]}
+
+    def version_of(self, run: Run) -> int:
+        """Give the run's version, or zero if it has none."""
+        return int(version.version) if (version := self.versions.get(run.info.run_id)) else 0
 
     @property
     def head(self) -> int:
         """The version that the next analysis follows."""
-        return int(self.published[-1].version) if self.published else 0
+        return max((int(version.version) for version in self.versions.values()), default=0)
 
-    @property
-    def latest(self) -> Run | None:
-        """The run of the head version, unless someone has deleted it."""
-        return self._live_run(self.published[-1]) if self.published else None
-
-    @property
-    def best(self) -> int:
-        """The version that the alias belongs on: the newest that passed its checks and was not deleted."""
-        passed = (version for version in self.published if version.tags.get(keys.CHECKS) == keys.PASSED)
-        return max((int(version.version) for version in passed if self._live_run(version)), default=0)
+    @cached_property
+    def _done(self) -> list[Run]:
+        done = (run for run in self.runs.values() if run.info.status == "FINISHED" or self.version_of(run))
+        return sorted(filter(is_filled, done), key=order_of)
 
     @property
     def history(self) -> list[Run]:
         """The analyses that a user sees, oldest first."""
-        return sorted(filter(is_active, self._done), key=number_of)
+        return list(filter(is_active, self._done))
+
+    @property
+    def latest(self) -> Run | None:
+        """The last analysis that was published, unless someone has deleted it."""
+        return self._done[-1] if self._done and is_active(self._done[-1]) else None
+
+    @property
+    def best(self) -> Run | None:
+        """The analysis that the alias belongs on: the newest with a version that passed its checks."""
+        passed = [run for run in self.history if run.data.tags.get(keys.CHECKS) == keys.PASSED]
+        return next(filter(self.version_of, reversed(passed)), None)
 
     @property
     def next_number(self) -> int:
         return 1 + max(map(number_of, self._done), default=0)
 
-    @property
-    def _done(self) -> list[Run]:
-        filled = (run for run in self.runs.values() if keys.NUMBER in run.data.params)
-        return [run for run in filled if run.info.status == "FINISHED" or self.version_of(run)]
 
-    def version_of(self, run: Run) -> int:
-        """Give the run's version, or zero if it was not published."""
-        return next((int(v.version) for v in self.published if v.run_id == run.info.run_id), 0)
+def analysis_runs(client: MlflowClient, experiment_ids: Sequence[str]) -> list[Run]:
+    return all_runs(client, experiment_ids, f"tags.`{keys.KIND}` = '{keys.ANALYSIS}'")
 
-    def _live_run(self, version: ModelVersion) -> Run | None:
-        run = self.runs.get(version.run_id or "")
-        return run if run and is_active(run) else None
+
+def runs_by_series(runs: Iterable[Run]) -> dict[str, dict[str, Run]]:
+    """Group the analyses among these runs. Version 0.1.0 named a series only by its model."""
+    groups: dict[str, dict[str, Run]] = {}
+    for run in runs:
+        tags = run.data.tags
+        if tags.get(keys.KIND) == keys.ANALYSIS and keys.MODEL in tags:
+            groups.setdefault(tags.get(keys.SERIES, tags[keys.MODEL]), {})[run.info.run_id] = run
+    return groups
+
+
+def is_filled(run: Run) -> bool:
+    """Whether the job that made this run got as far as logging its params."""
+    return keys.NUMBER in run.data.params
 
 
 def number_of(run: Run) -> int:
     return int(run.data.params[keys.NUMBER])
 
 
-def _is_of(run: Run, model: str) -> bool:
-    return bool(run.data.tags.get(keys.KIND) == keys.ANALYSIS and run.data.tags.get(keys.MODEL) == model)
+def order_of(run: Run) -> tuple[int, int, str]:
+    return number_of(run), run.info.start_time, run.info.run_id
 
 
-def model_name(experiments: Sequence[str], study: str, options: AnalysisOptions) -> str:
-    """Name a study's model. The name does not depend on the other studies, so a new one renames nothing."""
-    if options.model and options.study is not None:
-        return options.model
-    metric = options.settings.metric
-    name = (
-        options.model
-        or f"{slug(*sorted(experiments))}-{'law' if metric == 'loss' else slug(metric) + '-law'}"
-    )
-    return f"{name}.{slug(study)}" if study else name
+def study_of(run: Run) -> str:
+    """The name that the study had when it was analyzed."""
+    return str(run.data.params.get(keys.STUDY, ""))
+
+
+def metric_of(run: Run) -> str:
+    return str(run.data.params.get(keys.FACT + "metric", "loss"))

@@ -1,18 +1,19 @@
 """Turns one trunk's records into MLflow runs. Sending a record twice changes nothing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TypeVar
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Run, RunTag
+from mlflow.entities import Experiment, Metric, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from sl_tracker.points.sizes import format_size
+from sl_tracker.sources.records import to_float
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.client import end_run, find_experiment
-from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, record_point
+from sl_tracker.tracking.client import all_runs, end_run, every_page, find_experiment
+from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, merit, record_point
 from sl_tracker.tracking.spool.files import Header, Record
 
 _Found = TypeVar("_Found")
@@ -20,6 +21,7 @@ _Found = TypeVar("_Found")
 _MISSING = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
 # A parent that this user may not see must not hold up the fork's records.
 _HIDDEN = (*_MISSING, "PERMISSION_DENIED")
+_EXPERIMENTS_PER_SEARCH = 100
 
 
 class Destination:
@@ -28,6 +30,7 @@ class Destination:
     def __init__(self, client: MlflowClient, header: Header) -> None:
         self._client = client
         self._header = header
+        self._new_name = ""
 
     def send(self, records: Sequence[Record]) -> bool:
         """Send any number of metrics records, or one record of another kind.
@@ -67,7 +70,43 @@ class Destination:
                 return header.experiment_id
             if run := self._ancestor or self._joined:
                 return str(run.info.experiment_id)
+        if self._former_home:
+            return self._former_home
+        if self._named and self._named.lifecycle_stage == "active":
+            return str(self._named.experiment_id)
         return str(find_experiment(self._client, header.experiment or "Default", create=True).experiment_id)
+
+    # Each request's answer is kept, so that a server which fails often still lets the search get on.
+    @cached_property
+    def _named(self) -> Experiment | None:
+        return self._client.get_experiment_by_name(self._header.experiment or "Default")
+
+    @cached_property
+    def _every_experiment_id(self) -> list[str]:
+        return [experiment.experiment_id for experiment in every_page(self._client.search_experiments)]
+
+    @cached_property
+    def _former_home(self) -> str:
+        """The experiment that had the header's name when the trunk or its parent began, if another."""
+        header, named = self._header, self._named
+        if self._joined:
+            return "" if header.redirected else str(self._joined.data.tags.get(keys.POINT_EXPERIMENT, ""))
+        # Another experiment may have taken the name while the trunk was stopped.
+        if named and (not header.resumed or self._find(header.trunk, named.experiment_id)):
+            return ""
+        run = self._find_anywhere(header.trunk)
+        if not (run or named) and header.forked_from and header.experiment == header.parent_experiment:
+            run = self._find_anywhere(header.forked_from)
+        return str(run.data.tags.get(keys.POINT_EXPERIMENT, run.info.experiment_id)) if run else ""
+
+    def _find_anywhere(self, trunk: str) -> Run | None:
+        def search(where: str) -> list[Run]:
+            ids, size = self._every_experiment_id, _EXPERIMENTS_PER_SEARCH
+            groups = (ids[start : start + size] for start in range(0, len(ids), size))
+            return [run for group in groups for run in all_runs(self._client, group, where)]
+
+        runs = _if_exists(search, f"tags.`{keys.ID}` = '{trunk}'", _HIDDEN)
+        return max(runs or [], key=merit, default=None)
 
     def _may_use(self, experiment_id: str) -> bool:
         """In a store that the records were redirected to, the same id may be somebody else's experiment."""
@@ -102,12 +141,26 @@ class Destination:
         run = self._joined or find_run(client, self._experiment_id, header.trunk)
         tags = keys.marks(keys.TRUNK) | {keys.ID: header.trunk} | self._parent_tags()
         if run is None:
-            return client.create_run(self._experiment_id, header.time, tags, header.name or None)
+            return client.create_run(
+                self._experiment_id, header.time, tags, header.name or self._made_up_name({})
+            )
+        if self._joined and header.experiment and (named := self._named):
+            tags[keys.POINT_EXPERIMENT] = run.data.tags.get(keys.POINT_EXPERIMENT, named.experiment_id)
         if missing := [RunTag(key, value) for key, value in tags.items() if run.data.tags.get(key) != value]:
             client.log_batch(run.info.run_id, tags=missing, synchronous=True)
         if self._ends_run(run) and run.info.status != "RUNNING" and self._is_latest(run, header.time):
             client.update_run(run.info.run_id, "RUNNING")
         return run
+
+    def _made_up_name(self, params: Mapping[str, str]) -> str:
+        """Name a trunk by what tells it from the others: its size, learning rate, seed and id."""
+        size, rate = (to_float(params.get(keys.FACT + name)) for name in ("params", "lr"))
+        parts = [
+            format_size(size) if size > 0 else "trunk",
+            f"lr={rate:.3g}" if rate > 0 else "",
+            f"seed={seed[:20]}" if (seed := params.get(keys.FACT + "seed")) else "",
+        ]
+        return " ".join(filter(None, [*parts, self._header.trunk[:6]]))
 
     def _parent_tags(self) -> dict[str, str]:
         if not self._header.forked_from:
@@ -154,12 +207,17 @@ class Destination:
         self._client.log_batch(self._run.info.run_id, metrics, synchronous=True)
 
     def _send_facts(self, record: Record) -> None:
-        params, tags = fact_changes(record["facts"], self._refreshed().data.params)
-        self._client.log_batch(self._run.info.run_id, params=params, tags=tags, synchronous=True)
+        run = self._refreshed()
+        params, tags = fact_changes(record["facts"], run.data.params)
+        # A name that the user gave, in the code or in the UI, stays.
+        if run.info.run_name == self._made_up_name(run.data.params):
+            self._new_name = self._made_up_name(run.data.params | {each.key: each.value for each in params})
+            tags += [RunTag(keys.RUN_NAME, self._new_name)] if self._new_name != run.info.run_name else []
+        self._client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
 
     def _send_point(self, record: Record) -> None:
         trunk = self._run.info
-        name = self._header.name or trunk.run_name
+        name = self._header.name or self._new_name or trunk.run_name
         point = PointRun(
             id=f"{self._header.trunk}-{record['budget']}",
             name=f"{keys.value(name)[: keys.LONGEST_NAME]} @ {format_size(record['budget'])}",

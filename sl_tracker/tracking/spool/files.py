@@ -44,6 +44,7 @@ class Header:
     parent_experiment: str = ""
     parent_experiment_id: str = ""
     ancestor_run_id: str = ""
+    resumed: bool = False
 
 
 def stand_in_home() -> dict[str, str]:

@@ -105,7 +105,7 @@ class Recorder:
             name = redact(name or "", self._uri)
             self._identity = new_trunk(self._uri, workspace, experiment or "", run_id or "", name, saved)
         abandoned = bool(resume) and is_abandoned(self._identity, run_id or "")
-        self._header = self._identity.header(ends_joined_run=abandoned, time=now())
+        self._header = replace(self._identity.header(abandoned, now()), resumed=bool(resume))
         self._facts: dict[str, str] = {}
         self._writer = Writer(self._header, self._uri)
         self.describe({"study": study or self._identity.study or None})
