@@ -9,13 +9,15 @@ import torch
 
 try:
     from transformers import TrainerCallback
+    from transformers.integrations.integration_utils import MLflowCallback
 except ImportError as error:
     raise ImportError('this callback needs Transformers: pip install "sl-tracker[transformers]"') from error
 
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import transformers_internals as internals
-from sl_tracker.callbacks.frameworks.adapter import Adapter
+from sl_tracker.callbacks.frameworks.adapter import Adapter, names_of_active_run
 from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, users_hooks
+from sl_tracker.callbacks.frameworks.schedule_free import training_weights
 from sl_tracker.callbacks.frameworks.transformers_validation import (
     VALIDATION_METHODS,
     Validation,
@@ -42,8 +44,8 @@ class ScalingCallback(Adapter, TrainerCallback):
 
     Raises:
         InputError: A keyword has a wrong value. During `train`: the callback was not attached, there are
-            budgets but no `eval_dataset`, the step cannot be replayed, or the checkpoint lacks this
-            callback's state and `tokens_seen` is not given.
+            budgets but no `eval_dataset`, the step cannot be replayed, this callback's file in the
+            checkpoint is damaged, or that file is missing and `tokens_seen` is not given.
 
     Example:
         arguments = TrainingArguments(lr_scheduler_type="constant_with_warmup", warmup_steps=100)
@@ -53,6 +55,10 @@ class ScalingCallback(Adapter, TrainerCallback):
         print([(point.tokens, point.loss) for point in callback.points])
     """
 
+    _WHAT_IS_REPEATED = (
+        "Under the Trainer the step is training_step, the optimizer's step and the callbacks' "
+        "on_pre_optimizer_step and on_optimizer_step; all other events, such as on_step_end, are the loop"
+    )
     _trainer: Any = None
 
     def attach(self, trainer: Any) -> Self:
@@ -117,7 +123,9 @@ class ScalingCallback(Adapter, TrainerCallback):
             avoid=[self, trainer.train_dataset, *internals.machinery(trainer)],
             aside=loop.aside,
         )
-        trunk = self._open(training, settings, state.global_step, loop.obstacle or missing)
+        reports = any(isinstance(each, MLflowCallback) for each in handler.callbacks)
+        logger = names_of_active_run(args.run_name) if reports else {}
+        trunk = self._open(training, settings, state.global_step, loop.obstacle or missing, logger)
         schedule = args.lr_scheduler_type if internals.made_its_own_scheduler(trainer) else None
         if trunk.branches.unfinished and schedule not in (None, *_SCHEDULES_OF_A_TRUNK):
             trunk.run_log.warn(
@@ -137,7 +145,7 @@ class ScalingCallback(Adapter, TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         """Count the step, and run the branch of a budget that it has reached."""
         if self._trunk is not None:
-            self._trunk.end()
+            self._end_step(self._trunk)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Close the run after the last epoch, before `load_best_model_at_end` can replace the weights."""
@@ -181,7 +189,9 @@ class ScalingCallback(Adapter, TrainerCallback):
 
     def _save(self, checkpoint: str) -> None:
         trunk = self._trunk
-        if trunk is not None:
+        if trunk is None:
+            return
+        with training_weights(trunk):
             try:
                 save_whole(trunk.state_dict(), self._file(checkpoint))
             except (OSError, RuntimeError) as error:
@@ -191,7 +201,16 @@ class ScalingCallback(Adapter, TrainerCallback):
     def _load(self, checkpoint: str | None) -> None:
         # A run that resumes with more ranks than before takes its counts from the file of any rank.
         files = [self._file(checkpoint), *Path(checkpoint).glob("sl_tracker-*.pt")] if checkpoint else []
-        self._saved = next((torch.load(file) for file in files if file.exists()), None)
+        file = next((each for each in files if each.exists()), None)
+        try:
+            self._saved = torch.load(file) if file else None
+        except Exception as error:
+            raise InputError(
+                f"{file} cannot be read ({type(error).__name__}); resume from another checkpoint, or delete "
+                "this checkpoint's sl_tracker-*.pt and pass the tokens seen so far as tokens_seen="
+            ) from error
+        is_whole = not checkpoint or Path(checkpoint, "scheduler.pt").exists()
+        self._why_unsaved = "" if is_whole else " (save_only_model=True saves no state of the training)"
 
     def _file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"sl_tracker-{self._trainer.args.process_index}.pt")

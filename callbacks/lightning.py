@@ -16,14 +16,16 @@ except ImportError as error:
 
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import lightning_internals as internals
-from sl_tracker.callbacks.frameworks.adapter import Adapter
+from sl_tracker.callbacks.frameworks.adapter import Adapter, names_of_active_run, names_of_run
 from sl_tracker.callbacks.frameworks.lightning_hooks import INSIDE_STEP, Hooks
-from sl_tracker.callbacks.frameworks.lightning_validation import Validation
+from sl_tracker.callbacks.frameworks.lightning_validation import Validation, loss_among
 from sl_tracker.callbacks.frameworks.patching import missing_internal, swapped
+from sl_tracker.callbacks.frameworks.schedule_free import training_weights
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.trunk.checkpoints import save_whole
 from sl_tracker.callbacks.trunk.trunk import Trunk
+from sl_tracker.errors import InputError
 
 # If the process is killed between writing our file and Lightning's checkpoint, the older file is needed.
 _FILES_KEPT = 2
@@ -42,8 +44,8 @@ class ScalingCallback(Adapter, Callback):
         number for `tokens_per_step` is for a whole optimizer step, and a function gets each micro-batch.
 
     Raises:
-        InputError: A keyword has a wrong value. During `fit`: there are budgets but no validation, the
-            step cannot be replayed, or the checkpoint lacks this callback's state and `tokens_seen` is
+        InputError: A keyword has a wrong value. During `fit`: there are budgets but no validation loss,
+            the step cannot be replayed, or the checkpoint lacks this callback's state and `tokens_seen` is
             not given.
 
     Example:
@@ -53,9 +55,19 @@ class ScalingCallback(Adapter, Callback):
         print([(point.tokens, point.loss) for point in callback.points])
     """
 
+    _WHAT_IS_REPEATED = (
+        "In Lightning the step is training_step, optimizer_step and the hooks between them, and the "
+        "on_train_batch_end of a callback that also has an on_validation_start; all other hooks are the loop"
+    )
+    _has_seen_loss = False
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Note whether Lightning's sanity check gave a loss, which saves trying the validation out."""
+        self._has_seen_loss = trainer.sanity_checking and loss_among(trainer.callback_metrics) is not None
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Open the run. Any sooner, the optimizers and the run of `autolog` would not exist yet."""
-        settings = _settings_for(trainer, self._settings())
+        settings, logger = _share_logger(trainer, _with_data_group(trainer, self._settings()))
         validates = settings.evaluate is None and trainer.enable_validation
         missing = missing_internal(trainer, internals.VALIDATION_INTERNALS, "Lightning") if validates else ""
         validates = validates and not missing
@@ -84,12 +96,14 @@ class ScalingCallback(Adapter, Callback):
         self._trainer, self._counted_step = trainer, -1
         self._files: list[Path] = []
         self._patches = ExitStack()
-        trunk = self._open(training, settings, trainer.global_step, loop.obstacle or missing)
+        trunk = self._open(training, settings, trainer.global_step, loop.obstacle or missing, logger)
         if training.forward is None and trainer.model is not pl_module:
             # Under DDP, Lightning replaces the module's `forward` during a step, so its children are watched.
             trunk.counter.watch(list(pl_module.children()))
         total = trainer.estimated_stepping_batches if self._automatic else -1
         self._start(trunk, 0, total - trainer.global_step + trunk.meter.steps if total > 0 else math.inf)
+        if validates and trunk.branches.unfinished and not any(trunk.ranks.gather(self._has_seen_loss)):
+            _require_loss(validation, trunk)
         if not loop.obstacle:
             self._patches.enter_context(loop.reporting(trunk, self._begin, self._end))
             # Lightning times each hook that it calls, even an empty one, but skips those that are None.
@@ -121,6 +135,10 @@ class ScalingCallback(Adapter, Callback):
         trunk = self._trunk
         if trunk is None or not trunk.started:
             return dict(self._saved or {})
+        with training_weights(trunk):
+            return self._state_of(trunk)
+
+    def _state_of(self, trunk: Trunk) -> dict[str, Any]:
         if trunk.ranks.size == 1 or not trunk.branches.recording():
             self._drop_files(keep=0)
             return trunk.state_dict()
@@ -140,8 +158,10 @@ class ScalingCallback(Adapter, Callback):
         self._saved = state_dict
         if "files" in state_dict and torch.distributed.is_initialized():
             path = _file_of_rank(Path(state_dict["files"]), torch.distributed.get_rank())
-            if path.exists():
-                self._saved = torch.load(path)
+            try:
+                self._saved = torch.load(path) if path.exists() else state_dict
+            except Exception as error:
+                warn(f"the open branches are lost, since {path} cannot be read ({describe_error(error)})")
 
     def _begin(self, call: Any, batch: Any) -> None:
         if self._automatic:
@@ -155,7 +175,7 @@ class ScalingCallback(Adapter, Callback):
     def _end(self, stepped: bool, outputs: Any = None) -> Any:
         trunk = self._running()
         # Lightning does not count the steps of an optimizer that the module uses without its wrapper.
-        return trunk.end(outputs) if stepped or trunk.rates.used else outputs
+        return self._end_step(trunk, outputs) if stepped or trunk.rates.used else outputs
 
     def _running(self) -> Trunk:
         assert self._trunk is not None
@@ -173,16 +193,34 @@ class ScalingCallback(Adapter, Callback):
             self._files.pop(0).unlink(missing_ok=True)
 
 
-def _settings_for(trainer: Any, settings: Settings) -> Settings:
-    """Share the run of an MLFlowLogger, and count tokens over the data-parallel ranks alone."""
+def _require_loss(validation: Validation, trunk: Trunk) -> None:
+    """Say now, and not when the first budget has been paid for, that the validation gives no loss."""
+    error = validation.try_briefly()
+    if problem := trunk.ranks.first_problem(str(error) if error and error.names else ""):
+        raise InputError(problem)
+    if error:  # Hooks that log nothing at all may only be waiting for training to begin.
+        trunk.run_log.warn(f"no budget will give a point unless this changes: before the first step, {error}")
+
+
+def _with_data_group(trainer: Any, settings: Settings) -> Settings:
+    """Count tokens over the data-parallel ranks alone."""
     mesh = internals.device_mesh(trainer)
     if mesh is not None and settings.data_group is None and "data_parallel" in (mesh.mesh_dim_names or ()):
         settings = replace(settings, data_group=mesh.get_group("data_parallel"))
+    return settings
+
+
+def _share_logger(trainer: Any, settings: Settings) -> tuple[Settings, dict[str, str]]:
+    """Join the run of an MLFlowLogger. Also gives the names of that run, or of the one of `autolog`."""
     logger = next((each for each in trainer.loggers if internals.is_a(each, "MLFlowLogger")), None)
     address = internals.mlflow_address(logger)
     if logger is None or settings.run_id or settings.tracking_uri not in (None, address):
-        return settings
-    return replace(settings, run_id=logger.run_id, tracking_uri=address)
+        autologs = any(type(each).__module__.startswith("mlflow.") for each in trainer.callbacks)
+        return settings, names_of_active_run() if autologs else {}
+    shared = replace(settings, run_id=logger.run_id, tracking_uri=address)
+    if not trainer.is_global_zero:
+        return shared, {}
+    return shared, names_of_run(logger.experiment, logger.experiment_id, internals.mlflow_run_name(logger))
 
 
 def _file_of_rank(stem: Path, rank: int) -> Path:

@@ -15,7 +15,9 @@ _BEFORE_SCORE = (
     "on_validation_batch_start",
     "on_validation_batch_end",
 )
-_AFTER_SCORE = ("on_validation_epoch_end", "on_validation_end")
+# This is the last hook that may log, and many callbacks compute the loss in it.
+_SCORING = (*_BEFORE_SCORE, "on_validation_epoch_end")
+_VALIDATION = (*_SCORING, "on_validation_end")
 _BATCH_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _MODULE_STEP = (
     "training_step",
@@ -26,7 +28,14 @@ _MODULE_STEP = (
 )
 _MODULE_VALIDATION = ("validation_step", "on_validation_model_eval", "on_validation_model_train")
 # Whatever hooks a subclass of these has, they act on the trunk's behalf.
-_TRUNK_ONLY = ("Checkpoint", "EarlyStopping", "ProgressBar")
+# The last two report to the searches of Optuna and Ray Tune.
+_TRUNK_ONLY = (
+    "Checkpoint",
+    "EarlyStopping",
+    "ProgressBar",
+    "PyTorchLightningPruningCallback",
+    "TuneCallback",
+)
 
 
 class Hooks:
@@ -38,19 +47,25 @@ class Hooks:
         self.validation_callbacks = [
             each
             for each in others
-            if validates and (is_a(each, "WeightAveraging") or users_hooks(each, _BEFORE_SCORE))
+            if validates and (is_a(each, "WeightAveraging") or users_hooks(each, _VALIDATION))
         ]
-        # A callback that swaps an average of the weights in for validation updates it after each batch.
+        # A callback that has an average of the weights scored updates that average after each batch.
         self.followers = [
             each
             for each in self.validation_callbacks
-            if is_a(each, "WeightAveraging") or users_hooks(each, _AFTER_STEP)
+            if is_a(each, "WeightAveraging")
+            or (users_hooks(each, _SCORING) and users_hooks(each, _AFTER_STEP))
         ]
 
     @property
     def callbacks(self) -> list[Any]:
-        """The callbacks whose state a branch can change."""
-        return [*self.step_callbacks, *self.validation_callbacks]
+        """The callbacks that go back to the fork with a branch. The others are only put back afterwards."""
+        rewound = [
+            each
+            for each in self.validation_callbacks
+            if each in self.followers or users_hooks(each, _BEFORE_SCORE)
+        ]
+        return [*self.step_callbacks, *rewound]
 
     @property
     def of_step(self) -> dict[str, Any]:
@@ -64,7 +79,8 @@ class Hooks:
 
     @property
     def of_validation(self) -> list[Any]:
-        """The user's code that a validation runs."""
-        names = (*_MODULE_VALIDATION, *_BEFORE_SCORE, *_AFTER_SCORE, *_BATCH_TRANSFER)
+        """The user's code that a validation runs, and the callbacks that take part in it."""
+        names = (*_MODULE_VALIDATION, *_VALIDATION, *_BATCH_TRANSFER)
         owners = (self._trainer.lightning_module, self._trainer.datamodule, *self.validation_callbacks)
-        return [hook for owner in owners for hook in users_hooks(owner, names).values()]
+        hooks = [hook for owner in owners for hook in users_hooks(owner, names).values()]
+        return [*self.validation_callbacks, *hooks]

@@ -13,6 +13,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
 from torch.utils.data import DataLoader
@@ -20,6 +21,8 @@ from torch.utils.data import DataLoader
 from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, swapped
 from sl_tracker.callbacks.trunk.trunk import Trunk
 
+# Lightning skips a hook that is None.
+_NO_HOOKS = dict.fromkeys(name for name in vars(Callback) if name.startswith("on_"))
 _EPOCH = "fit_loop.epoch_loop"
 # These counters decide when gradients accumulate, and give `global_step` and `current_epoch`.
 _COUNTERS = tuple(
@@ -63,6 +66,11 @@ def mlflow_address(logger: Any) -> str | None:
     return getattr(logger, "_tracking_uri", None)
 
 
+def mlflow_run_name(logger: Any) -> str:
+    """The name that an MLFlowLogger was given for its run, or "" if MLflow made one up."""
+    return str(getattr(logger, "_run_name", None) or (logger.tags or {}).get("mlflow.runName", ""))
+
+
 def device_mesh(trainer: Any) -> Any:
     """The mesh of a ModelParallelStrategy, or None for any other strategy."""
     return getattr(trainer.strategy, "_device_mesh", None)
@@ -71,8 +79,10 @@ def device_mesh(trainer: Any) -> Any:
 @contextmanager
 def hidden(trainer: Any, callbacks: list[Any]) -> Iterator[None]:
     """Keep what happens inside from the trainer's loggers, its checkpoints and all but these callbacks."""
+    # A progress bar's thread looks for the bar among the callbacks, so the bar stays, without its hooks.
+    bars = [each for each in trainer.callbacks if is_a(each, "ProgressBar")]
     stand_ins = {
-        "callbacks": callbacks,
+        "callbacks": [*(each for each in callbacks if each not in bars), *bars],
         "_loggers": [_SilentLogger(logger) for logger in trainer.loggers],
         "profiler": PassThroughProfiler(),
         "save_checkpoint": ignore,
@@ -80,6 +90,8 @@ def hidden(trainer: Any, callbacks: list[Any]) -> Iterator[None]:
     }
     with ExitStack() as stack:
         stack.enter_context(swapped(trainer, **stand_ins))
+        for bar in bars:
+            stack.enter_context(swapped(bar, **_NO_HOOKS))
         for each in (trainer.lightning_module, *callbacks):
             stack.enter_context(swapped(each, log=ignore))
         yield
@@ -232,6 +244,10 @@ class ValidationLoop:
     @property
     def loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened)
+
+    def shorten(self, batches: int) -> None:
+        """Run at most this many batches of each loader."""
+        self._loop._max_batches = [min(each, batches) for each in self._loop._max_batches]
 
     def run(self, around_batch: Callable[[int, int], AbstractContextManager[Any]]) -> None:
         """`around_batch` gets the index of a loader and of a batch, and encloses that batch's hooks."""

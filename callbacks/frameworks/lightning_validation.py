@@ -1,7 +1,8 @@
 """Run Lightning's own validation loop inside `fit`, and weight what it logs by tokens."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,8 +22,22 @@ from sl_tracker.callbacks.state.batches import tensors_in
 from sl_tracker.errors import InputError
 
 _LOSS_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", "validation/loss", "loss")
+# A name such as "loss/val" or "avg_eval_loss" says no more than "val_loss" does.
+_PLAIN_WORDS = {"loss", "val", "valid", "validation", "eval", "dev", "avg", "mean", "epoch"}
+_SANITY_BATCHES = 2
 _COUNTS = ("tokens", "bytes")
 Undo = Callable[[], AbstractContextManager[Any]]
+
+
+class NoLoss(InputError):
+    """The validation ran to its end, and none of its metrics is known to be the loss."""
+
+    def __init__(self, names: list[str]) -> None:
+        found = f"gave {', '.join(names)}, and none is known to be its loss" if names else "gave no loss"
+        super().__init__(
+            f'validation {found}; it must log "val_loss" or return its loss, or else pass evaluate='
+        )
+        self.names = names
 
 
 class Validation(FrameworkValidation):
@@ -35,9 +50,22 @@ class Validation(FrameworkValidation):
         self._tokens_per_step = tokens_per_step
         self._undo = undo
 
-    def __call__(self) -> dict[str, Any] | None:
+    def try_briefly(self) -> NoLoss | None:
+        """Validate on a few batches, as Lightning's sanity check does, to see whether a loss comes out."""
+        try:
+            with self._undo():
+                self(_SANITY_BATCHES)
+        except NoLoss as error:
+            return error
+        except (Exception, SystemExit):
+            pass  # The user's hooks may need the whole set, or a model that has begun to train.
+        return None
+
+    def __call__(self, most_batches: int | None = None) -> dict[str, Any] | None:
         trainer, loop = self._trainer, ValidationLoop(self._trainer)
         with hidden(trainer, self._callbacks), loop.in_place():
+            if most_batches:
+                loop.shorten(most_batches)
             fillers = [drop_repeated_example(x) if isinstance(x, DataLoader) else None for x in loop.loaders]
             observer = _Observer(trainer, self._tokens_per_step, fillers, self._undo)
             observer.watch(loop)
@@ -48,12 +76,12 @@ class Validation(FrameworkValidation):
         else:
             sets = list(map(_name_loss, sets))
             # What was logged at the end of the epoch has no count of its own to weight the ranks by.
-            overall = _name_loss({"tokens": sets[0]["tokens"]} | overall, guess="loss" not in sets[0])
+            overall = _name_loss({"tokens": sets[0]["tokens"]} | overall, rivals=sets[0])
             result = overall | dict(zip(names, sets, strict=True))
         if "loss" in result or "loss" in result.get(names[0], ()):
             return result
         if trainer.is_global_zero:
-            raise InputError('validation must log "val_loss" or return its loss; or else pass evaluate=')
+            raise NoLoss([name for name in sets[0] | overall if name not in _COUNTS])
         return None  # The loss may be logged on the first rank alone.
 
 
@@ -83,6 +111,8 @@ class _Observer:
         self._loader: int | None = None  # None is for the hooks outside the batches.
         # The names of the metrics that Lightning reduces in another way than by a mean over batches.
         self._reduced: dict[int | None, set[str]] = defaultdict(set)
+        self._logged: set[str] = set()
+        self._earlier = dict(trainer.callback_metrics)
 
     def watch(self, loop: ValidationLoop) -> None:
         with swapped(self._trainer.strategy, validation_step=self._validation_step), self._logging():
@@ -91,6 +121,9 @@ class _Observer:
     def results(self) -> tuple[list[Metrics], Metrics]:
         """The metrics of each loader, and those that were logged outside the batches."""
         table = self._trainer.callback_metrics
+        # Some hooks write their loss straight into the trainer's table.
+        written = {name for name in _LOSS_NAMES if table.get(name) is not self._earlier.get(name)}
+        self._reduced[None] |= written - self._logged
 
         def reduced(loader: int | None) -> Metrics:
             names = sorted(self._reduced[loader])
@@ -132,6 +165,7 @@ class _Observer:
 
     def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         noted = None if self._loader is None else self._batches[self._loader][-1]
+        self._logged.add(name)
         is_metric = isinstance(value, torch.nn.Module)
         reduction = options.get("reduce_fx", "mean")
         is_mean = getattr(reduction, "__name__", reduction) in ("mean", "avg")
@@ -163,10 +197,19 @@ def _weigh(batches: list[_Batch]) -> Metrics:
     return {"tokens": 0.0} | whole
 
 
-def _name_loss(metrics: Metrics, guess: bool = True) -> Metrics:
-    """Rename the validation loss to "loss". It has a usual name, or at a `guess` the only one ending so."""
-    endings = [name for name in metrics if guess and name.endswith("loss")]
-    name = next((name for name in _LOSS_NAMES if name in metrics), endings[0] if len(endings) == 1 else None)
+def loss_among(names: Iterable[str]) -> str | None:
+    """The name that says that its metric is the validation loss, if there is one."""
+    words = {name: set(re.split(r"[\W_]+", name.lower())) for name in names}
+    plain = [name for name, each in words.items() if "loss" in each and each <= _PLAIN_WORDS]
+    return next((name for name in _LOSS_NAMES if name in words), plain[0] if len(plain) == 1 else None)
+
+
+def _name_loss(metrics: Metrics, rivals: Iterable[str] = ()) -> Metrics:
+    """Rename the validation loss to "loss". A name such as "ce_loss" will do only if it has no rival."""
+    name = loss_among(metrics)
+    candidates = [each for each in (*metrics, *rivals) if each not in _COUNTS]
+    if name is None and len(candidates) == 1:
+        name = next((each for each in metrics if each.endswith("loss")), None)
     if name is None:
         return metrics
     return {key: value for key, value in metrics.items() if key != name} | {"loss": metrics[name]}

@@ -1,6 +1,7 @@
 """The private parts of Transformers and Accelerate that the callback uses, and the check for them."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -108,6 +109,15 @@ def counting_labels(trainer: Any, count: Callable[[Any], float | None]) -> Itera
         swapped(trainer, _get_num_items_in_batch=count_items),
     ):
         yield
+
+
+@contextmanager
+def trl_metrics(trainer: Any) -> Iterator[dict[str, list[float]]]:
+    """Collect the figures that TRL keeps for each evaluation batch, and reports only through its `log`."""
+    kept, collected = vars(trainer).get("_metrics"), defaultdict[str, list[float]](list)
+    is_trl = isinstance(kept, dict) and "eval" in kept
+    with swapped(trainer, _metrics=trainer._metrics | {"eval": collected}) if is_trl else nullcontext():
+        yield collected
 
 
 class TrainingLoop:

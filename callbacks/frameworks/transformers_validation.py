@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,7 +11,12 @@ from transformers import Trainer
 from sl_tracker.callbacks.core.evaluation import FrameworkValidation, Metrics, combine
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.frameworks.patching import swapped, users_hooks
-from sl_tracker.callbacks.frameworks.transformers_internals import counting_labels, mean_loss, own_evaluation
+from sl_tracker.callbacks.frameworks.transformers_internals import (
+    counting_labels,
+    mean_loss,
+    own_evaluation,
+    trl_metrics,
+)
 from sl_tracker.callbacks.frameworks.validation_batches import RankShare, count_labels, estimate_targets
 from sl_tracker.callbacks.settings import Settings
 
@@ -49,8 +55,10 @@ class Validation(FrameworkValidation):
 
             if owner is not trainer:
                 return run(dataloader)
-            output, whole = self._weighted(run, dataloader, undivided.get(id(dataloader)))
+            with trl_metrics(trainer) as extras:
+                output, whole = self._weighted(run, dataloader, undivided.get(id(dataloader)))
             prefix = args[3] if len(args) > 3 else kwargs.get("metric_key_prefix", "eval")
+            output.metrics.update({f"{prefix}_{name}": fmean(each) for name, each in extras.items() if each})
             if whole:
                 output.metrics[f"{prefix}_loss"], tokens[f"{prefix}_tokens"] = whole["loss"], whole["tokens"]
             return output

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -18,12 +18,15 @@ from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.points.sizes import format_size
+from sl_tracker.tracking.address import resolve_uri, same_store
 from sl_tracker.tracking.credentials import redact
 from sl_tracker.tracking.spool.recorder import Point, Recorder
 
 # Some recipes give every weight a group of its own, which would bury the run's other metrics.
 _MOST_GROUPS = 64
 _DATA_FACTS = ("data", "tokenizer", "validation_set")
+# A framework's logger uses one of these experiments when it is given none.
+_DEFAULT_EXPERIMENTS = ("Default", "lightning_logs")
 
 
 class RunLog:
@@ -34,6 +37,9 @@ class RunLog:
         self.identity: dict[str, Any] = {}  # the recorder's state, which every rank knows
         self.facts: dict[str, Any] = {}
         self.earlier_tokens = settings.earlier_tokens  # those from before step 1
+        self.logger: dict[str, str] = {}  # the "experiment" and "name" of a framework's own MLflow run
+        self.reword: Callable[[str], str] = str  # puts a point's problem in a framework's terms
+        self._experiment = settings.experiment
         self._counter = counter
         self._settings = settings
         self._meter = meter
@@ -65,7 +71,7 @@ class RunLog:
         if self._ranks.rank == 0:
             try:
                 self._recorder = Recorder(
-                    experiment=settings.experiment,
+                    experiment=self._experiment,
                     tracking_uri=settings.tracking_uri,
                     run_id=settings.run_id,
                     name=settings.name,
@@ -99,6 +105,7 @@ class RunLog:
             "identity": dict(self.identity),
             "parent": dict(self._parent),
             "facts": dict(self.facts),
+            "logger": dict(self.logger),
             "points": [asdict(point) | {"metrics": dict(point.metrics)} for point in finished.values()],
             "earlier_tokens": self.earlier_tokens,
         }
@@ -107,11 +114,13 @@ class RunLog:
         """Continue the saved run, or, if this run was given another name or recipe, start one from it."""
         identity, facts = dict(state["identity"]), dict(state["facts"])
         self._mark, self.earlier_tokens = None, state["earlier_tokens"]
+        renamed = {} if self._is_open else self._follow_logger(identity, state.get("logger"))
         if self._is_open:
             # The run only rolls back, and stays the same run.
             if identity and identity["trunk"] not in (self.identity["trunk"], self._parent.get("trunk")):
                 raise InputError("load_state_dict() must come before the run's first step or evaluation")
-        elif identity and self._departs_from(identity, facts):
+        elif identity and (renamed or self._departs_from(identity, facts)):
+            self._experiment = self._experiment or renamed.get("experiment")
             self.identity, self._parent, self._carried = {}, identity, {}
             stated = self._first_facts()
             self.facts = {name: facts[name] for name in _DATA_FACTS if name in facts and not stated[name]}
@@ -163,7 +172,7 @@ class RunLog:
 
     def point(self, budget: int, end: Position, result: Result, expected: bool = False) -> None:
         """`expected` is for a problem that is no cause for a warning."""
-        problem = self._cleaned(result.problem)
+        problem = self._cleaned(self.reword(result.problem))
         if expected or not problem:
             self._describe_recipe()
         else:
@@ -180,7 +189,7 @@ class RunLog:
             self._recorder.point(point)
 
     def announce(self, budget: int, problem: str) -> None:
-        self.warn(f"budget {format_size(budget)} has no annealed point: {problem}")
+        self.warn(f"budget {format_size(budget)} has no annealed point: {self.reword(problem)}")
 
     def warn(self, message: str) -> None:
         if self._ranks.rank == 0:
@@ -191,6 +200,19 @@ class RunLog:
             if self._history.steady_since < self._meter.steps:  # else it stopped while still warming up
                 self._describe_recipe()
             self._recorder.close(failed)
+
+    def _follow_logger(self, identity: dict[str, Any], saved: Mapping[str, str] | None) -> dict[str, str]:
+        """Take up the `saved` names of a framework's logger, and give those that are different now."""
+        now = {key: self._cleaned(name) for key, name in self.logger.items()}
+        given = {key: name for key, name in now.items() if name and name not in _DEFAULT_EXPERIMENTS}
+        self.logger = now | dict(saved or {}) | given
+        uri, home = self._settings.tracking_uri, identity.get("tracking_uri")
+        if now and uri and home and not same_store(resolve_uri(uri), home):
+            # The run that the trunk had joined, which decided its experiment, is not in this store.
+            identity["experiment"] = identity["experiment"] or now["experiment"]
+        if saved is None:  # The checkpoint is from a version that did not keep them.
+            return {}
+        return {key: name for key, name in given.items() if name != (saved or identity).get(key)}
 
     def _departs_from(self, identity: Mapping[str, Any], facts: Mapping[str, Any]) -> bool:
         """A keyword that is not given keeps its saved value, so leaving one out is no departure."""

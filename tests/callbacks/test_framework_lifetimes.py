@@ -1,7 +1,9 @@
 """The callbacks over a trainer's whole life: their keywords, tuning, training again, and the final point."""
 
 import inspect
+import io
 import math
+from pathlib import Path
 
 import lightning
 import pytest
@@ -10,6 +12,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.errors import InputError
 from tests.callbacks import fronts, toy
 from tests.callbacks.fronts import ForLightning, ForTransformers, Job, tokens_after, true_loss, window_of
 from tests.callbacks.test_lightning_validation import Data, Module, rows
@@ -168,3 +171,42 @@ def test_a_checkpoint_from_before_the_callback_counts_on_from_tokens_seen(front,
     job = Job("gpt2", 12, {"budgets": [tokens_after(12)], "tokens_seen": tokens_after(4)}, resume=True)
     assert [(point.tokens, point.problem) for point in job.train(front).points] == [(tokens_after(12), "")]
     assert "sl-tracker:" not in caplog.text
+
+
+def test_a_checkpoint_that_cannot_be_resumed_says_why(offline):
+    Job("gpt2", 4, {}, save_at=4).train("transformers")
+    file = Path("saved/checkpoint-4/sl_tracker-0.pt")
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(InputError, match=r"sl_tracker-0\.pt cannot be read.*tokens_seen="):
+        Job("gpt2", 8, {}, resume=True).train("transformers")
+
+    Job("gpt2", 5, {}, save_at=5, options={"save_only_model": True}).train("transformers")
+    with pytest.raises(InputError, match="save_only_model=True"):
+        Job("gpt2", 8, {}, resume=True).train("transformers")
+
+
+def test_hooks_can_tell_that_they_are_in_a_branch(offline):
+    notes = io.StringIO()  # A branch would take back what it added to a list.
+
+    def note(*_, **__):
+        notes.write(f"{callback.in_branch} {callback.decay_progress:.2f},")
+
+    def check():
+        steps = notes.getvalue().split(",")[:-1]
+        assert steps.count("False 0.00") == 20
+        assert steps[-4:] == ["True 0.00", "True 0.25", "True 0.50", "True 0.75"]
+        assert (callback.in_branch, callback.decay_progress, callback.points[0].problem) == (False, 0, "")
+        notes.truncate(notes.seek(0))
+
+    callback, module = ForLightning(tokens_per_step=1, budgets=[20]), Module(schedule())
+    assert (callback.in_branch, callback.decay_progress) == (False, 0)
+    module.on_before_optimizer_step = note
+    lightning_trainer(callback, 20).fit(module, Data())
+    check()
+
+    trainer, noting = fronts.transformers_trainer(Job("gpt2", 20)), transformers.TrainerCallback()
+    trainer.args.gradient_accumulation_steps, noting.on_pre_optimizer_step = 1, note
+    trainer.add_callback(noting)
+    callback = ForTransformers(tokens_per_step=1, budgets=[20]).attach(trainer)
+    trainer.train()
+    check()

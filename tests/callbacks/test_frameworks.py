@@ -1,5 +1,7 @@
 """What is particular to Lightning or to Transformers."""
 
+import shutil
+
 import lightning
 import mlflow
 import pytest
@@ -12,6 +14,7 @@ from sl_tracker.callbacks.frameworks import lightning_internals, transformers_in
 from tests.callbacks import fronts, toy
 from tests.callbacks.fronts import ForLightning, ForTransformers, Job, true_loss
 from tests.callbacks.toy import ROWS, assert_same, schedule, weights_of
+from tests.stores import Store
 
 
 @pytest.fixture
@@ -41,6 +44,44 @@ def test_shares_its_run(neighbour, store, fluent, monkeypatch):
     assert {theirs, "sl/trunk/tokens"} <= trunk.data.metrics.keys()
     assert trunk.info.status == "FINISHED"
     assert list(store.points().left_out) == [""]
+
+
+def train_beside_logger(front, uri, experiment, name, monkeypatch, steps=12, **job):
+    if front == "lightning":
+        options = {"logger": lightning.pytorch.loggers.MLFlowLogger(experiment, name, uri)}
+    else:
+        monkeypatch.delenv("MLFLOW_EXPERIMENT_ID", raising=False)
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", experiment)
+        options = {"report_to": "mlflow", "run_name": name}
+    Job("gpt2", steps, {"budgets": [400]}, options=options, **job).train(front)
+
+
+@pytest.mark.parametrize("front", ["lightning", "transformers"])
+def test_a_logger_with_other_names_starts_a_new_run_from_a_checkpoint(front, store, fluent, monkeypatch):
+    home, other = store.experiment, f"{store.experiment}-other"
+    train_beside_logger(front, store.uri, home, "first", monkeypatch, steps=4, save_at=4)
+    (parent,) = store.runs("trunk")
+    for experiment, name in [(home, "first"), (home, None), (home, "second"), (other, "first")]:
+        train_beside_logger(front, store.uri, experiment, name, monkeypatch, resume=True)
+
+    (_, renamed), (moved,) = store.runs("trunk"), store.runs("trunk", other)
+    assert (renamed.info.run_name, moved.info.run_name) == ("second", "first")
+    assert {run.data.tags["sl.forked_from_run"] for run in (renamed, moved)} == {parent.info.run_id}
+    for experiment, trunks in {home: [parent, renamed], other: [moved]}.items():
+        points = store.runs("point", experiment)
+        assert [run.data.tags["mlflow.parentRunId"] for run in points] == [run.info.run_id for run in trunks]
+        assert {run.info.status for run in points} == {"FINISHED"}
+
+
+def test_a_logger_on_another_store_takes_the_run_to_its_experiment(store, fluent, monkeypatch, tmp_path):
+    elsewhere = Store(f"sqlite:///{tmp_path}/elsewhere.db", store.experiment)
+    shutil.copy(store.uri.removeprefix("sqlite:///"), tmp_path / "elsewhere.db")
+    train_beside_logger("lightning", store.uri, store.experiment, None, monkeypatch, steps=4, save_at=4)
+    train_beside_logger("lightning", elsewhere.uri, store.experiment, None, monkeypatch, resume=True)
+    (trunk,), (point,) = elsewhere.runs("trunk"), elsewhere.runs("point")
+    assert point.data.tags["mlflow.parentRunId"] == trunk.info.run_id
+    assert trunk.data.tags["sl.id"] == store.runs("trunk")[0].data.tags["sl.id"]
+    assert (point.info.status, elsewhere.runs(experiment="Default")) == ("FINISHED", [])
 
 
 INTERNALS = {"lightning": lightning_internals, "transformers": transformers_internals}

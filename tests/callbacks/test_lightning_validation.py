@@ -1,5 +1,6 @@
 """A Lightning point equals Lightning's own validation of a run from scratch, which the trunk never sees."""
 
+import io
 import math
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from lightning.pytorch import callbacks as stock
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader, TensorDataset
 
+from sl_tracker.errors import InputError
 from tests.callbacks import toy
 from tests.callbacks.fronts import QUIET, ForLightning
 from tests.callbacks.toy import ROWS, assert_same, loss_of, schedule, weights_of
@@ -192,7 +194,53 @@ class Average(lightning.Callback):
     on_validation_end = on_validation_start
 
 
+class KeepsItsLosses(Module):
+    def on_validation_start(self):
+        self.losses = []
+
+    def validation_step(self, batch):
+        self.losses.append(loss_of(self.model, batch))
+        self.log("val_aux_loss", self.model[0].weight.square().mean())
+
+
+class LogsTheLoss(lightning.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        self.log("val_loss", torch.stack(module.losses).mean())
+
+
+class WritesTheLoss(lightning.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        trainer.callback_metrics["val_loss"] = torch.stack(module.losses).mean()
+
+
+class ScoresItsAverage(Average):
+    on_validation_start = on_validation_end = lightning.Callback.on_validation_start
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("val_loss", self.means[0].square().mean())
+
+
+class Summarizes(lightning.Callback):
+    """It reads what a branch does not repeat, which must not cost the point."""
+
+    def __init__(self):
+        self.losses = [torch.ones(())]
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.losses.append(outputs["loss"])
+
+    def on_validation_end(self, trainer, module):
+        self.mean = torch.stack(self.losses).mean()
+
+
 SET_UPS = {
+    "a callback that logs the loss": {"module": KeepsItsLosses, "callbacks": lambda: [LogsTheLoss()]},
+    "a callback that writes the loss": {"module": KeepsItsLosses, "callbacks": lambda: [WritesTheLoss()]},
+    "a callback that scores an average": {
+        "module": KeepsItsLosses,
+        "callbacks": lambda: [ScoresItsAverage()],
+    },
+    "a callback that summarizes": {"callbacks": lambda: [Summarizes()]},
     "a data module's hook": {"data": ScalesBeforeTransfer},
     "a hook that asks trainer.training": {"data": AugmentsInTraining},
     "drop_last": {"data": DropsTheLastBatch},
@@ -236,7 +284,69 @@ def test_an_average_that_is_updated_between_epochs_marks_the_point():
         on_train_epoch_end = Average.on_train_batch_end
 
     point, _ = point_and_truth(callbacks=lambda: [OnceAnEpoch()])
-    assert "between two steps" in point.problem
+    assert "the loop changed OnceAnEpoch.means" in point.problem
+    assert point.problem.endswith("all other hooks are the loop")
+
+
+def logging(*names):
+    class Logging(Module):
+        def validation_step(self, batch):
+            self.log_dict({name: float(number) for number, name in enumerate(names)})
+
+    return Logging
+
+
+@pytest.mark.parametrize("names", [["ce_loss"], ["loss/val", "aux_loss"], ["eval_loss", "accuracy"]])
+def test_a_loss_under_another_name(names):
+    (point,), *_ = fit(logging(*names), scaling={"budgets": [STEPS * ROWS]})
+    assert (point.loss, point.problem) == (0.0, "")
+
+
+@pytest.mark.parametrize("sanity_steps", [0, 2])
+@pytest.mark.parametrize("names", [["val_nll", "val_aux_loss"], ["accuracy"]])
+def test_a_loss_that_would_be_a_guess_is_refused_before_the_first_step(names, sanity_steps, offline):
+    scaling = {"budgets": [STEPS * ROWS], "log_every": 1}
+    with pytest.raises(InputError, match=f"gave {', '.join(names)}, and none"):
+        fit(logging(*names), scaling=scaling, num_sanity_val_steps=sanity_steps)
+    assert (offline.logs, offline.failed) == ([], True)
+
+
+def test_a_validation_that_gives_nothing_at_first_is_warned_of(caplog):
+    class Waiting(Module):
+        def validation_step(self, batch):
+            return loss_of(self.model, batch) if self.global_step else None
+
+    (point,), *_ = fit(Waiting, scaling={"budgets": [STEPS * ROWS]})
+    assert "before the first step, validation gave no loss" in caplog.text
+    assert point.problem == ""
+
+
+def test_the_progress_bars_thread_can_draw_during_a_branch():
+    validations = io.StringIO()  # A branch would take back what it added to a list.
+
+    class Bar(stock.RichProgressBar):
+        def on_validation_start(self, *args):
+            validations.write("x")
+            super().on_validation_start(*args)
+
+    class Drawing(Module):
+        def validation_step(self, batch):
+            bar.progress.get_renderable()  # The bar's thread may call this at any moment.
+            return loss_of(self.model, batch)
+
+    bar = Bar()
+    scaling = {"budgets": [STEPS * ROWS]}
+    (point,), seen, _ = fit(Drawing, callbacks=lambda: [bar], scaling=scaling, enable_progress_bar=True)
+    assert point.problem == ""
+    assert len(validations.getvalue()) == len(seen) == 2
+
+
+def test_a_schedule_free_checkpoint_between_eval_and_train():
+    def saver():
+        return [stock.ModelCheckpoint(save_top_k=-1, save_on_train_epoch_end=False)]
+
+    point, truth = point_and_truth(module=ScheduleFree, callbacks=saver, enable_checkpointing=True)
+    assert (point.loss, point.problem) == (pytest.approx(truth["val_loss"], rel=1e-5), "")
 
 
 class TwoSets(Module):

@@ -141,9 +141,21 @@ def test_the_point_is_the_trainers_own_figure(name):
     assert point.loss == pytest.approx(scratch.evaluate()["eval_loss"], rel=1e-6)
 
 
-def test_schedule_free_with_the_trainers_own_evaluation_inside_the_window():
+class EvaluatesByHand(transformers.Trainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        callback = transformers.TrainerCallback()
+        callback.on_step_end = lambda *_, **__: self.evaluate() and None
+        self.add_callback(callback)
+
+
+@pytest.mark.parametrize(
+    ("saves", "kind"),
+    [("no", transformers.Trainer), ("steps", transformers.Trainer), ("no", EvaluatesByHand)],
+)
+def test_schedule_free_with_the_trainers_own_evaluation_inside_the_window(saves, kind):
     options = {"optim": "schedule_free_adamw", "eval_strategy": "steps", "eval_steps": 3}
-    point, scratch = point_and_scratch(options=options)
+    point, scratch = point_and_scratch(kind=kind, options=options | {"save_strategy": saves, "save_steps": 3})
     assert point.loss == pytest.approx(scratch.evaluate()["eval_loss"], rel=1e-6)
 
 
@@ -227,6 +239,9 @@ def make_sft_trainer(steps, share, **options):
 def test_trl(options):
     """The trunk's logs, which hold TRL's running means and its count of tokens, are compared too."""
     point, scratch = point_and_scratch(make_sft_trainer, gradient_accumulation_steps=2, **options)
+    assert point.metrics["mean_token_accuracy"] == pytest.approx(
+        scratch.evaluate()["eval_mean_token_accuracy"]
+    )
     scratch.args.per_device_eval_batch_size = 5  # In one batch, TRL's own figure is the mean over tokens.
     assert point.loss == pytest.approx(scratch.evaluate()["eval_loss"], rel=1e-5)
 
