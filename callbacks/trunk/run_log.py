@@ -16,10 +16,10 @@ from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter, Position
 from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking.address import resolve_uri, same_store
-from sl_tracker.tracking.credentials import redact
 from sl_tracker.tracking.spool.recorder import Point, Recorder
 
 # Some recipes give every weight a group of its own, which would bury the run's other metrics.

@@ -21,7 +21,9 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def columns_of(args: argparse.Namespace) -> dict[str, str] | None:
-    return _pairs("--column", args.column) if args.column else None
+    """Give --column and --ignore as one mapping, in which an ignored column maps to ""."""
+    ignored = dict.fromkeys(vars(args).get("ignore") or (), "")
+    return ignored | _pairs("--column", args.column or []) or None
 
 
 def points_of(
@@ -60,7 +62,10 @@ def fit_of(args: argparse.Namespace) -> "Fit":
 
 
 def refuse_fitting_flags(args: argparse.Namespace, why: str) -> None:
-    if ignored := [*settings_of(args), *(name for name in ("study", "column") if getattr(args, name))]:
+    if ignored := [
+        *settings_of(args),
+        *(name for name in ("study", "column", "ignore") if vars(args).get(name)),
+    ]:
         raise InputError(f"--{ignored[0]} applies when fitting --experiment or --csv; {why}")
 
 

@@ -63,9 +63,9 @@ def run_refit(args: argparse.Namespace) -> int:
 
 
 def _refit_once(args: argparse.Namespace, job: Job) -> int:
+    from sl_tracker.credentials import public_uri
     from sl_tracker.tracking.address import resolve_uri
     from sl_tracker.tracking.analyze import exit_code, refit
-    from sl_tracker.tracking.credentials import public_uri
 
     outcomes = refit(job.experiments, job.tracking_uri, job.options)
     # A scheduler starts in a folder and with variables of its own, so the log says which store was meant.

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from sl_tracker.analysis.outcomes import Outcomes
+from sl_tracker.credentials import public_uri
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.points.sizes import format_size
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import resolve_uri
 from sl_tracker.tracking.analyze import analyze
 from sl_tracker.tracking.client import all_runs, connect, find_experiment
-from sl_tracker.tracking.credentials import public_uri
 
 # The shortest budget, an eighth, must begin its decay after the warm-up.
 FEWEST_STEPS, MOST_STEPS = 256, 12_800

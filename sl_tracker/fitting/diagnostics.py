@@ -8,12 +8,14 @@ import pandas as pd
 
 from sl_tracker.fitting.allocation import allocation_exponents
 from sl_tracker.fitting.backtests import TOLERATED_ERROR, holdout_error
+from sl_tracker.fitting.jumps import find_jump
 from sl_tracker.fitting.regression import OUTLIER, Regression, measure_misfit
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import PARAMS, TOKENS, Law
 from sl_tracker.numerics import Array, group_close_values, interval
 from sl_tracker.points.sizes import format_size
+from sl_tracker.wording import format_change
 
 # Two exponents that differ by this much put the best size a factor of 1.6 apart at 100 times the compute.
 _ALLOCATION_GAP = 0.1
@@ -43,7 +45,7 @@ class Diagnostic:
 
 
 def diagnose(
-    plain: Regression, surface: Surface, backtests: pd.DataFrame, pin: Collection[str], runs: Sequence[str]
+    plain: Regression, surface: Surface, backtests: pd.DataFrame, pin: Collection[str], rows: pd.DataFrame
 ) -> list[Diagnostic]:
     """Run every check, and put the serious findings first.
 
@@ -53,7 +55,7 @@ def diagnose(
         surface: The fit that is being checked.
         backtests: Its backtests.
         pin: The coefficients that were held.
-        runs: The name of each point's trunk.
+        rows: Each point's row of the points table.
     """
     sample, law = plain.sample, surface.law
     found = [*_few_levels(sample, law), *_few_points(sample, law.free - len(pin))]
@@ -65,7 +67,12 @@ def diagnose(
     if "E" in law.coefficients and "E" not in pin:
         found += _loose_floor(surface)
     fitted = surface.fitted(sample)
-    found += [*_arc(plain), *_outliers(plain, fitted, runs), *_seed_noise(sample)]
+    found += [
+        *_arc(plain),
+        *_outliers(plain, fitted, rows["run"].tolist()),
+        *_jump(plain, rows),
+        *_seed_noise(sample),
+    ]
     found += [*_poor_fit(sample, fitted), *_backtests(backtests)]
     return sorted(found, key=lambda diagnostic: not diagnostic.serious)
 
@@ -198,18 +205,33 @@ def _outliers(plain: Regression, fitted: Array, runs: Sequence[str]) -> Iterator
     far = np.flatnonzero(np.abs(errors) > max(OUTLIER * plain.noise, _NOTABLE_OUTLIER))
     if not far.size:
         return
-    worst = far[np.argsort(-np.abs(errors[far]))][:_NAMED_OUTLIERS]
+    worst = far[np.argsort(-np.abs(own[far]))][:_NAMED_OUTLIERS]
+    budgets = [
+        f" at {format_size(tokens)} tokens" * plain.sample.has_tokens for tokens in plain.sample.tokens[worst]
+    ]
     named = [
-        f"{runs[at]} at {format_size(plain.sample.tokens[at])} tokens ({np.expm1(-errors[at]):+.1%})"
-        for at in worst
+        f"{runs[at]}{budget} by {format_change(np.expm1(own[at]))}"
+        for at, budget in zip(worst, budgets, strict=True)
     ]
     more = f", and {far.size - len(named)} more" if far.size > len(named) else ""
     yield Diagnostic(
         "outlier",
         False,
-        f"Far from the trend of the other runs: {', '.join(named)}{more}.",
+        f"Far from the trend of the other runs: the law misses {', '.join(named)}{more}.",
         "Look for a loss spike, a changed setting or a mistyped size; leave the run out if it is faulty.",
     )
+
+
+def _jump(plain: Regression, rows: pd.DataFrame) -> Iterator[Diagnostic]:
+    if jump := find_jump(plain, rows):
+        yield Diagnostic(
+            "jump",
+            not jump.follows_size,
+            f"The loss jumps between earlier and later runs: {jump.later} are {abs(jump.change):.1%} "
+            f"{'better' if jump.change < 0 else 'worse'} than the trend of the others, which bends the law.",
+            "Look for a change of code, data or evaluation at that point. Train the earlier runs again, or "
+            "give the two groups a study each.",
+        )
 
 
 def _seed_noise(sample: Sample) -> Iterator[Diagnostic]:

@@ -1,5 +1,6 @@
 """`fit`: from a table of runs to a law with its uncertainty, its backtests and its diagnostics."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,8 @@ from sl_tracker.fitting.uncertainty import IntervalConstants, Reliability
 from sl_tracker.laws.forms import Law, law_named
 from sl_tracker.numerics import Array
 from sl_tracker.points.table import left_out_rows, one_study, usable
+from sl_tracker.sources.headers import column_flag
+from sl_tracker.sources.missing_tokens import has_tokens, missing_tokens, require_tokens_if_implied
 from sl_tracker.sources.tables import TableSource, read_table
 
 # A loss that rises by this much for each unit of log scale is not noise, even on a ladder at one budget.
@@ -46,8 +49,8 @@ def fit(
     Args:
         points: A DataFrame or the path of a table, with parameters, tokens (or FLOPs) and loss.
         study: The study to fit, if the table holds several. Studies are never pooled.
-        columns: Maps our names to the table's headers where those are not recognised, as in `{"loss":
-            "bpb"}`.
+        columns: Maps our names to the table's headers, or to formulas or constants, as in `{"loss": "bpb",
+            "tokens": "steps*4096"}`. A column that maps to None is ignored.
         law: default, chinchilla, tied, kaplan, coupled, params, tokens, flops, or a name given to `add_law`.
         count: What N counts: params, total_params, non_embedding_params or flops_per_token.
         metric: The column to fit in place of the loss.
@@ -75,6 +78,7 @@ def fit(
 
 def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
     """Fit the points table of one study, which a source has already read and checked."""
+    settings = settings if has_tokens(points) else _without_tokens(points, settings)
     law = law_named(settings.law)
     _check_pins(law, settings.pin)
     table = select_points(points, settings)
@@ -87,14 +91,37 @@ def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
         reasons = left_out_rows(table)["left_out"].value_counts().head(3)
         lack += "".join(f"; {count} left out: {reason}" for reason, count in reasons.items())
         if law.has_optimum and len(sample) and not sample.size.max():
-            lack += ". For a single size, use the law in tokens or in flops"
+            lack += _advice_for_one_size(used)
         raise TooFewPoints(f"too few points: the {law.name} law needs {lack}")
     _check_direction(sample, settings)
     estimate = Estimate(sample, settings)
-    surface, runs = estimate.surface(), used["run"].iloc[sample.rows].tolist()
+    surface = estimate.surface()
     # The checks run when they are first read, since they load SciPy and many fits only forecast.
-    checks = partial(diagnose, estimate.plain, surface, estimate.backtests, settings.pin, runs)
+    checks = partial(
+        diagnose, estimate.plain, surface, estimate.backtests, settings.pin, used.iloc[sample.rows]
+    )
     return Fit(settings, surface, table, estimate.backtests, estimate.regression.objective, checks)
+
+
+def _without_tokens(points: pd.DataFrame, settings: FitSettings) -> FitSettings:
+    """Choose the law in N for a table of size and loss alone, unless the table or the user asks for more."""
+    if settings.law == "default":
+        require_tokens_if_implied(points)
+        return replace(settings, law="params")
+    if [scale.column for scale in law_named(settings.law).scales] != ["params"]:
+        raise missing_tokens(points)
+    return settings
+
+
+def _advice_for_one_size(used: pd.DataFrame) -> str:
+    """Point to a column that varies and could be N, as the active parameters of one total size do."""
+    numbers = used.drop(columns=["tokens", "flops"]).select_dtypes("number")
+    size = used["params"].max()
+    for name, values in numbers.items():
+        is_part = values.nunique() > 1 and values.between(max(size / 1000, 1e5), size).all()
+        if is_part and not re.search("tok|batch|step", str(name).lower()):
+            return f". If {name!r} holds the parameters that count, use {column_flag('params', str(name))}"
+    return ". For a single size, use the law in tokens or in flops"
 
 
 def best_regression(

@@ -78,6 +78,10 @@ class FitSettings:
 
     def columns(self, given: Mapping[str, str] | None) -> dict[str, str] | None:
         """Give the mapping for a reader, which puts the metric in the place of the loss."""
+        if self.metric != "loss" and (given or {}).get("loss") not in (None, "", self.metric):
+            raise InputError(
+                f"both the metric {self.metric!r} and the column for loss say what to fit; give one"
+            )
         return {**(given or {}), **({} if self.metric == "loss" else {"loss": self.metric})} or None
 
 

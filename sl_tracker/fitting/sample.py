@@ -15,6 +15,8 @@ from sl_tracker.points.exclusions import exclude_for_law
 
 # If log tokens scatter by less than this about a line in log N, the runs lie on that line.
 _LEAST_SPREAD = 0.15
+# This stands for D in a table of size and loss alone, whose law never reads it.
+_NO_TOKENS = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Sample:
     def of(cls, points: pd.DataFrame, further_inputs: Sequence[str] = ()) -> "Sample":
         names = ("params", "tokens", "flops", *further_inputs, "loss")
         columns = {name: points[name].to_numpy(float) for name in names}
+        if np.isnan(columns["tokens"]).all():
+            columns |= {
+                "tokens": np.full(len(points), _NO_TOKENS),
+                "flops": 6 * _NO_TOKENS * columns["params"],
+            }
         trunk = pd.factorize(points["run"], sort=True)[0]
         order = np.lexsort([trunk, *reversed(columns.values())])
         loss = columns.pop("loss")
@@ -59,6 +66,11 @@ class Sample:
     @property
     def flops(self) -> Array:
         return self.inputs["flops"]
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether D and C are known. They are not in a table of size and loss alone."""
+        return not len(self) or bool((self.tokens != _NO_TOKENS).any())
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -142,7 +154,7 @@ def _use_ceiling(points: pd.DataFrame, metric: str, ceiling: float) -> None:
 def _keep_frontier(points: pd.DataFrame, column: str) -> None:
     """Keep only the best runs at each value of `column`, which is what a law in one variable describes."""
     used = points[points["left_out"] == ""]
-    cells = used.groupby([column, *({"params", "tokens"} - {column})])["loss"].transform("mean")
+    cells = used.groupby([column, *({"params", "tokens"} - {column})], dropna=False)["loss"].transform("mean")
     ordered = cells.iloc[np.lexsort([cells, used[column]])]
     beaten = ordered.index[ordered > ordered.cummin()]
     points.loc[beaten, "left_out"] = f"a run with no more {column} has a lower loss"

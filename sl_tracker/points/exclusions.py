@@ -4,13 +4,13 @@ A source applies the rules that need only the row itself. The other rules depend
 the fit applies them, through `exclude_for_law`.
 """
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
-from sl_tracker.numerics import evenly_spaced
+from sl_tracker.numerics import evenly_spaced, group_close_values, number_groups
+from sl_tracker.points.factors import factor_columns, levels_of, swept_columns
 from sl_tracker.points.schema import table_columns
 from sl_tracker.points.sweeps import compare_settings
 from sl_tracker.points.table import Arrays
@@ -20,8 +20,10 @@ DELETED = "deleted"
 NOT_ANNEALED = "not annealed"
 NO_LOSS = "the loss is missing or NaN"
 REPEATED_DATA = "repeated data: more tokens than unique_tokens"
-NOT_BEST_SETTING = "not the best learning rate and batch size for its params and tokens"
+_NOT_BEST = "not the best {} for its params and tokens"
+NOT_BEST_SETTING = _NOT_BEST.format("learning rate and batch size")
 DIVERGED = "diverged: the loss is far above that of smaller, shorter runs"
+TOO_GOOD = "not of this study: the loss is below that of far larger, longer runs"
 
 _UNFINISHED = {"running", "scheduled", "pending", "queued", "preempted", "preempting", "unfinished"}
 _UNFINISHED |= {"failed", "killed", "crashed", "cancelled", "canceled", "stopped", "diverged", "oom"}
@@ -30,6 +32,10 @@ _LARGEST_LOSS = 1e300
 # A budget rounded up to whole steps may pass the end of the corpus by a little.
 _ONE_EPOCH = 1.01
 _DIVERGED_RATIO = 1.5
+# No run beats this share of the far larger runs by this ratio, and one by the ratio above, unless it measures
+# something else.
+_BEATEN_SHARE, _BEATEN_RATIO = 0.25, 1.1
+_FAR_LARGER = 4
 # Each run is compared with this many others at most, which keeps the time linear.
 _COMPARED_RUNS = 64
 
@@ -62,8 +68,15 @@ def exclude_missing(table: Arrays) -> None:
     reasons = table["left_out"]
     leave_out(reasons, np.abs(table["loss"]) > _LARGEST_LOSS, "diverged: the loss is infinite")
     leave_out(reasons, np.isnan(table["loss"]), NO_LOSS)
-    for name in ("params", "tokens"):
+    # A table with no tokens at all may still give a law in N.
+    for name in ("params",) if np.isnan(table["tokens"]).all() else ("params", "tokens"):
         leave_out(reasons, np.isnan(table[name]), f"no value for {name}")
+
+
+def depends_on_other_rows(reason: str) -> bool:
+    """Tell whether a reason comes from comparing a row's loss with those of other rows."""
+    start, _, end = _NOT_BEST.partition("{}")
+    return reason in (DIVERGED, TOO_GOOD) or (reason.startswith(start) and reason.endswith(end))
 
 
 def exclude_for_law(
@@ -71,39 +84,68 @@ def exclude_for_law(
 ) -> pd.DataFrame:
     """Leave out the rows that a law of fresh data and tuned settings does not describe.
 
-    Those are runs that repeated data, diverged, or lost a sweep. `inputs` are the law's inputs beyond N, D
-    and C.
+    Those are runs that repeated data, measure something else, diverged, or lost a sweep. `inputs` are the
+    law's inputs beyond N, D and C.
     """
-    names = [*(column.name for column in table_columns(points.columns)), *inputs]
+    factors = factor_columns(points, inputs)
+    names = [*(column.name for column in table_columns(points.columns)), *inputs, *factors]
     table = {name: points[name].to_numpy() for name in names}
+    table["tokens"] = np.nan_to_num(table["tokens"], nan=1)
     reasons = points["left_out"].to_numpy(object, copy=True)
     if higher_is_better:
         table["loss"] = -table["loss"]
     if higher_is_better or inputs:
         # `read_points` may have judged these rows already, as losses of a law in N and D.
-        reasons[np.isin(reasons, [DIVERGED, NOT_BEST_SETTING])] = ""
+        reasons[np.isin(reasons, list(filter(depends_on_other_rows, set(reasons))))] = ""
     if "unique_tokens" in table:
         leave_out(reasons, table["tokens"] > _ONE_EPOCH * table["unique_tokens"], REPEATED_DATA)
-    rules: dict[str, Callable[[Arrays], np.ndarray]] = {
-        DIVERGED: _diverged,
-        NOT_BEST_SETTING: partial(_lost_sweep, inputs=inputs),
-    }
-    if higher_is_better:
-        del rules[DIVERGED]
     candidates = np.flatnonzero(reasons == "")
     study = pd.factorize(table["study"][candidates])[0]
     for rows in np.split(candidates[np.argsort(study, kind="stable")], np.cumsum(np.bincount(study))[:-1]):
         # A fixed order makes ties fall the same way however the table was sorted.
         rows = rows[np.lexsort([table[name][rows] for name in ("loss", "tokens", "params")])]
-        # One diverged run can hide another, so the rules run until they find no more.
-        count = 0
-        while count != len(rows) > 1:
-            count = len(rows)
-            for reason, rule in rules.items():
-                is_worse = rule({name: values[rows] for name, values in table.items()})
-                reasons[rows[is_worse]] = reason
-                rows = rows[~is_worse]
+        # One odd run can hide another, so the rules run until they find no more.
+        while len(rows) > 1:
+            runs = {name: values[rows] for name, values in table.items()}
+            if not higher_is_better and (odd := _too_good(runs)).any():
+                reasons[rows[odd]] = TOO_GOOD
+            elif not higher_is_better and (odd := _diverged(runs)).any():
+                reasons[rows[odd]] = DIVERGED
+            else:
+                reasons[rows] = _sweep_reasons(runs, inputs, factors)
+            if (reasons[rows] == "").all():
+                break
+            rows = rows[reasons[rows] == ""]
     return points.assign(left_out=reasons)
+
+
+def _too_good(table: Arrays) -> np.ndarray:
+    """Find small runs that beat far larger ones, as a test on toy data or a mistyped loss does.
+
+    Either those or the larger runs are wrong. The larger ones stand if they are more, and if their losses
+    fall with scale, which those of diverged runs do not.
+    """
+    params, loss, compute = table["params"], table["loss"], table["params"] * table["tokens"]
+    cell = number_groups(params, group_close_values(table["tokens"]))
+    # Only the best run of each cell is compared with, since a small run may well beat a badly tuned one.
+    best = pd.Series(loss).groupby(cell).idxmin().to_numpy(int)
+    others = best[evenly_spaced(len(best), _COMPARED_RUNS)][:, None]
+    larger = (params[others] >= params) & (compute[others] >= _FAR_LARGER * compute)
+    # A far larger model on fewer tokens may be too undertrained to compare, unless its compute is vast.
+    larger &= (table["tokens"][others] >= table["tokens"]) | (compute[others] >= _FAR_LARGER**3 * compute)
+    beaten = larger & (loss[others] > _BEATEN_RATIO * loss)
+    count = beaten.sum(axis=0)
+    odd = np.asarray((count >= 3) & (count >= _BEATEN_SHARE * larger.sum(axis=0)))
+    odd &= (larger & (loss[others] > _DIVERGED_RATIO * loss)).any(axis=0)
+    if not odd.any():
+        return odd
+    losers = others[beaten[:, odd].any(axis=1), 0]
+    trend = np.cov(np.log([compute[losers], loss[losers]]))
+    falls = trend[0, 1] < -0.5 * np.sqrt(trend[0, 0] * trend[1, 1])
+    kept = others[~odd[others[:, 0]], 0]
+    return np.asarray(
+        odd & bool(falls and odd[others].sum() < len(kept) and 2 * len(losers) >= odd[others].sum())
+    )
 
 
 def _diverged(table: Arrays) -> np.ndarray:
@@ -115,6 +157,15 @@ def _diverged(table: Arrays) -> np.ndarray:
     return np.asarray((far_above >= 2) & (2 * far_above > lesser.sum(axis=0)))
 
 
-def _lost_sweep(table: Arrays, inputs: Collection[str]) -> np.ndarray:
+def _sweep_reasons(table: Arrays, inputs: Collection[str], factors: Collection[str]) -> np.ndarray:
+    """Give each run that lost a sweep a reason that names the settings in which it differs from the best."""
     sweep = compare_settings(table, inputs)
-    return sweep.mean_loss > sweep.best_loss
+    if further := list(swept_columns(table, factors, sweep.setting)):
+        sweep = compare_settings(table, inputs, further)
+    winner = pd.Series(sweep.mean_loss).groupby(sweep.cell).transform("idxmin").to_numpy(int)
+    differs = {name: (level := levels_of(table[name])) != level[winner] for name in further}
+    reasons = np.full(len(winner), "", dtype=object)
+    for row in np.flatnonzero(sweep.mean_loss > sweep.best_loss):
+        names = " and ".join([name for name in further if differs[name][row]][:3])
+        reasons[row] = _NOT_BEST.format(names) if names else NOT_BEST_SETTING
+    return reasons

@@ -19,27 +19,35 @@ PARAM_COUNTS = ("total_params", "active_params", "non_embedding_params")
 OTHER_DATA_UNITS = "(samples|images|examples)"
 _PARAMS = "(params?|parameters?)(count)?"
 _NUMBER = "(n|num|number|numberof|noof)?"
-_HELD_OUT = "(val|valid|validation|eval|evaluation|test|dev|heldout)"
-_LOSS = "(ce|crossentropy|nll|lm)?loss"
-_NO_EMBEDDING = "non?emb(ed|edding)?"
-_LOSS_HEADERS = (
-    f"(final)?{_HELD_OUT}?{_LOSS}{_HELD_OUT}?(final|epoch|l)?",
-    f".*{_HELD_OUT}.*loss",
-    f"(final)?train(ing)?{_LOSS}(epoch)?|losstrain(ing)?",
-    "l",
+_NO_EMBEDDING = "(non?|excl|excluding|without|wo)emb(ed|eds|edding|eddings)?"
+_ACTIVE = "act(ive|ivated)?"
+_PARAMS_HEADERS = (
+    "params",
+    f"(model)?{_NUMBER}{_PARAMS}n?|n{_PARAMS}",
+    f"(actual|exact|real){_NUMBER}{_PARAMS}|{_NUMBER}{_PARAMS}(num|number|actual|exact)|nummodel{_PARAMS}",
+    "modelsizen?",
+    "n",
+    f"{_NUMBER}trainable{_PARAMS}|{_PARAMS}trainable|modelsize{_PARAMS}",
+    "size",
 )
-_PARAMS_HEADERS = ("params", f"(model)?{_NUMBER}{_PARAMS}n?|modelsizen?|n{_PARAMS}", "n", "size")
+# A count that was logged outranks one that was planned or estimated.
+_LOGGED = (
+    "(n|num|number|no|of|total|train|training|trained|pretrain|pretraining|input|seen|consumed|processed|"
+    "count|used|actual|real|measured|final|global|cum|cumulative|on|d|c)*"
+)
+_PLANNED = (
+    f"({_LOGGED[1:-2]}|budget|target|planned|nominal|est|estimated?|approx|theoretical|6nd|data|dataset)*"
+)
+_TOKENS = "(tokens?|toks?)"
 _TOKENS_HEADERS = (
     "tokens",
-    f"{_NUMBER}(total|train|training|trained|input|seen|consumed)*tokens?(seen|trained|count|budget)?d?",
-    "d|dtokens|(data|dataset)size",
+    f"{_LOGGED}{_TOKENS}{_LOGGED}",
+    f"{_PLANNED}{_TOKENS}{_PLANNED}",
+    "d|(data|dataset)size",
     f"{_NUMBER}(train|training)?{OTHER_DATA_UNITS}(seen)?",
 )
-_FLOPS_HEADERS = (
-    "flops",
-    "(total|train|training)?(flops?|flos|compute|computeflops?)(budget)?c?|cflops",
-    "c",
-)
+_FLOPS = "(flops?|flos|compute|computeflops?)"
+_FLOPS_HEADERS = ("flops", f"{_LOGGED}{_FLOPS}{_LOGGED}", f"{_PLANNED}{_FLOPS}{_PLANNED}", "c")
 _LR_HEADERS = ("lr", "(peak|max|optim|optimizer)?(lr|learningrate)")
 _BATCH_TOKENS_HEADERS = ("batchtokens", "tokensper(step|batch)|batchsizetokens")
 _BATCH_SIZE_HEADERS = ("batchsize", "(global|train)batchsize|batch|batchseqs|bs")
@@ -91,8 +99,13 @@ class Column:
         return self.kind in (Kind.COUNT, Kind.MEASURE, Kind.LABEL)
 
 
-def _recorded_size(name: str, header: str) -> Column:
-    return Column(name, Kind.COUNT, Role.SIZE, (header,), name)
+def _recorded_size(name: str, *headers: str) -> Column:
+    return Column(name, Kind.COUNT, Role.SIZE, headers, name)
+
+
+def _param_count(name: str, word: str, *symbols: str) -> Column:
+    spelled = f"{_NUMBER}({word}{_PARAMS}|{_PARAMS}{word})"
+    return _recorded_size(name, spelled, "|".join([f"n{word}|{word}n|{word}(model)?size", *symbols]))
 
 
 def _bookkeeping(name: str, *headers: str) -> Column:
@@ -104,13 +117,14 @@ def _condition(name: str, headers: tuple[str, ...], fact: str, *usual_params: st
 
 
 SCHEMA = (
-    Column("loss", Kind.MEASURE, Role.OTHER, _LOSS_HEADERS),
+    # Losses have too many names for patterns, so `sources/headers.py` ranks them by their words.
+    Column("loss", Kind.MEASURE, Role.OTHER, ("loss",)),
     Column("params", Kind.COUNT, Role.SIZE, _PARAMS_HEADERS),
     Column("tokens", Kind.COUNT, Role.SIZE, _TOKENS_HEADERS),
     Column("flops", Kind.COUNT, Role.SIZE, _FLOPS_HEADERS),
-    _recorded_size("total_params", f"total{_PARAMS}|{_PARAMS}total"),
-    _recorded_size("active_params", f"{_NUMBER}activ(e|ated){_PARAMS}|{_PARAMS}active"),
-    _recorded_size("non_embedding_params", f"{_NUMBER}{_NO_EMBEDDING}{_PARAMS}|{_PARAMS}{_NO_EMBEDDING}"),
+    _param_count("total_params", "total"),
+    _param_count("active_params", _ACTIVE, "na"),
+    _param_count("non_embedding_params", _NO_EMBEDDING),
     _recorded_size("unique_tokens", f"{_NUMBER}uniquetokens"),
     Column("study", Kind.TEXT, Role.OTHER, ("study",), "study", ("study",)),
     Column("run", Kind.TEXT, Role.OTHER, ("run", "trunk"), "run"),
@@ -140,6 +154,11 @@ SCHEMA = (
 _BY_FACT = {column.fact: column for column in SCHEMA if column.fact}
 CONDITIONS = tuple(column for column in SCHEMA if column.role is Role.CONDITION)
 SIZES = tuple(column.name for column in SCHEMA if column.role is Role.SIZE)
+
+
+def words_of(header: str) -> list[str]:
+    """Split a header such as "eval/CrossEntropyLoss" into its words, in lower case."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header[:200]).lower())
 
 
 def column_of_fact(fact: str) -> Column | None:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.numerics import Array, group_close_values, number_groups
+from sl_tracker.points.factors import levels_of
 from sl_tracker.points.schema import GROUP_RATE, Kind, Role, table_columns
 from sl_tracker.points.table import Arrays
 
@@ -26,20 +27,24 @@ class Sweep(NamedTuple):
     best_loss: Array
 
 
-def compare_settings(table: Arrays, inputs: Collection[str] = ()) -> Sweep:
+def compare_settings(table: Arrays, inputs: Collection[str] = (), further: Collection[str] = ()) -> Sweep:
     """Compare the settings at each (N, D). Seeds are averaged first, so that a lucky one cannot win.
 
-    A column in `inputs` is an input of the law, so rows that differ in it do not compete.
+    A column in `inputs` is an input of the law, so rows that differ in it do not compete. The columns
+    in `further` are settings beyond those of the schema.
     """
-    budget = group_close_values(table["tokens"], _ROUNDING)
+    budget = group_close_values(np.nan_to_num(table["tokens"], nan=1), _ROUNDING)
     settings = {name: values for name, values in _settings(table, budget).items() if name not in inputs}
+    levels = [levels_of(table[name]) for name in further]
     # A row that records no setting cannot be said to have lost, so such rows get cells of their own.
     is_known = np.any(
-        [np.zeros(len(budget), dtype=bool), *(values > 0 for values in settings.values())], axis=0
+        [np.full(len(budget), bool(further)), *(values > 0 for values in settings.values())], axis=0
     )
     cell = number_groups(table["params"], budget, is_known, *(table[name] for name in inputs))
     rates = [name for name in settings if name.startswith(GROUP_RATE)]
-    setting = number_groups(cell, *(_choices(settings[name]) for name in settings if name not in rates))
+    setting = number_groups(
+        cell, *levels, *(_choices(settings[name]) for name in settings if name not in rates)
+    )
     if rates:
         setting = number_groups(setting, *_group_choices([settings[name] for name in rates], setting))
     mean_loss = (np.bincount(setting, table["loss"]) / np.bincount(setting))[setting]

@@ -15,7 +15,7 @@ from sl_tracker.errors import InputError
 from sl_tracker.points.sizes import parse_number
 from sl_tracker.points.table import unescape_formula
 
-_BLANKS = {"", "-", "–", "—", "?", "na", "n/a", "nan", "none", "null", "#n/a", "tbd"}
+_BLANKS = {"", "-", "–", "—", "?", "na", "n/a", "nan", "none", "null", "#n/a", "tbd", "--"}
 _FLAGS = dict.fromkeys(["true", "yes", "y", "x", "1", "✓", "wahr", "vrai"], 1.0)
 _FLAGS |= dict.fromkeys(["false", "no", "n", "0", "falsch", "faux"], 0.0)
 
@@ -203,4 +203,7 @@ def _number(text: str, mark: str) -> float:
         return math.nan
     if text.lower() in ("diverged", "∞"):
         return math.inf
+    # Tables written for people say "~5B", or give a mean with its spread.
+    if (plain := re.sub(r"^[~≈]\s*|\s*(±|\+/-)\s*[\d.,]+(?=%?$)", "", text)) != text:
+        return _number(plain, mark)
     return parse_number(text[:-1], mark) / 100 if text.endswith("%") else parse_number(text, mark)

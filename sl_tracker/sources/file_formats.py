@@ -1,4 +1,4 @@
-"""Reads delimited text, Excel, Parquet and JSON Lines files into sheets.
+"""Reads delimited text, Excel, Parquet, JSON and Markdown files into sheets.
 
 Each format's library is imported where it is used, so that a command pays only for the one that it needs.
 """
@@ -8,10 +8,9 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -21,6 +20,7 @@ from sl_tracker.points.schema import SIZES
 from sl_tracker.progress import progress
 from sl_tracker.sources.cells import Sheet, cell_text, distinct_headers
 from sl_tracker.sources.headers import match_header
+from sl_tracker.sources.json_runs import find_runs, flatten
 
 # The rows that hold anything, by their number in the file.
 NumberedRows = dict[int, Sequence[object]]
@@ -30,6 +30,9 @@ _HEADER_WITHIN_CHARACTERS = 50_000
 _SNIFFED_CHARACTERS = 500
 _ADVICE = "keep one row for each final loss, and only the columns you need"
 _SEPARATORS = ",;\t|"
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)[-:| \t]+")
+# Links, emphasis, code, mathematics and tags, each with the text that it holds.
+_MARKUP = re.compile(r"\[([^\[\]]*)\]\([^()]*\)|(?<!\w)_+(?=\w)|(?<=[^\W_])_+(?!\w)|[*`$\\]|</?\w+ ?/?>")
 
 
 def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
@@ -54,7 +57,9 @@ def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
         if kind in (".parquet", ".pq"):
             return _read_parquet(content, path)
         if kind in (".jsonl", ".ndjson", ".json"):
-            return _read_json(content, path)
+            return _read_json(content, path, chosen)
+        if kind in (".md", ".markdown"):
+            return _read_markdown(content, path, chosen)
         return below_header(_read_delimited(content, path, chosen), str(path), chosen, is_text=True)
     except InputError:
         raise
@@ -80,7 +85,9 @@ def _decode(content: bytes, path: Path) -> str:
 
     encoding = chardet.detect(content, max_bytes=len(content))["encoding"]
     if encoding is None:
-        raise InputError(f"{path} is not text; tables are read from CSV, .xlsx, .parquet and .jsonl files")
+        raise InputError(
+            f"{path} is not text; tables are read from CSV, .xlsx, .parquet, .json and .md files"
+        )
     return content.decode(encoding)
 
 
@@ -112,11 +119,47 @@ def _read_excel(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
         # The extent that a workbook states is often wrong.
         tab.reset_dimensions()
         tabs[tab.title] = _filled(tab.values, path)
-    scores = {title: find_header(rows.values(), chosen)[1] for title, rows in tabs.items()}
-    titles = [title for title, score in scores.items() if min(score, 3) == min(max(scores.values()), 3)]
-    if len(titles) > 1 and scores[titles[0]] >= 3:
-        raise InputError(f"{path} has results on several sheets, {titles}; save the one to fit on its own")
-    return below_header(tabs[titles[0]], f"{path}, sheet {titles[0]!r}", chosen)
+    title = _with_results(tabs, path, "on several sheets", chosen)
+    return below_header(tabs[title], f"{path}, sheet {title!r}", chosen)
+
+
+def _with_results(tables: Mapping[str, NumberedRows], path: Path, where: str, chosen: Collection[str]) -> str:
+    """Choose the one of a file's tables that holds results."""
+    scores = {title: min(find_header(rows.values(), chosen)[1], 3) for title, rows in tables.items()}
+    titles = [title for title, score in scores.items() if score == max(scores.values())]
+    if len(titles) > 1 and scores[titles[0]] >= 2:
+        raise InputError(f"{path} has results {where}, {titles}; save the one to fit on its own")
+    return titles[0]
+
+
+def _read_markdown(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
+    """Read a document's table of results. Tables with the same header are one, with a `section` column."""
+    text = _decode(content, path)
+    check_shape(path, text.count("|") // (2 * MAX_COLUMNS), MAX_COLUMNS)
+    lines = text.splitlines()
+    tables: dict[tuple[str, ...], NumberedRows] = {}
+    section, rows = "", None
+    for number, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True), start=1):
+        if "|" not in line:
+            section, rows = line.strip("# ") if line.startswith("#") else section, None
+        elif rows is None and _MARKDOWN_RULE.fullmatch(following):
+            header = _markdown_cells(line)
+            rows = tables.setdefault(header, {number: ("section", *header)})
+        elif rows is not None and not _MARKDOWN_RULE.fullmatch(line):
+            rows[number] = (section, *_markdown_cells(line))
+            check_shape(path, len(rows) - 1, len(rows[number]))
+    if not tables:
+        raise InputError(f"{path} holds no table; one starts with a header and a line such as |---|---|")
+    by_line = {f"line {min(rows)}": rows for rows in tables.values()}
+    rows = by_line[_with_results(by_line, path, "in several tables", chosen)]
+    if len({row[0] for row in rows.values()}) <= 2:
+        rows = {number: row[1:] for number, row in rows.items()}
+    return below_header(rows, str(path), chosen, is_text=True)
+
+
+def _markdown_cells(line: str) -> tuple[str, ...]:
+    cells = re.split(r"(?<!\\)\|", line.strip().removeprefix("|").removesuffix("|"))
+    return tuple(_MARKUP.sub(r"\1", cell).strip() for cell in cells)
 
 
 def _read_parquet(content: bytes, path: Path) -> Sheet:
@@ -129,20 +172,34 @@ def _read_parquet(content: bytes, path: Path) -> Sheet:
     return Sheet.of(cells.set_axis(range(1, len(cells) + 1)), str(path))
 
 
-def _read_json(content: bytes, path: Path) -> Sheet:
-    text = _decode(content, path)
-    is_list = text.lstrip().startswith("[")
-    check_shape(path, text.count("{" if is_list else "\n") - 1, 1)
+def _read_json(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
+    text = _decode(content, path).strip()
+    check_shape(path, text.count("{") // 10, 1)
+    document, end = json.JSONDecoder().raw_decode(text) if path.suffix.lower() == ".json" else (None, 0)
+    if end < len(text) and not (end == 0 and text.startswith("[")):
+        records = _json_lines(text, path)
+    else:
+        document = document if end else json.loads(text)
+        if isinstance(document, dict) and "log_history" in document:
+            raise InputError(
+                f"{path} is the log of one run of Transformers, and a law needs the final losses of several "
+                "sizes; make a table with a row for each run: its parameters, tokens and last eval_loss"
+            )
+        records = dict(enumerate(find_runs(document, chosen), start=1))
+    check_shape(path, len(records), len(set().union(*records.values())))
+    return Sheet.of(pd.DataFrame(list(records.values()), list(records)), str(path))
+
+
+def _json_lines(text: str, path: Path) -> dict[int, dict[str, object]]:
+    check_shape(path, text.count("\n"), 1)
     records = {}
-    lines: Iterable[Any] = json.loads(text) if is_list else io.StringIO(text, newline=None)
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         try:
-            if is_list or line.strip():
-                records[number] = dict((line if is_list else json.loads(line)).items())
+            if line.strip():
+                records[number] = flatten(json.loads(line))
         except (ValueError, AttributeError) as error:
             raise InputError(f"{path}, row {number}: each row must be one JSON object") from error
-    check_shape(path, len(records), len(set().union(*records.values())))
-    return Sheet.of(pd.json_normalize(list(records.values())).set_axis(list(records)), str(path))
+    return records
 
 
 def _filled(rows: Iterable[Sequence[object]], path: Path) -> NumberedRows:

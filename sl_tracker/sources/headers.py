@@ -1,13 +1,16 @@
 """Works out which of a table's headers stand for the columns of the schema."""
 
 import re
+import shlex
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from functools import lru_cache
 
 import numpy as np
 
+from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError
 from sl_tracker.points.schema import (
     FIRST_COLUMNS,
@@ -17,8 +20,9 @@ from sl_tracker.points.schema import (
     SCHEMA,
     SIZES,
     table_columns,
+    words_of,
 )
-from sl_tracker.sources.cells import Sheet, cell_texts
+from sl_tracker.sources.cells import Sheet, cell_texts, read_counts
 
 # The prefix that a tracker's export adds to a key, followed by the prefix that the callback adds. "sl.params"
 # keeps its prefix, since it is the size of a trunk and not of a point.
@@ -30,11 +34,43 @@ _UNITS |= {"b": 1e9, "bn": 1e9, "g": 1e9, "billion": 1e9, "t": 1e12, "trillion":
 _UNITS |= {"gflop": 1e9, "tflop": 1e12, "pflop": 1e15, "eflop": 1e18, "zflop": 1e21, "pfday": 8.64e19}
 _FILLER = {"in", "x", "nats", "bits"}
 _LISTED_HEADERS = 40
-_EXAMPLES = {
-    "params": "params, N or model size",
-    "tokens": "tokens or D, or flops to work them out from",
-    "loss": "loss or val_loss",
-}
+_EXAMPLES = {"params": "params, N or model size", "loss": "loss or val_loss"}
+# Headers with these words may hold a count, unless they say that it is a rate or a part.
+_COUNT_WORDS = {"params": r"param|weights|^(model|name|key|scale|config)\b|^n ", "tokens": r"tok|^d |^data$"}
+_NO_COUNT = re.compile(
+    r"\b(per|s|sec|batch|step|eval|val|test|valid|warmup|vocab|max|embeddings?|emb|ratio)\b"
+)
+_LEAST_COUNT = 1e5
+
+# The words of a loss's header.
+_LOSS = {"loss", "losses", "ce", "nll", "xent", "crossentropy", "entropy"}
+_BITS = {"bpb", "bpc", "bpd"}
+_PERPLEXITY = {"ppl", "perplexity"}
+_VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev", "heldout", "holdout"}
+_TRAINING = {"train", "training", "tr"}
+_PLAIN = {"final", "last", "end", "epoch", "lm", "l", "cross", "nats", "bits", "in", "per", "token", "value"}
+_PLAIN |= {"params", "metrics", "summary", "results", "sl", "point"}
+_NO_LOSS = {"std", "stdev", "sd", "stderr", "se", "sem", "var", "ci", "err", "error", "delta", "diff", "gap"}
+_NO_LOSS |= {"pred", "predicted", "fit", "fitted", "residual", "irreducible", "log", "ratio", "improvement"}
+_NO_LOSS |= {"aux", "z", "balance", "balancing", "weight", "scale", "coef", "fn", "type", "name", "time"}
+_NO_LOSS |= {"init", "initial", "first", "start", "max", "history", "curve", "original", "target", "δ"}
+_RUN_TOGETHER = re.compile(r"\b(final|best)?(val|valid|validation|eval|test|train|training)?(loss|bpb|ppl)\b")
+
+
+class LossRank(IntEnum):
+    """The kinds of loss, from the surest down. A named one has further words, as in "c4_val_loss"."""
+
+    VALIDATION = auto()
+    TEST = auto()
+    NAMED_HELD_OUT = auto()
+    HELD_OUT_BITS = auto()
+    UNMARKED = auto()
+    UNMARKED_BITS = auto()
+    SYMBOL = auto()
+    TRAINING = auto()
+    NAMED_TRAINING = auto()
+    NAMED = auto()
+    PERPLEXITY = auto()
 
 
 @dataclass(frozen=True)
@@ -47,6 +83,8 @@ class HeaderMatch:
 
 @lru_cache(maxsize=4096)
 def match_header(header: str) -> HeaderMatch | None:
+    if rank := _loss_rank(header):
+        return HeaderMatch("loss", rank)
     if header[:1].isdigit():
         return None
     name = _EXPORT_PREFIX.sub("", _folded(header))
@@ -54,7 +92,64 @@ def match_header(header: str) -> HeaderMatch | None:
         return found
     # Trackers put keys in groups, as in "model/params", so the last part is tried alone, at a lower rank.
     found = _match(_split_unit(re.split(r"[/.](?=\w\w)", name)[-1])[0])
-    return HeaderMatch(found.column, found.rank + 10) if found and found.column in ("loss", *SIZES) else None
+    return HeaderMatch(found.column, found.rank + 10) if found and found.column in SIZES else None
+
+
+def _loss_rank(header: str) -> LossRank | None:
+    if header.startswith("sl/trunk/") or ".sl/trunk/" in header:
+        return None
+    text = " ".join(words_of(re.sub(r" #\d+$", "", header)))
+    text = re.sub(r"bits (per )?(byte|char|character|dim)\b", "bpb", text.replace("held out", "heldout"))
+    listed = _RUN_TOGETHER.sub(r"\1 \2 \3", text).split()
+    words = set(listed)
+    if "l" in words and words <= {"l", "final", "nats", *_VALIDATION}:
+        return LossRank.NAMED_HELD_OUT if words & _VALIDATION else LossRank.SYMBOL
+    # "best_loss_step" is a step, and a long text is a title.
+    is_count = bool(words & {"best", "min"}) and listed[-1] in ("step", "iter", "epoch")
+    if not words & (_LOSS | _BITS | _PERPLEXITY) or words & _NO_LOSS or is_count or len(listed) > 12:
+        return None
+    held_out = words & {*_VALIDATION, "test"}
+    is_named = bool(words - _LOSS - _BITS - _PLAIN - _TRAINING - held_out)
+    if words & _PERPLEXITY:
+        return None if words & _TRAINING else LossRank.PERPLEXITY
+    if held_out and not (words & _TRAINING and listed[0] in held_out):
+        if words & _BITS:
+            return LossRank.HELD_OUT_BITS
+        if is_named:
+            return LossRank.NAMED_HELD_OUT
+        return LossRank.VALIDATION if words & _VALIDATION else LossRank.TEST
+    if words & _TRAINING:
+        return LossRank.NAMED_TRAINING if is_named or words & _BITS else LossRank.TRAINING
+    return LossRank.NAMED if is_named else LossRank.UNMARKED_BITS if words & _BITS else LossRank.UNMARKED
+
+
+def loss_rivals(ranks: Mapping[str, int]) -> list[str]:
+    """Give the headers that could be the loss, the likeliest first. More than one means real doubt.
+
+    A loss that does not say what it was measured on may or may not be the training loss.
+    """
+    best = min(ranks.values())
+    rivals = {best}
+    if best < LossRank.UNMARKED:
+        rivals.add(LossRank.UNMARKED)
+    elif best in (LossRank.TRAINING, LossRank.NAMED_TRAINING):
+        rivals |= {LossRank.NAMED, LossRank.PERPLEXITY}
+    elif best == LossRank.SYMBOL:
+        # "L" also stands for layers.
+        rivals.add(LossRank.TRAINING)
+    # Among its rivals, a training loss is the least likely to be wanted.
+    found = [header for header in ranks if ranks[header] in rivals]
+    return sorted(found, key=lambda header: (ranks[header] == LossRank.TRAINING, ranks[header]))
+
+
+def as_choice(ours: str, header: str) -> str:
+    """Give the flag that reads our column from this header. A loss is the log of a perplexity."""
+    is_perplexity = ours == "loss" and _loss_rank(header) is LossRank.PERPLEXITY
+    return column_flag(ours, f"log({header})" if is_perplexity else header)
+
+
+def column_flag(ours: str, formula: str) -> str:
+    return f"--column {shlex.quote(f'{ours}={formula}')}"
 
 
 def unit_of(header: str) -> float | None:
@@ -100,73 +195,120 @@ def is_points_table(sheet: Sheet) -> bool:
     return tuple(sheet.headers[: len(FIRST_COLUMNS)]) == FIRST_COLUMNS
 
 
-def find_columns(sheet: Sheet, chosen: Mapping[str, str]) -> dict[str, str]:
-    """Map the schema's names to the sheet's headers. Those that the user has `chosen` take precedence."""
-    picked = {ours: _header_called(sheet, ours, theirs) for ours, theirs in chosen.items()}
+def find_columns(sheet: Sheet, picked: Mapping[str, str], ignored: Collection[str]) -> dict[str, str]:
+    """Map the schema's names to the sheet's headers.
+
+    Those that the user has `picked` take precedence, and the names in `ignored` get no header.
+    """
     if is_points_table(sheet):
-        return {column.name: column.name for column in table_columns(sheet.headers)} | picked
+        present = [column.name for column in table_columns(sheet.headers) if column.name not in ignored]
+        return dict(zip(present, present, strict=True)) | dict(picked)
+    _refuse_chart(sheet)
     candidates: dict[str, dict[str, int]] = {}
     for header in sheet.headers:
         meaning = match_header(header)
-        if meaning and meaning.column not in picked and not _is_taken(header, meaning.column, picked):
+        if meaning and meaning.column not in (*picked, *ignored) and not _is_taken(header, meaning, picked):
             candidates.setdefault(meaning.column, {})[header] = meaning.rank
-    found = {ours: _surest(sheet, ours, ranks) for ours, ranks in candidates.items()} | picked
+    surest = {ours: _surest(sheet, ours, ranks) for ours, ranks in candidates.items()}
+    found = {ours: header for ours, header in surest.items() if header} | dict(picked)
     for count in PARAM_COUNTS:
         if count in found:
             found.setdefault("params", found[count])
-    present = {*found, *(["tokens"] if "flops" in found else [])}
-    if missing := [name for name in _EXAMPLES if name not in present]:
-        lacks = " and ".join(f"no column for {name} (such as {_EXAMPLES[name]})" for name in missing)
-        raise InputError(
-            f"{sheet.origin} has {lacks}. {_listed(sheet)}. {_how_to_choose(missing[0], 'NAME')}"
-        )
+    _refuse_missing(sheet, found, ignored)
     return found
 
 
-def _is_taken(header: str, meaning: str, picked: Mapping[str, str]) -> bool:
+def _is_taken(header: str, meaning: HeaderMatch, picked: Mapping[str, str]) -> bool:
     """A column chosen as `tokens` is not also the FLOPs, but one chosen as `params` may say which count."""
-    return header in picked.values() and not meaning.endswith("_params")
+    return header in picked.values() and not meaning.column.endswith("_params")
 
 
-def _header_called(sheet: Sheet, ours: str, theirs: str) -> str:
-    if not table_columns([ours]):
-        known = ", ".join(column.name for column in SCHEMA if column.headers)
-        raise InputError(f"{ours!r} is not a column that can be chosen; those are {known}")
-    if theirs in sheet.cells:
-        return theirs
-    wanted = str(theirs).strip().casefold()
+def header_called(sheet: Sheet, name: str) -> str | None:
+    """Find the header that the user means, who may leave out its capitals or a tracker's prefix."""
+    if name in sheet.cells:
+        return name
+    wanted = name.strip().casefold()
     alike = [header for header in sheet.headers if wanted in (header.casefold(), header.partition(".")[2])]
-    if len(alike) != 1:
-        raise InputError(f"{sheet.origin} has no column {theirs!r} to use as {ours}. {_listed(sheet)}")
-    return str(alike[0])
+    return alike[0] if len(alike) == 1 and wanted else None
 
 
-def _surest(sheet: Sheet, ours: str, ranks: Mapping[str, int]) -> str:
-    """Choose among several headers for one column, and refuse if equally likely ones differ."""
-    if len(ranks) == 1:
+def _surest(sheet: Sheet, ours: str, ranks: Mapping[str, int]) -> str | None:
+    """Choose among the headers for one column, and refuse if equally likely ones differ."""
+    if len(ranks) == 1 and ours != "loss":
         return next(iter(ranks))
     cells = {header: cell_texts(sheet.cells[header]) for header in ranks}
-    # A column that is empty, or has "small" and "large" where numbers belong, is not a candidate.
-    sign = r"\d" if ours in ("loss", *SIZES) else r"\w"
-    filled = [header for header in ranks if re.search(sign, "".join(cells[header]))] or list(ranks)
-    first, *rivals = [header for header in filled if ranks[header] == min(map(ranks.__getitem__, filled))]
+    # A column that is empty, or has lists or "small" and "large" where numbers belong, is not a candidate.
+    sign = r"(?m)^[^\w[{]*\d" if ours in ("loss", *SIZES) else r"\w"
+    filled = {header: ranks[header] for header in ranks if re.search(sign, "\n".join(cells[header]))} or ranks
+    likeliest = [header for header in filled if filled[header] == min(filled.values())]
+    first, *others = loss_rivals(filled) if ours == "loss" else likeliest
     # For the other columns a wrong choice cannot change the law, so the first is taken.
-    for rival in rivals if ours in ("loss", "study", *SIZES) else ():
-        if differing := np.flatnonzero(cells[first] != cells[rival]).tolist():
-            row = differing[0]
+    rivals = [
+        header
+        for header in (others if ours in ("loss", "study", *SIZES) else ())
+        if (cells[first] != cells[header]).any()
+    ]
+    if rivals:
+        row = int(np.argmax(cells[first] != cells[rivals[0]]))
+        more = f" So could {', '.join(map(repr, rivals[1:_LISTED_HEADERS]))}." if rivals[1:] else ""
+        raise InputError(
+            f"{sheet.origin}: columns {first!r} and {rivals[0]!r} could both be the {ours}, and they differ "
+            + redact(f"({sheet.row(row)} has {cells[first][row]!r} and {cells[rivals[0]][row]!r}).")
+            + f"{more} Say which to use, as in {as_choice(ours, first)} (columns= in Python)"
+        )
+    return None if ours == "loss" and ranks[first] == LossRank.PERPLEXITY else first
+
+
+def _refuse_chart(sheet: Sheet) -> None:
+    """Weights & Biases exports a chart with a column for each run, headed "RUN - KEY"."""
+    curves = [header for header in sheet.headers if " - " in header and _loss_rank(header.split(" - ")[-1])]
+    keys = {header.split(" - ")[-1] for header in curves}
+    if any(header.endswith("__MIN") for header in curves) or len(keys) < len(curves):
+        raise InputError(
+            f"{sheet.origin} is the export of a chart, with a loss curve in each column and no model sizes. "
+            "Export the table of runs instead, with a row for each run: its parameters, tokens and final loss"
+        )
+
+
+def _refuse_missing(sheet: Sheet, found: Mapping[str, str], ignored: Collection[str]) -> None:
+    """Refuse a table without N or the loss, or one whose own count would be passed over for C = 6ND."""
+    unused = [header for header in sheet.headers if header not in found.values()]
+    for ours, other in (("params", "tokens"), ("tokens", "params")):
+        is_derived = ours not in (*found, *ignored) and {other, "flops", "loss"} <= found.keys()
+        if is_derived and (counts := likely_counts(sheet, ours, unused)):
             raise InputError(
-                f"{sheet.origin}: columns {first!r} and {rival!r} could both be the {ours}, and they differ "
-                f"({sheet.row(row)} has {cells[first][row]!r} and {cells[rival][row]!r}). "
-                + _how_to_choose(ours, rival)
+                f"{sheet.origin}: column {counts[0]!r} could be the {ours}. Use it with "
+                f"{as_choice(ours, counts[0])}, or else ignore it, and the FLOPs will give them"
             )
-    return first
+    present = {*found, *(["params"] if {"tokens", "flops"} <= found.keys() else [])}
+    if not (missing := [name for name in _EXAMPLES if name not in present]):
+        return
+    likely = {
+        "params": likely_counts(sheet, "params", unused),
+        "loss": [header for header in unused if _loss_rank(header)],
+    }
+    lacks = " and ".join(f"no column for {name} (such as {_EXAMPLES[name]})" for name in missing)
+    flags = " ".join(as_choice(name, (likely[name] or ["NAME"])[0]) for name in missing)
+    advice = f"Say which to use with {flags} (columns= in Python); a formula or a constant works too"
+    if "params" in missing and not likely["params"] and {"step", "epoch"} & set(map(_folded, unused)):
+        advice += ". If this is the curve of one run, make a table with a row for each run's final loss"
+    raise InputError(f"{sheet.origin} has {lacks}. {list_headers(sheet)}. {advice}")
 
 
-def _listed(sheet: Sheet) -> str:
+def likely_counts(sheet: Sheet, ours: str, headers: Collection[str]) -> list[str]:
+    """Find the headers that were not recognised, but whose words and numbers suit N or D."""
+    found = []
+    for header in headers:
+        words = " ".join(words_of(header))
+        if re.search(_COUNT_WORDS[ours], words) and not _NO_COUNT.search(words) and not match_header(header):
+            counts = read_counts(sheet.cells[header], "")
+            values = np.where(counts.bare, unit_of(header) or 1, 1) * counts.values
+            if not counts.problems and (values >= _LEAST_COUNT).any():
+                found.append((-np.nanmax(values), header))
+    return [header for _, header in sorted(found)]
+
+
+def list_headers(sheet: Sheet) -> str:
     headers = [header[:60] for header in sheet.headers]
     more = f" and {len(headers) - _LISTED_HEADERS} more" if len(headers) > _LISTED_HEADERS else ""
     return f"Its columns are {', '.join(map(repr, headers[:_LISTED_HEADERS]))}{more}"
-
-
-def _how_to_choose(ours: str, theirs: str) -> str:
-    return f"Say which to use with --column {f'{ours}={theirs}'!r} (columns={ {ours: theirs} } in Python)"

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -11,9 +10,13 @@ import pandas as pd
 
 from sl_tracker.errors import InputError
 from sl_tracker.points.exclusions import NOT_ANNEALED
-from sl_tracker.points.schema import PARAM_COUNTS, REQUIRED, SCHEMA, Kind, Role, table_columns
-from sl_tracker.sources.headers import data_unit_of, match_header
-from sl_tracker.sources.records import Row, RunRecord, annealing_problem, is_single_key, to_float
+from sl_tracker.points.factors import may_split
+from sl_tracker.points.schema import PARAM_COUNTS, REQUIRED, SCHEMA, Kind, Role, table_columns, words_of
+from sl_tracker.sources.checkpoints import unfinished_schedules
+from sl_tracker.sources.formulas import to_float
+from sl_tracker.sources.headers import as_choice, column_flag, data_unit_of, loss_rivals, match_header
+from sl_tracker.sources.missing_tokens import tokens_formula
+from sl_tracker.sources.records import Row, RunRecord, annealing_problem
 from sl_tracker.sources.units import find_suspect_unit
 
 # The columns that a mapping can fill, by the name that runs have for them.
@@ -27,22 +30,62 @@ _HINTS = {
 }
 _FORMULAS = {"params": "12*n_layer*n_embd*n_embd", "tokens": "max_steps*batch_size*1024"}
 _MOST_LISTED = 8
+# Params are copied into the points table, which is published, so those named like secrets are not.
+_SECRET_WORDS = {"key", "apikey", "token", "secret", "password", "passwd", "pwd", "auth", "credentials"}
+_LONGEST_SETTING = 200
 
 
 def is_text_column(name: str) -> bool:
     return name in MAPPABLE and MAPPABLE[name].kind is Kind.TEXT
 
 
-def mapped_rows(runs: Sequence[RunRecord], columns: Mapping[str, str]) -> list[Row]:
-    """Make a row of each run. If `columns` lets none of them be read, the error names the likely keys."""
+def mapped_rows(runs: Sequence[RunRecord], columns: Mapping[str, str]) -> tuple[list[Row], dict[str, str]]:
+    """Make a row of each run, and give the whole mapping that was used.
+
+    If `columns` lets none of the runs be read, the error names the likely keys.
+    """
     available = _numeric_keys(runs)
     # A key that has one of our own names needs no mapping, unless another key could be the loss.
     plain: list[str] = [name for name in ("params", "tokens", "flops") if name in available]
     plain += ["loss"] if _likely_keys(available, "loss") == ["loss"] else []
     mapping = {name: name for name in plain} | dict(columns)
+    if "flops" in plain and "flops" not in columns:
+        # A count that was logged outranks one that is worked out from FLOPs that the user did not ask for.
+        for size in {"params", "tokens"} - mapping.keys():
+            if (likely := _likely_keys(available, size)) and _is_sole(available, size):
+                mapping[size] = likely[0]
     _check_keys(runs, mapping, available)
-    rows = [_mapped_row(run, mapping) for run in runs]
-    _check_units(rows, mapping)
+    settings = _varying_params(runs, is_study_mapped="study" in mapping)
+    rows = [setting | _mapped_row(run, mapping) for run, setting in zip(runs, settings, strict=True)]
+    if "annealed" not in mapping:
+        steps = pd.DataFrame(
+            [{**run.params, **run.metrics} | row for run, row in zip(runs, rows, strict=True)]
+        )
+        for row, reason in zip(rows, unfinished_schedules(steps), strict=True):
+            row |= {"left_out": row["left_out"] or reason, "annealed": False} if reason else {}
+    _check_units(rows, mapping, available)
+    return rows, mapping
+
+
+def _varying_params(runs: Sequence[RunRecord], is_study_mapped: bool) -> list[Row]:
+    """Give each run's values of the params in which runs differ, as a table would have them in columns."""
+    rows: list[Row] = [{} for _ in runs]
+    for key in dict.fromkeys(key for run in runs for key in run.params):
+        texts = [run.params.get(key) for run in runs]
+        distinct = {text for text in texts if text is not None}
+        is_ours = (key in MAPPABLE or table_columns([key])) and key not in (
+            "batch_size",
+            "batch_tokens",
+            "data",
+        )
+        if is_ours or len(set(texts)) < 2 or _SECRET_WORDS.intersection(words_of(key)):
+            continue
+        is_text = any(math.isnan(to_float(text)) for text in distinct)
+        if is_text and (key.startswith("batch_") or max(map(len, distinct)) > _LONGEST_SETTING):
+            continue
+        if not (is_study_mapped and may_split(key, is_text)):
+            for row, text in zip(rows, texts, strict=True):
+                row[key] = (text or "") if is_text else to_float(text)
     return rows
 
 
@@ -59,19 +102,18 @@ def _mapped_row(run: RunRecord, mapping: Mapping[str, str]) -> Row:
             row[name] = to_float(text) if column.is_number else text
     peak_rate = row.get("lr", math.nan)
     for ours, formula in mapping.items():
-        row[ours] = _text(run.look_up(formula)) if is_text_column(ours) else run.evaluate(formula)
+        row[ours] = run.text(formula) if is_text_column(ours) else run.evaluate(formula)
     # A metric that stands for the loss can also be asked for by its own name.
     row.setdefault(mapping["loss"], row["loss"])
     for size, other in (("params", "tokens"), ("tokens", "params")):
         if size not in mapping:
-            row[size] = row["flops"] / (6 * row[other]) if row[other] else math.nan
+            row[size] = row.get("flops", math.nan) / (6 * row[other]) if row[other] else math.nan
     if "annealed" in row:
         problem = "" if row["annealed"] > 0 else NOT_ANNEALED
     elif problem := annealing_problem(run, mapping["loss"].removeprefix("metrics."), peak_rate):
         problem = f"{NOT_ANNEALED}: {problem} (--column annealed=1 takes such runs as they are)"
-    absent = [
-        key for ours in (*REQUIRED, "flops") if ours in mapping for key in run.missing_keys(mapping[ours])
-    ]
+    needed = [mapping[ours] for ours in (*REQUIRED, "flops") if ours in mapping]
+    absent = list(filter(None, map(run.missing_key, needed)))
     reason = run.unfinished or (f"it has no key {absent[0]!r}" if absent else problem)
     return row | unmapped_row(run, reason) | {"annealed": not problem}
 
@@ -85,39 +127,44 @@ def _is_result(metric: str) -> bool:
     return not table_columns([metric]) and not metric.startswith("system/")
 
 
-def _text(value: str | float | None) -> str:
-    return f"{value:g}" if isinstance(value, float) else value or ""
-
-
-def _check_units(rows: Sequence[Row], mapping: Mapping[str, str]) -> None:
+def _check_units(rows: Sequence[Row], mapping: Mapping[str, str], available: Mapping[str, float]) -> None:
     table = pd.DataFrame(rows, columns=["params", "tokens", "flops", "left_out"])
-    table = table[(table["params"] > 0) & (table["tokens"] > 0)]
+    table = table[(table["params"] > 0) & ((table["tokens"] > 0) | bool(table["tokens"].isna().all()))]
     table = table.assign(flops=table["flops"].fillna(6 * table["params"] * table["tokens"]))
-    stated = [name for name, formula in mapping.items() if not is_single_key(formula)]
+    # A formula states its own unit.
+    stated = [name for name, key in mapping.items() if not {key, key.partition(".")[2]} & available.keys()]
     arrays = {name: table[name].to_numpy() for name in table.columns}
-    if suspect := find_suspect_unit(
-        arrays, mapping, stated, is_text=not data_unit_of(mapping.get("tokens", ""))
-    ):
-        name, key = suspect.column, mapping[suspect.column]
-        raise InputError(
-            f"the {name} read from {key!r}, such as {arrays[name][suspect.row]:g}, look like another "
-            f"unit, as "
-            f"{suspect.evidence}; state it, as in --column '{name}={key}*1e6', or *1 if it is right"
-        )
+    is_text = not data_unit_of(mapping.get("tokens", ""))
+    if not (suspect := find_suspect_unit(arrays, mapping, stated, is_text)):
+        return
+    name, key = suspect.column, mapping[suspect.column]
+    if suspect.units:
+        advice = f"state it with {suspect.flags(mapping)}"
+    elif name == "flops" and {"params", "tokens"} <= mapping.keys():
+        advice = "leave it out with --ignore flops"
+    else:
+        advice = "leave out the runs that logged it in another unit"
+    raise InputError(
+        f"the {name} read from {key!r}, such as {arrays[name][suspect.row]:g}, look like another unit, as "
+        f"{suspect.evidence}; {advice}. If the numbers are right, multiply the key by 1"
+    )
 
 
 def _check_keys(
     runs: Sequence[RunRecord], mapping: Mapping[str, str], available: Mapping[str, float]
 ) -> None:
     for ours, formula in mapping.items():
-        if all(run.missing_keys(formula) for run in runs):
-            absent = min((run.missing_keys(formula) for run in runs), key=len)[0]
+        if all(run.missing_key(formula) for run in runs):
+            absent = Counter(run.missing_key(formula) for run in runs).most_common()[-1][0]
             raise InputError(
                 f"no run has the key {absent!r} that {ours} is mapped to.\n{_how_to_map(available, [ours])}"
             )
     wanted = [name for name in REQUIRED if name not in mapping]
     if "flops" in mapping and len({"params", "tokens"} & set(wanted)) == 1:
         wanted = [name for name in wanted if name == "loss"]
+    elif not _likely_keys(available, "tokens") and not _likely_keys(available, "flops"):
+        # Sizes and losses alone give a law in N. The fit asks for D if it needs it.
+        wanted = [] if wanted == ["tokens"] else wanted
     if wanted:
         raise InputError(
             "these runs were not logged by sl-tracker, so it needs to be told which keys hold "
@@ -133,29 +180,43 @@ def _numeric_keys(runs: Sequence[RunRecord]) -> dict[str, float]:
     return {key: value for key, value in values.items() if 0 < value < math.inf}
 
 
-def _likely_keys(available: Mapping[str, float], ours: str) -> list[str]:
-    """Give the keys whose names say that they hold our column, the surest first."""
+def _ranks(available: Mapping[str, float], ours: str) -> dict[str, tuple[int, int]]:
     columns = (ours, *PARAM_COUNTS) if ours == "params" else (ours,)
     meanings = {key: match_header(key) for key in available}
-    # A key called just "loss" is the training loss in Transformers.
-    ranks = {key: m.rank + 2 * (key == "loss") for key, m in meanings.items() if m and m.column in columns}
-    return sorted(ranks, key=ranks.__getitem__)
+    return {
+        key: (columns.index(m.column), m.rank) for key, m in meanings.items() if m and m.column in columns
+    }
+
+
+def _likely_keys(available: Mapping[str, float], ours: str) -> list[str]:
+    """Give the keys whose names say that they hold our column, the surest first."""
+    ranks = _ranks(available, ours)
+    first = loss_rivals({key: rank for key, (_, rank) in ranks.items()}) if ranks and ours == "loss" else []
+    # A single letter may be anything, such as "d" for the width.
+    counts = [key for key in ranks if ours == "loss" or len(key) > 1 or available[key] >= 1e5]
+    return list(dict.fromkeys(first + sorted(counts, key=ranks.__getitem__)))
+
+
+def _is_sole(available: Mapping[str, float], ours: str) -> bool:
+    ranks = sorted(_ranks(available, ours).values())
+    return ranks.count(ranks[0]) == 1
 
 
 def _how_to_map(available: Mapping[str, float], wanted: Sequence[str]) -> str:
     """List the candidates for each wanted column, and the flags that choose them."""
-    lines, flags = [], []
+    lines, flags, flops = [], [], _likely_keys(available, "flops")[:1]
     for ours in wanted:
         likely = _likely_keys(available, ours)
         related = [key for key in available if ours in _HINTS and _HINTS[ours].search(key)]
         shown = list(dict.fromkeys(likely + related)) or list(available)
         listed = ", ".join(f"{key} (such as {available[key]:.4g})" for key in shown[:_MOST_LISTED]) or "none"
         lines.append(f"  {ours}: {'likely keys are' if likely else 'no key looks right; there are'} {listed}")
+        formula = (ours == "tokens" and tokens_formula(available)) or ""
         if not likely and ours in _FORMULAS:
-            lines.append(f"    A formula works too, such as {ours}={_FORMULAS[ours]}.")
-            lines += [
-                f"    Or give flops={key} in its place, to work it out from C = 6ND."
-                for key in _likely_keys(available, "flops")[:1]
-            ]
-        flags.append("--column " + shlex.quote(f"{ours}={likely[0] if likely else 'KEY'}"))
+            lines.append(f"    A formula works too, such as {ours}={formula or _FORMULAS[ours]}.")
+        if flops and not (likely or formula or ours == "loss"):
+            lines.append(f"    Or give flops={flops[0]} in its place, to work it out from C = 6ND.")
+            flags.append(column_flag("flops", flops.pop()))
+        else:
+            flags.append(as_choice(ours, likely[0] if likely else formula or "KEY"))
     return "\n".join([*lines, f"Choose with {' '.join(flags)} (columns= in Python)"])

@@ -1,27 +1,22 @@
-"""A training run as any tracker describes it, and the formulas and annealing rules that are read from it."""
+"""A training run as any tracker describes it, and the annealing rules that are read from it."""
 
 import math
 import re
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sl_tracker.errors import InputError
 from sl_tracker.points.schema import Column
-from sl_tracker.points.sizes import parse_number
+from sl_tracker.sources.formulas import as_number, evaluate, missing_key, quoted_text, to_float
 
 # One row of the points table, by column.
 Row = dict[str, Any]
 
 # In a formula this stands for the last step that the run logged.
-
 LAST_STEP = "step"
-_PLUS = re.compile(r"(?<!\d[eE])\+")
 _RATE_METRIC = re.compile(r"(train/)?(learning_rate|lr)|lr-\w+(/\w+)?")
 # Loggers write every so many steps, so the last entry may fall a little short of the end.
-_NEAR_THE_END = 0.95
+NEAR_THE_END = 0.95
 # Usual schedules end at a tenth of their peak or less.
 _DECAYED = 0.5
 
@@ -70,54 +65,38 @@ class RunRecord:
                 return values[key]
         if bare in places.get(place, ()):
             return places[place][bare]
-        return float(self.last_step) if key == LAST_STEP else _constant(key)
+        return float(self.last_step) if key == LAST_STEP else None
 
     def evaluate(self, formula: str) -> float:
-        """Evaluate a key, or a sum of products such as "max_steps*batch_size*1024".
+        """Evaluate a key or a formula. The result is NaN where a key is missing or holds no number."""
+        value = evaluate(formula, self._number)
+        return math.nan if value is None else float(value)
 
-        The result is NaN where a key is missing or holds no number.
-        """
-        return sum(math.prod(_as_number(self.look_up(key)) for key in term) for term in _terms(formula))
+    def text(self, key: str) -> str:
+        """Give a key's value, or a constant, as text."""
+        value = quoted_text(key) or self.look_up(key)
+        if value is None and not self.missing_key(key):
+            value = self.evaluate(key)
+        return f"{value:g}" if isinstance(value, float) else value or ""
 
-    def missing_keys(self, formula: str) -> list[str]:
-        return [key for term in _terms(formula) for key in term if self.look_up(key) is None]
+    def missing_key(self, formula: str) -> str:
+        return missing_key(formula, self._number)
+
+    def _number(self, key: str) -> float | None:
+        return as_number(self.look_up(key))
+
+    def without(self, keys: Collection[str]) -> "RunRecord":
+        """Give the run as if it had never logged these keys."""
+
+        def kept(values: Mapping[str, Any], place: str) -> dict[str, Any]:
+            return {key: x for key, x in values.items() if key not in keys and f"{place}.{key}" not in keys}
+
+        metrics, params = kept(self.metrics, "metrics"), kept(self.params, "params")
+        return replace(self, metrics=metrics, params=params, logged=kept(self.logged, "metrics"))
 
     def usual_param(self, column: Column) -> str | None:
         """Give the param in which training code usually logs this column, if the run has one."""
         return next((self.params[key] for key in column.usual_params if key in self.params), None)
-
-
-def is_single_key(formula: str) -> bool:
-    return _terms(formula) == ((formula,),)
-
-
-@lru_cache(maxsize=256)
-def _terms(formula: str) -> tuple[tuple[str, ...], ...]:
-    """Split a formula into terms and those into factors. MLflow allows neither + nor * in a key."""
-    return tuple(tuple(factor.strip() for factor in term.split("*")) for term in _PLUS.split(formula))
-
-
-def _as_number(value: str | float | None) -> float:
-    if isinstance(value, str):
-        parsed = _constant(value)
-        return to_float(value) if parsed is None else parsed
-    return math.nan if value is None else value
-
-
-@lru_cache(maxsize=4096)
-def _constant(text: str) -> float | None:
-    if text.lower() in ("true", "false"):
-        return float(text.lower() == "true")
-    with suppress(InputError):
-        return parse_number(text)
-    return None
-
-
-def to_float(text: str | None) -> float:
-    try:
-        return math.nan if text is None else float(text)
-    except ValueError:
-        return math.nan
 
 
 def annealing_problem(run: RunRecord, loss_key: str, peak_rate: float) -> str:
@@ -129,10 +108,10 @@ def annealing_problem(run: RunRecord, loss_key: str, peak_rate: float) -> str:
         return problem
     loss = run.logged.get(loss_key)
     # A final loss that was logged with no step has step 0, but comes last in time.
-    if loss and loss.step < _NEAR_THE_END * last.step and loss.time < last.time:
+    if loss and loss.step < NEAR_THE_END * last.step and loss.time < last.time:
         return f"its last {loss_key} is from step {loss.step:,} of {last.step:,}"
     for key, entry in run.logged.items():
-        is_final_rate = _RATE_METRIC.fullmatch(key) and entry.step >= _NEAR_THE_END * last.step > 0
+        is_final_rate = _RATE_METRIC.fullmatch(key) and entry.step >= NEAR_THE_END * last.step > 0
         if is_final_rate and run.metrics[key] > _DECAYED * peak_rate > 0:
             return f"its learning rate ended at {run.metrics[key] / peak_rate:.0%} of the peak"
     return ""
@@ -146,8 +125,8 @@ def _transformers_problem(run: RunRecord, step: int) -> str:
     if "constant" in params["lr_scheduler_type"].lower():
         return "its learning rate is constant"
     steps, epochs = to_float(params.get("max_steps")), to_float(params.get("num_train_epochs"))
-    if step < _NEAR_THE_END * steps:
+    if step < NEAR_THE_END * steps:
         return f"it stopped at step {step:,} of {steps:,.0f}"
-    if not steps > 0 and metrics.get("epoch", epochs) < _NEAR_THE_END * epochs:
+    if not steps > 0 and metrics.get("epoch", epochs) < NEAR_THE_END * epochs:
         return f"it stopped at epoch {metrics['epoch']:.3g} of {epochs:g}"
     return ""

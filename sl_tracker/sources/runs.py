@@ -1,32 +1,49 @@
 """Turns a tracker's runs into the points table: names their trunks and studies, and checks their numbers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from hashlib import sha256
+from typing import NamedTuple
 
 import pandas as pd
 
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.points.exclusions import DELETED
+from sl_tracker.points.factors import split_by_factors
+from sl_tracker.points.origins import DERIVED, with_origins
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, REQUIRED, SIZES, column_of_fact
 from sl_tracker.points.table import split_studies
+from sl_tracker.sources.checkpoints import CHECKPOINT
+from sl_tracker.sources.formulas import as_number, evaluate, quoted_text, split_choices
 from sl_tracker.sources.mapping import MAPPABLE, is_text_column, mapped_rows, unmapped_row
 from sl_tracker.sources.records import Row, RunRecord
-from sl_tracker.sources.tables import read_table
+from sl_tracker.sources.tables import Columns, read_table
 
 # This key of a row identifies its trunk until the trunks have been given distinct names.
 TRUNK_KEY = "trunk key"
+_ALWAYS_KEPT = {"params", "loss", "left_out", "name", "run_id", "experiment_id", "annealed", TRUNK_KEY}
 _UNMAPPED = "not logged by sl-tracker, and its keys are not mapped"
+
+
+class RunRows(NamedTuple):
+    """Runs as rows, before their studies are told apart.
+
+    `mapping` gives the key or formula that each of our columns was read from, where that is not its own name.
+    """
+
+    points: list[Row]
+    trunks: list[Row]
+    mapping: dict[str, str]
 
 
 def point_rows(
     own: list[Row],
     trunks: list[Row],
     others: Sequence[RunRecord],
-    columns: Mapping[str, str],
+    columns: Columns | None,
     higher_is_better: bool,
-) -> list[Row]:
+) -> RunRows:
     """Give a row for each point, and name the trunks of those rows and of `trunks`.
 
     Args:
@@ -36,33 +53,47 @@ def point_rows(
         columns: Maps our names to the keys of `others`, or to other columns of `own`.
         higher_is_better: Whether the loss is a score, which may then be zero or negative.
     """
-    if unknown := [name for name in columns if name not in MAPPABLE and not column_of_fact(name)]:
+    chosen, ignored = split_choices(columns)
+    chosen = {"data" if ours == "dataset" else ours: theirs for ours, theirs in chosen.items()}
+    if unknown := [name for name in chosen if name not in MAPPABLE and not column_of_fact(name)]:
         raise InputError(
             f"{unknown[0]!r} is not a column that can be chosen; those are {', '.join(MAPPABLE)}"
         )
-    unused = _choose_columns(own, columns)
+    _check_ignored(ignored, own + trunks, others)
+    others = [run.without(set(ignored) - set(chosen.values())) for run in others] if ignored else others
+    unused = _choose_columns(own, chosen, others)
     has_own = any(row["left_out"] != DELETED for row in own + trunks)
+    mapping = chosen
     # Beside points of our own, other runs join the fit only when the user's mapping is meant for them.
-    if others and (not has_own or unused or {"params", "tokens"} <= columns.keys()):
-        foreign = mapped_rows(others, columns)
+    if others and (not has_own or unused or {"params", "tokens"} <= chosen.keys()):
+        foreign, mapping = mapped_rows(others, chosen)
+        mapping = mapping if has_own else DERIVED | mapping
     elif unused and own:
         names = ", ".join(sorted({name for row in own for name in row} - {TRUNK_KEY}))
-        raise InputError(f"no point has {columns[unused[0]]!r} to use as {unused[0]}; they have {names}")
+        raise InputError(f"no point has {chosen[unused[0]]!r} to use as {unused[0]}; they have {names}")
     else:
         foreign = [unmapped_row(run, _UNMAPPED) for run in others]
+    for name in set(ignored) - _ALWAYS_KEPT:
+        for row in own + trunks + foreign:
+            row.pop(name, None)
+    has_tokens = any(
+        _is_positive(row.get("tokens")) or _is_positive(row.get("flops")) for row in own + foreign
+    )
     for row in foreign:
         row[TRUNK_KEY] = f"{row['experiment_id']} {row['run']}" if row.get("run") else row["run_id"]
     for row in own + foreign:
-        row["left_out"] = row["left_out"] or _bad_number(row, higher_is_better)
+        row["left_out"] = row["left_out"] or _bad_number(row, higher_is_better, has_tokens)
     _name_trunks(trunks + own + foreign)
-    return own + foreign
+    return RunRows(own + foreign, trunks, mapping)
 
 
-def rows_to_points(rows: Sequence[Row], higher_is_better: bool) -> pd.DataFrame:
+def rows_to_points(rows: Sequence[Row], mapping: Mapping[str, str], higher_is_better: bool) -> pd.DataFrame:
     if not rows:
         raise TooFewPoints("the experiment has no training runs yet")
     frame = rows_to_frame(rows).assign(study=_study_names(rows, [not row["left_out"] for row in rows]))
-    return read_table(frame, None, higher_is_better)
+    derived = {"flops": DERIVED["flops"]} if frame["flops"].isna().all() else {}
+    points = read_table(with_origins(frame, derived | dict(mapping)), None, higher_is_better)
+    return points if "study" in mapping else split_by_factors(points)
 
 
 def study_of_trunks(trunks: Sequence[Row], points: Sequence[Row]) -> list[str]:
@@ -97,11 +128,31 @@ def rows_to_frame(rows: Sequence[Row]) -> pd.DataFrame:
     return frame.reindex(columns=list(dict.fromkeys([*FIRST_COLUMNS, *frame])))
 
 
-def _choose_columns(points: Sequence[Row], columns: Mapping[str, str]) -> list[str]:
-    """Apply `columns` to our own points, and give the names whose column none of them has."""
-    present = {ours: theirs for ours, theirs in columns.items() if any(theirs in row for row in points)}
+def _check_ignored(ignored: Collection[str], own: Sequence[Row], others: Sequence[RunRecord]) -> None:
+    for name in ignored:
+        is_logged = any(name in row for row in own) or any(run.look_up(name) is not None for run in others)
+        if not is_logged and name not in MAPPABLE and (own or others):
+            raise InputError(f"no run has a key {name!r} to ignore")
+
+
+def _choose_columns(
+    points: Sequence[Row], columns: Mapping[str, str], others: Sequence[RunRecord]
+) -> list[str]:
+    """Apply `columns` to our own points, and give the names that are not meant for them.
+
+    A formula or a constant that other runs can work out is meant for those.
+    """
+    present = {
+        ours: theirs
+        for ours, theirs in columns.items()
+        if any(theirs in row for row in points)
+        or (
+            any(_value(row, theirs) is not None for row in points)
+            and all(run.missing_key(theirs) for run in others)
+        )
+    }
     for row in points if present else ():
-        values = {ours: row.get(theirs) for ours, theirs in present.items()}
+        values = {ours: _value(row, theirs) for ours, theirs in present.items()}
         for ours, value in values.items():
             if ours in row and present[ours] != ours:
                 row[f"original_{ours}"] = row[ours]
@@ -110,7 +161,20 @@ def _choose_columns(points: Sequence[Row], columns: Mapping[str, str]) -> list[s
                 row["left_out"] = row["left_out"] or f"it has no {present[ours]!r}"
         if "run" in present:
             row[TRUNK_KEY] = row["run"]
+        if values.get("annealed") and row["left_out"].startswith(CHECKPOINT):
+            row["left_out"] = ""
     return [ours for ours in columns if ours not in present]
+
+
+def _value(row: Row, formula: str) -> object:
+    if formula in row:
+        return row[formula]
+    number = evaluate(formula, lambda key: as_number(row.get(key)))
+    return quoted_text(formula) if number is None else float(number)
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, float) and value > 0
 
 
 def _name_trunks(rows: Sequence[Row]) -> None:
@@ -122,7 +186,7 @@ def _name_trunks(rows: Sequence[Row]) -> None:
         row["run"] = name if is_first else f"{name} ({sha256(key.encode()).hexdigest()[:6]})"
 
 
-def _bad_number(row: Row, higher_is_better: bool) -> str:
+def _bad_number(row: Row, higher_is_better: bool, has_tokens: bool) -> str:
     """Give the reason to leave out a broken run.
 
     In a table it would be an error, but runs cannot be edited.
@@ -134,7 +198,7 @@ def _bad_number(row: Row, higher_is_better: bool) -> str:
         value = row.get(name, math.nan)
         least = -MAX_SIZE if name == "loss" and higher_is_better else 0
         if not isinstance(value, float) or value <= least or value > MAX_SIZE:
-            if name in REQUIRED:
+            if name in REQUIRED and (has_tokens or name != "tokens"):
                 return f"its {name} is {value!r}, and must be a positive number"
             row[name] = math.nan
     return ""

@@ -2,43 +2,53 @@
 
 import os
 import re
+import shlex
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.points.exclusions import exclude_for_law, exclude_missing, exclude_unfinished, leave_out
+from sl_tracker.points.factors import split_by_factors
 from sl_tracker.points.origins import DERIVED, origins_of, with_origins
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, SIZES, Kind, table_columns
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import Arrays, split_studies
 from sl_tracker.sources import cells
 from sl_tracker.sources.cells import Sheet
+from sl_tracker.sources.checkpoints import checkpoint_reasons
+from sl_tracker.sources.choices import apply_choices
 from sl_tracker.sources.file_formats import check_shape, read_sheet
+from sl_tracker.sources.formulas import split_choices
 from sl_tracker.sources.headers import data_unit_of, find_columns, is_points_table, unit_of
-from sl_tracker.sources.units import find_suspect_unit
+from sl_tracker.sources.missing_tokens import require_tokens_if_implied
+from sl_tracker.sources.units import UNITS, find_suspect_unit
 
 TableSource = pd.DataFrame | str | os.PathLike[str]
+# Maps our names to headers, formulas or constants. A column that maps to None or "" is ignored.
+Columns = Mapping[str, str | None]
 _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|min)\W*", re.IGNORECASE)
 
-_USUAL_UNIT = {"params": ("millions", "M"), "tokens": ("billions", "B"), "flops": ("units of 1e18", "1e18")}
+_USUAL_UNIT = {"params": "M", "tokens": "B", "flops": "1e18"}
+_UNIT_WORDS = {"k": "thousands", "M": "millions", "B": "billions", "T": "trillions"}
 
 
 def read_points(
-    source: TableSource, *, columns: Mapping[str, str] | None = None, higher_is_better: bool = False
+    source: TableSource, *, columns: Columns | None = None, higher_is_better: bool = False
 ) -> pd.DataFrame:
     """Read and check a table of results, and show which rows the default law would use.
 
     Args:
-        source: A DataFrame, or the path of a CSV, TSV, Excel, Parquet or JSON Lines file.
-        columns: Maps our names to the table's headers where those are not recognised, as in `{"loss":
-            "bpb"}`.
+        source: A DataFrame, or the path of a CSV, TSV, Excel, Parquet, JSON or Markdown file.
+        columns: Maps our names to the table's headers, or to formulas or constants, as in `{"loss": "bpb",
+            "tokens": "steps*4096"}`. A column that maps to None is ignored.
         higher_is_better: Whether `loss` holds a score that rises as models improve.
 
     Returns:
@@ -52,32 +62,65 @@ def read_points(
         >>> points = sl_tracker.read_points("ladder.csv")
         >>> reasons = points["left_out"].value_counts()
     """
-    return exclude_for_law(read_table(source, columns, higher_is_better), higher_is_better=higher_is_better)
+    points = read_table(source, columns, higher_is_better)
+    require_tokens_if_implied(points)
+    return exclude_for_law(points, higher_is_better=higher_is_better)
 
 
-def read_table(
-    source: TableSource, columns: Mapping[str, str] | None, higher_is_better: bool
-) -> pd.DataFrame:
+def read_table(source: TableSource, columns: Columns | None, higher_is_better: bool) -> pd.DataFrame:
     """Make the points table, without the exclusions that depend on the law."""
-    chosen = dict(columns or {})
-    sheet = _sheet_of(source, chosen)
-    is_new = not is_points_table(sheet)
-    found = find_columns(sheet, chosen)
+    points = without_secrets(read_as_given(source, columns, higher_is_better))
+    # Studies that the user has mapped, or that were told apart when the table was first read, stand.
+    is_settled = isinstance(source, pd.DataFrame) and is_points_table(Sheet(source))
+    return points if is_settled or (columns or {}).get("study") else split_by_factors(points)
+
+
+def read_as_given(source: TableSource, columns: Columns | None, higher_is_better: bool) -> pd.DataFrame:
+    """Make the points table with the source's own texts and studies, by which an import knows its rows."""
+    chosen, ignored = split_choices(columns)
+    given = _sheet_of(source, chosen)
+    is_new = not is_points_table(given)
+    sheet, picked, ignored = apply_choices(given, chosen, ignored)
+    found = find_columns(sheet, picked, ignored)
     if sheet.cells.empty and sheet.file:
         raise TooFewPoints(f"{sheet.file} has no rows below its header")
     table = _read_columns(sheet, found, higher_is_better)
-    _complete_sizes(table, prefer_active=is_new and "params" not in chosen)
+    uses_active = is_new and "params" not in chosen and "active_params" in table
+    _complete_sizes(table, uses_active)
     exclude_missing(table)
     if is_new:
         _check_units(sheet, found, table)
     table["study"] = _study_names(table)
     table["run"] = _run_names(sheet, table)
     ours = {name: table[name] for name in (*FIRST_COLUMNS, *(column.name for column in table_columns(table)))}
-    others = _other_columns(sheet, found, chosen, ours)
+    others = _other_columns(sheet, given.headers, found, picked, ours)
     if unit := data_unit_of(found.get("tokens", "")):
         others.setdefault("unit", unit)
-    origins = DERIVED | found if is_new else found | origins_of(sheet.cells)
-    return with_origins(pd.DataFrame(ours | others), origins)
+    points = pd.DataFrame(ours | others)
+    if is_new and "annealed" not in found:
+        reasons = checkpoint_reasons(points, has_trunks="run" in found)
+        points["left_out"] = points["left_out"].mask(points["left_out"] == "", pd.Series(reasons, dtype=str))
+    origins = DERIVED | found | ({"params": found["active_params"]} if uses_active else {})
+    origins |= {
+        name: origin for name, origin in origins_of(given.cells).items() if name in found and not is_new
+    }
+    origins |= {
+        name: chosen.get(name, header) if header not in given.cells else header
+        for name, header in picked.items()
+    }
+    return with_origins(
+        points, {name: x for name, x in origins.items() if name in ours and points[name].notna().any()}
+    )
+
+
+def without_secrets(points: pd.DataFrame) -> pd.DataFrame:
+    """A data set may be named by an address with a password in it, and these texts end up in the report."""
+    cleaned = {}
+    for name in points.select_dtypes(["object", "string", "category"]):
+        texts = points[name].tolist()
+        if public := {text: redact(text) for text in set(map(str, texts)) if "://" in text}:
+            cleaned[str(name)] = [public.get(str(text), text) for text in texts]
+    return points.assign(**cleaned)
 
 
 def _sheet_of(source: TableSource, chosen: Mapping[str, str]) -> Sheet:
@@ -167,12 +210,14 @@ def _check_range(sheet: Sheet, header: str, name: str, values: np.ndarray) -> No
 
 
 def _complete_sizes(table: dict[str, np.ndarray], prefer_active: bool) -> None:
-    """Decide what `params` counts, and work out tokens or FLOPs from the other."""
-    if prefer_active and "active_params" in table:
+    """Decide what `params` counts, and work out any one of N, D and C from the other two."""
+    blank = np.full(len(table["loss"]), np.nan)
+    if "params" not in table:
+        table["params"] = table.get("flops", blank) / (6 * table.get("tokens", blank))
+    if prefer_active:
         if not np.array_equal(table["params"], table["active_params"], equal_nan=True):
             table.setdefault("total_params", table["params"])
         table["params"] = _filled(table["active_params"], table["params"])
-    blank = np.full(len(table["params"]), np.nan)
     with np.errstate(all="ignore"):
         per_token = 6 * _filled(table.get("active_params", blank), table["params"])
         table["tokens"] = _filled(table.get("tokens", blank), table.get("flops", blank) / per_token)
@@ -189,18 +234,23 @@ def _check_units(sheet: Sheet, found: Mapping[str, str], table: Arrays) -> None:
     stated = [name for name, header in found.items() if unit_of(header)]
     if not (suspect := find_suspect_unit(table, found, stated, is_text="token" in data or data == "d")):
         return
-    header, (words, unit) = found[suspect.column], _USUAL_UNIT[suspect.column]
-    value = f"{table[suspect.column][suspect.row]:.6g}"
-    example = f"{value}{unit}" if unit.isalpha() else "2.5e18"
-    message = (
-        f"{sheet.place(suspect.row, header)}: {value} looks like a size in {words} or another unit, "
-        f"as {suspect.evidence}. Write it in full or like {example}, or head the column '{header} ({unit})'; "
-        f"if it is right as it stands, head it '{header} (count)'"
-    )
+    name, header = suspect.column, found[suspect.column]
+    value, place = f"{table[name][suspect.row]:.6g}", sheet.place(suspect.row, header)
+    unit = UNITS[name][suspect.units[name]] if suspect.units else _USUAL_UNIT[name]
+    problem = f"looks like a size in {_UNIT_WORDS.get(unit, f'units of {unit}')} or another unit"
+    as_written = f"If it is right as it stands, head the column '{header} (count)'"
+    if suspect.units:
+        advice = f"If so, state it with {suspect.flags(found)}. {as_written}"
+    elif name == "flops" and {"params", "tokens"} <= found.keys():
+        problem = "cannot be the FLOPs of a whole run"
+        advice = f"Correct it, or leave it out with --ignore {shlex.quote(header)}, and 6ND will be used"
+    else:
+        advice = f"Write it in full or like {value + unit if unit.isalpha() else '2.5e18'}. {as_written}"
+    message = f"{place}: {value} {problem}, as {suspect.evidence}. {advice}"
     if sheet.file:
         raise InputError(message)
     # A DataFrame may have been rescaled on purpose, and the law holds in any units.
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)
 
 
 def _study_names(table: Arrays) -> np.ndarray:
@@ -242,24 +292,32 @@ def _run_names(sheet: Sheet, table: Arrays) -> np.ndarray:
             names[rows] = table[column][rows]
     rows = np.flatnonzero(names == "")
     seen: Counter[str] = Counter()
+    has_no_tokens = np.isnan(table["tokens"]).all()
     for row in rows[np.lexsort([table[name][rows] for name in ("loss", "tokens", "params")])].tolist():
         params, tokens = float(table["params"][row]), float(table["tokens"][row])
-        name = f"{format_size(params)} on {format_size(tokens)}" if params * tokens > 0 else sheet.row(row)
+        name = " on ".join(format_size(size) for size in (params, tokens) if size > 0)
+        if not params > 0 or not (tokens > 0 or has_no_tokens):
+            name = sheet.row(row)
         seen[name] += 1
         names[row] = name if seen[name] == 1 else f"{name} #{seen[name]}"
     return names
 
 
 def _other_columns(
-    sheet: Sheet, found: Mapping[str, str], chosen: Mapping[str, str], ours: Mapping[str, object]
+    sheet: Sheet,
+    given: Collection[str],
+    found: Mapping[str, str],
+    chosen: Mapping[str, str],
+    ours: Mapping[str, object],
 ) -> dict[str, Any]:
     """Keep the scores and whatever else the table holds.
 
-    A column that has one of our names without being used for it is kept as original_NAME.
+    A column that has one of our names without being used for it is kept as original_NAME. Only the
+    headers that were `given` are kept, and not the columns that formulas made.
     """
     used = {header for name, header in found.items() if name not in chosen or name == header}
     others: dict[str, Any] = {}
-    for header in sheet.headers:
+    for header in filter(set(given).__contains__, sheet.headers):
         if header not in used and not (header in ours and header in found.values()):
             values = cells.read_inferred(sheet, header) if sheet.file else sheet.cells[header].array
             others[f"original_{header}" if header in ours else header] = values

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
-from sl_tracker.tracking.credentials import escape_credentials, public_uri, without_masked_fields
+from sl_tracker.credentials import escape_credentials, public_uri, without_masked_fields
 
 _RELATIVE_FOLDER = re.compile(r"(?:file:|(?!databricks))([^/:][^:]*)")
 _DEFAULT_PORTS = {"http": 80, "https": 443, "postgresql": 5432, "mysql": 3306, "mssql": 1433}

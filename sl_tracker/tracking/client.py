@@ -16,11 +16,11 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.entities.paged_list import PagedList
 from sqlalchemy.exc import SQLAlchemyError
 
+from sl_tracker.credentials import public_uri, redact
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.progress import progress
 from sl_tracker.tracking import mlflow_internals
 from sl_tracker.tracking.address import needs_global_uri, resolve_uri
-from sl_tracker.tracking.credentials import public_uri, redact
 
 T = TypeVar("T")
 

@@ -13,23 +13,24 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from sl_tracker.credentials import public_uri, redact
 from sl_tracker.errors import InputError
-from sl_tracker.points.exclusions import DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA
+from sl_tracker.points.exclusions import NO_LOSS, REPEATED_DATA, depends_on_other_rows, exclude_for_law
+from sl_tracker.points.factors import split_by_factors
+from sl_tracker.points.origins import describe_origins, origins_of
 from sl_tracker.points.schema import SCHEMA, Role
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
 from sl_tracker.progress import progress
-from sl_tracker.sources.tables import TableSource, read_points
+from sl_tracker.sources.missing_tokens import require_tokens_if_implied
+from sl_tracker.sources.tables import Columns, TableSource, read_as_given, without_secrets
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import all_runs, connect, find_experiment
-from sl_tracker.tracking.credentials import public_uri, redact
 from sl_tracker.tracking.own_runs import PointRun, write_point
 from sl_tracker.tracking.reading.experiments import is_active
 from sl_tracker.tracking.reading.run_rows import by_kind
 from sl_tracker.tracking.spool import files as spool
 
-# These reasons are not stored, since they depend on the other rows or on the metric that is fitted.
-_RELATIVE_REASONS = (DIVERGED, NO_LOSS, NOT_BEST_SETTING, REPEATED_DATA)
 # These columns describe the run that a row was exported from, and not the one that is made here.
 _NOT_KEPT = {column.name for column in SCHEMA if column.role is Role.BOOKKEEPING} - {"sl.problem"} | {
     "annealed"
@@ -47,10 +48,12 @@ class Imported:
     unchanged: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         counts = f"{self.added:,} added, {self.updated:,} updated, {self.unchanged:,} already there"
         lines = [f"{self.rows:,} rows for {self.experiment!r} at {self.tracking_uri}: {counts}."]
+        lines.append(describe_origins(self.columns))
         lines += [f"Left out of fits ({count:,}): {reason}" for reason, count in self.left_out.items()]
         return "\n".join(lines + self.notes)
 
@@ -60,20 +63,28 @@ def import_points(
     experiment: str,
     *,
     tracking_uri: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Columns | None = None,
     study: str | None = None,
 ) -> Imported:
     """Import a table, which is checked as a whole before anything is written.
 
     `study` is for rows that name none.
     """
-    table = read_points(source, columns=columns)
+    table = read_as_given(source, columns, higher_is_better=False)
+    require_tokens_if_implied(table)
     table["study"] = table["study"].mask(table["study"] == "", study or "")
     points = _point_runs(table)
+    judged = exclude_for_law(split_by_factors(without_secrets(table)))
+    reasons = dict(Counter(left_out_rows(judged)["left_out"]))
     with connect(tracking_uri, create=True) as client:
         experiment_id = find_experiment(client, experiment, create=True).experiment_id
-        reasons = Counter(left_out_rows(table)["left_out"])
-        result = Imported(experiment, public_uri(client.tracking_uri), len(table), left_out=dict(reasons))
+        result = Imported(
+            experiment,
+            public_uri(client.tracking_uri),
+            len(table),
+            left_out=reasons,
+            columns=origins_of(table),
+        )
         # Two machines can still both make a row's run; readers then count the two as one.
         with FileLock(spool.default_folder() / f"import-{_digest(result.tracking_uri, experiment)}.lock"):
             runs = by_kind(all_runs(client, [experiment_id]))[keys.POINT]
@@ -127,9 +138,13 @@ def _point_runs(table: pd.DataFrame) -> list[PointRun]:
         content = f"{place}-{_digest(row['loss'])}"
         seen[content] += 1
         metrics, facts = _split(row)
-        name = row.get("name") or f"{row['run']} @ {format_size(row['tokens'])}"
-        problem = "" if row["left_out"] in _RELATIVE_REASONS else row["left_out"]
-        name = keys.value(str(name))[: keys.LONGEST_NAME]
+        name = row.get("name") or row["run"] + (
+            f" @ {format_size(row['tokens'])}" if row["tokens"] > 0 else ""
+        )
+        # A reason is not stored if it depends on the other rows, or on the metric that is fitted.
+        is_relative = row["left_out"] in (NO_LOSS, REPEATED_DATA) or depends_on_other_rows(row["left_out"])
+        problem = "" if is_relative else redact(row["left_out"])
+        name = keys.value(redact(str(name)))[: keys.LONGEST_NAME]
         points.append(
             PointRun(f"{content}-{seen[content]}", name, time + position, 0, metrics, facts, problem, {})
         )

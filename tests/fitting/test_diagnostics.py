@@ -33,8 +33,8 @@ def test_an_arc():
 def test_an_outlier_is_named_with_its_direction():
     points = grid(noise=0.001)
     points.loc[14, ["run", "loss"]] = "spiked", points.loc[14, "loss"] * 1.08
-    named = re.search(r"spiked at 10B tokens \((.*)%\)", found(points)["outlier"].finding)
-    assert float(named[1]) == pytest.approx(8, abs=0.3)
+    named = re.search(r"misses spiked at 10B tokens by [−-]([\d.]+)%", found(points)["outlier"].finding)
+    assert float(named[1]) == pytest.approx(100 * (1 - 1 / 1.08), abs=0.3)
 
 
 @pytest.mark.parametrize("name", ["default", "chinchilla"])

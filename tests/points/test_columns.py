@@ -99,7 +99,7 @@ def test_a_rescaled_dataframe_is_read_with_a_warning(ladder):
 
 @pytest.mark.parametrize("other", ["val_loss", "loss"])
 def test_two_columns_that_could_be_the_loss(read_text, other):
-    with pytest.raises(InputError, match=r"could both be the loss.*row 2.*--column 'loss="):
+    with pytest.raises(InputError, match=r"could both be the loss.*row 2.*--column '?loss="):
         read_text(f"N,D,loss,{other}\n1M,1B,3.0,3.3")
 
 

@@ -15,10 +15,10 @@ from psycopg2 import sql
 from sqlalchemy.engine import make_url
 from urllib3.util import parse_url
 
+from sl_tracker.credentials import public_uri, redact
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.address import resolve_uri
 from sl_tracker.tracking.client import connect
-from sl_tracker.tracking.credentials import public_uri, redact
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.recorder import Point, Recorder
 from tests.flaky_proxy import FlakyProxy

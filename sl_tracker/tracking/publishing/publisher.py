@@ -20,12 +20,12 @@ from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.ledger import write_ledger
 from sl_tracker.analysis.outcomes import UNCHANGED, WITHDRAWN, Outcome, Outcomes
 from sl_tracker.analysis.study import MlflowUi
+from sl_tracker.credentials import public_uri
 from sl_tracker.errors import TooFewPoints
 from sl_tracker.report.folder import FIT_FILE, REPORT_FILE, write_analysis
 from sl_tracker.report.overview import OVERVIEW_FILE
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import end_run, files_of
-from sl_tracker.tracking.credentials import public_uri
 from sl_tracker.tracking.mlflow_internals import local_path
 from sl_tracker.tracking.publishing.analysis_run import create_draft, fill_run, watch_tags
 from sl_tracker.tracking.publishing.descriptions import caveat_of

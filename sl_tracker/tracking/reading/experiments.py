@@ -1,10 +1,11 @@
 """`load_points`, and one read of MLflow experiments that all their studies share."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import pandas as pd
 from mlflow import MlflowClient
@@ -15,12 +16,14 @@ from sl_tracker.points.exclusions import exclude_for_law
 from sl_tracker.points.table import one_study
 from sl_tracker.sources.records import Row
 from sl_tracker.sources.runs import rows_to_points
+from sl_tracker.sources.tables import Columns
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import resolve_uri
 from sl_tracker.tracking.client import SHORT_WAITS, all_runs, connect, explain, find_experiment
 from sl_tracker.tracking.reading.run_rows import read_rows
 
 _IDS_PER_FILTER = 200
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".md")
 _QUIET = SHORT_WAITS | {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 
 
@@ -29,7 +32,7 @@ def load_points(
     *,
     tracking_uri: str | None = None,
     study: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Columns | None = None,
     higher_is_better: bool = False,
 ) -> pd.DataFrame:
     """Read the points of MLflow experiments. Nothing is written to MLflow.
@@ -39,7 +42,8 @@ def load_points(
         tracking_uri: The store. The default is MLflow's own, as set by MLFLOW_TRACKING_URI.
         study: The study to keep. The default is all of them.
         columns: Maps our names to the keys of runs that never used the callback, or to formulas of those
-            keys. For the callback's points it chooses another metric, as in `{"loss": "bpb"}`.
+            keys. For the callback's points it chooses another metric, as in `{"loss": "bpb"}`. A key
+            that maps to None is ignored.
         higher_is_better: Whether `loss` holds a score that rises as models improve.
 
     Returns:
@@ -55,6 +59,10 @@ def load_points(
         >>> points = sl_tracker.load_points("ladder")
         >>> fit = sl_tracker.fit(points)
     """
+    if isinstance(experiment, Path) or (
+        str(experiment).endswith(_TABLES) and Path(str(experiment)).is_file()
+    ):
+        raise InputError(f"{experiment} is a file, and load_points reads MLflow experiments; use read_points")
     points = Experiments.read(experiment, tracking_uri, columns, higher_is_better).points
     return exclude_for_law(
         points if study is None else one_study(points, study), higher_is_better=higher_is_better
@@ -84,7 +92,7 @@ class Experiments:
         cls,
         names: str | Sequence[str],
         tracking_uri: str | None,
-        columns: Mapping[str, str] | None,
+        columns: Columns | None,
         higher_is_better: bool,
     ) -> "Experiments":
         uri, names = resolve_uri(tracking_uri), [names] if isinstance(names, str) else names
@@ -93,7 +101,7 @@ class Experiments:
         with connect(uri) as client:
             found = [find_experiment(client, name) for name in dict.fromkeys(names)]
             runs = _fetch_runs(client, sorted(experiment.experiment_id for experiment in found))
-        points, trunks = read_rows(runs, columns or {}, higher_is_better)
+        points, trunks, mapping = read_rows(runs, columns, higher_is_better)
         # A trunk is listed only while it has no point to stand for it.
         branched = {
             run.data.tags.get(keys.PARENT) for run in runs if run.data.tags.get(keys.KIND) == keys.POINT
@@ -105,7 +113,7 @@ class Experiments:
             {run.info.run_id: run for run in runs},
             points,
             trunks,
-            rows_to_points(rows, higher_is_better),
+            rows_to_points(rows, mapping, higher_is_better),
         )
 
     @contextmanager

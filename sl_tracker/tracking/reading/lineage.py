@@ -23,6 +23,7 @@ from mlflow.exceptions import MlflowException
 from sl_tracker.analysis.ledger import Results
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.study import MlflowUi, digest, slug
+from sl_tracker.credentials import public_uri, redact
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.fitting.result import Fit
 from sl_tracker.points.schema import CONDITIONS
@@ -30,7 +31,6 @@ from sl_tracker.points.table import usable
 from sl_tracker.report.folder import FIT_FILE
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import files_of
-from sl_tracker.tracking.credentials import public_uri, redact
 from sl_tracker.tracking.mlflow_internals import current_workspace
 from sl_tracker.tracking.reading.experiments import Experiments, is_active
 from sl_tracker.tracking.reading.registry import RegisteredLaw, is_unity_catalog

@@ -14,10 +14,10 @@ from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
+from sl_tracker.credentials import redact
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import every_page
-from sl_tracker.tracking.credentials import redact
 from sl_tracker.tracking.mlflow_internals import registry_uri
 
 ALIAS = "current"

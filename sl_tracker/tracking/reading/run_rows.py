@@ -8,13 +8,15 @@ from typing import Any
 
 from mlflow.entities import Run
 
+from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError
 from sl_tracker.points.exclusions import DELETED, unfinished_reason
 from sl_tracker.points.schema import CONDITIONS, column_of_fact
-from sl_tracker.sources.records import Logged, Row, RunRecord, to_float
-from sl_tracker.sources.runs import TRUNK_KEY, point_rows
+from sl_tracker.sources.formulas import to_float
+from sl_tracker.sources.records import Logged, Row, RunRecord
+from sl_tracker.sources.runs import TRUNK_KEY, RunRows, point_rows
+from sl_tracker.sources.tables import Columns
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.credentials import redact
 from sl_tracker.tracking.mlflow_internals import latest_metric_entries
 from sl_tracker.tracking.own_runs import merit
 
@@ -40,9 +42,7 @@ def by_kind(runs: Iterable[Run]) -> dict[str, list[Run]]:
     return kinds
 
 
-def read_rows(
-    runs: Sequence[Run], columns: Mapping[str, str], higher_is_better: bool
-) -> tuple[list[Row], list[Row]]:
+def read_rows(runs: Sequence[Run], columns: Columns | None, higher_is_better: bool) -> RunRows:
     """Give a row for each point, whether ours or mapped, and a row for each trunk."""
     kinds, by_id = by_kind(runs), {run.info.run_id: run for run in runs}
 
@@ -52,7 +52,7 @@ def read_rows(
     own = [_point_row(run, parent(run)) for run in kinds[keys.POINT]]
     trunks = [_trunk_row(run) for run in kinds[keys.TRUNK]]
     others = [_record(run, parent(run)) for run in kinds[""]]
-    return point_rows(own, trunks, others, columns, higher_is_better), trunks
+    return point_rows(own, trunks, others, columns, higher_is_better)
 
 
 def _record(run: Run, parent: Run | None) -> RunRecord:

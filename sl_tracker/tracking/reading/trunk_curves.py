@@ -33,9 +33,13 @@ def read_curves(
     points, trunks = experiments.point_rows, experiments.trunk_rows
     # A trunk takes its size from its points, if it has any, since the mapping applies to those.
     sizes = {row["run"]: row.get("params", math.nan) for row in (*trunks, *points)}
+    # The losses of a trunk's points may have put them in a study of their own.
+    studies = dict(zip(experiments.points["run"], experiments.points["study"], strict=True))
     candidates = []
     for trunk, name in zip(trunks, study_of_trunks(trunks, points), strict=True):
         run, size = experiments.runs[trunk["run_id"]], sizes[trunk["run"]]
+        if f"{studies.get(trunk['run'], '')} ".startswith(f"{name} ".lstrip()):
+            name = studies.get(trunk["run"], name)
         if (
             _TOKENS in run.data.metrics
             and size > 0

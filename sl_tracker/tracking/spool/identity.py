@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from sl_tracker.credentials import public_uri
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.address import configured_uri, resolve_uri, same_store, with_credentials
-from sl_tracker.tracking.credentials import public_uri
 from sl_tracker.tracking.mlflow_internals import current_workspace, open_run_ids
 from sl_tracker.tracking.spool.files import Header
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from time import time_ns
 from typing import Any
 
+from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError
 from sl_tracker.points.schema import column_of_fact
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.credentials import redact
 from sl_tracker.tracking.spool.files import Record
 from sl_tracker.tracking.spool.identity import Identity, choose_store, is_abandoned, new_trunk, resumed_trunk
 from sl_tracker.tracking.spool.writer import Logged, Writer, close, now

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from sl_tracker.credentials import public_uri
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.progress import progress
 from sl_tracker.tracking.address import resolve_uri, with_credentials
 from sl_tracker.tracking.client import NO_RETRIES, Denied, StoreError, Unreachable, connect
-from sl_tracker.tracking.credentials import public_uri
 from sl_tracker.tracking.mlflow_internals import current_workspace
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.files import Header, Record

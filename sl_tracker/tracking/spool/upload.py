@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from mlflow import MlflowClient
 
+from sl_tracker.credentials import public_uri
 from sl_tracker.tracking.address import same_store
-from sl_tracker.tracking.credentials import public_uri
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.destination import Destination
 from sl_tracker.tracking.spool.files import Bookmark, Header, Record

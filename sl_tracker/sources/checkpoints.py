@@ -1,0 +1,118 @@
+"""Finds the rows that are checkpoints from the middle of a schedule, whose losses are too high."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from sl_tracker.numerics import Array, number_groups
+from sl_tracker.points.exclusions import NOT_ANNEALED
+from sl_tracker.points.factors import levels_of
+from sl_tracker.points.schema import words_of
+from sl_tracker.sources.formulas import as_number
+from sl_tracker.sources.records import NEAR_THE_END
+
+CHECKPOINT = f"{NOT_ANNEALED}: a checkpoint from the middle of its run"
+
+# These patterns match a header's words, joined by spaces.
+_GROUP = r"((train|trainer|training|config|params|metrics|summary) )*"
+_STEP = "(step|iter|iteration|update)"
+_PLANNED = "(total|max|planned|target|scheduled?)( (train|training))?"
+POSITION = re.compile(
+    rf"{_GROUP}(((current|cur|global|checkpoint|ckpt|eval) {_STEP}s?)|{_STEP}|checkpoint|ckpt)"
+)
+# Each pair is how far a row has come, and how far its schedule goes.
+_PROGRESS = (
+    (rf"{POSITION.pattern}|{_STEP}s", rf"{_GROUP}({_PLANNED} {_STEP}s?|{_STEP}s? {_PLANNED})"),
+    (POSITION.pattern, rf"{_GROUP}(num|n)( train| training)? {_STEP}s"),
+    ("tokens", rf"{_GROUP}((planned|target)( train| training)? tokens|tokens? (budget|planned|target))"),
+)
+# Few studies anneal this many budgets of one model, or this many evenly spaced ones.
+_MANY, _MANY_EVEN = 12, 5
+
+
+def unfinished_schedules(rows: pd.DataFrame) -> np.ndarray:
+    """Give a reason to each row that says itself that its schedule goes on, and the others ""."""
+    reasons = np.full(len(rows), "", dtype=object)
+    for position, length in _PROGRESS:
+        if (now := _column(rows, position)) and (end := _column(rows, length)):
+            done, total = _numbers(rows[now]), _numbers(rows[end])
+            # If no row gets there, the total is only a cap, and something else ended the runs.
+            if ((done >= NEAR_THE_END * total) & (total > 0)).any():
+                run = number_groups(_models(rows), total)
+                is_curve = pd.Series(done < NEAR_THE_END * total).groupby(run).transform("sum").to_numpy() > 2
+                early = (done < NEAR_THE_END * total) | (is_curve & _before_last(done, run) & (done < total))
+                reasons[early] = f"{CHECKPOINT}, as {now!r} is short of {end!r}"
+                break
+    return reasons
+
+
+def checkpoint_reasons(points: pd.DataFrame, has_trunks: bool) -> np.ndarray:
+    """Give each row of a table that is a checkpoint its reason, and the others "".
+
+    `has_trunks` says that the table has a `run` column, whose rows may well be annealed branches.
+    """
+    reasons = unfinished_schedules(points)
+    if len(points) < 2 or (reasons != "").any():
+        return reasons
+    step = _column(points, POSITION.pattern)
+    if not step and "lr" not in points:
+        return reasons
+    done, model = _numbers(points[step or "tokens"]), _models(points)
+    rates = points["lr"].to_numpy(float) if "lr" in points else np.full(len(points), np.nan)
+    is_named = bool(re.search("checkpoint|ckpt", step.lower()))
+    for rows in pd.Series(done).groupby(model).indices.values():
+        rows = np.asarray(rows)[np.argsort(done[rows])][: np.isfinite(done[rows]).sum()]
+        gaps = np.diff(np.unique(done[rows]))
+        if len(gaps) < (1 if is_named else 3) or not (
+            is_named or _is_one_run(points.iloc[rows], len(gaps) + 1, has_trunks)
+        ):
+            continue
+        # The last gap may be shorter, where a run ends between two evaluations.
+        is_even = len(gaps) >= 3 and np.ptp(gaps[:-1]) < 0.05 * gaps[0]
+        early = rows[done[rows] < done[rows[-1]]]
+        if (is_even or len(rows) >= _MANY) and len(rows) == len(gaps) + 1 and _decays(rates[rows]):
+            reasons[early] = f"{CHECKPOINT}, as its learning rate is still falling"
+        elif step and (is_named or len(gaps) + 1 >= (_MANY_EVEN if is_even and not has_trunks else _MANY)):
+            reasons[early] = (
+                f"{CHECKPOINT}, going by {step!r} (if every row had a decay of its own, say so with "
+                "--column annealed=1)"
+            )
+    return reasons
+
+
+def _column(points: pd.DataFrame, pattern: str) -> str:
+    return next((name for name in map(str, points) if re.fullmatch(pattern, " ".join(words_of(name)))), "")
+
+
+def _numbers(column: pd.Series) -> Array:
+    """Read a column of positions, which may be written like "step1000"."""
+    if column.dtype.kind in "fiu":
+        return column.to_numpy(float, na_value=np.nan)
+    return np.array([as_number(re.sub(r"^\D+", "", str(cell))) for cell in column.tolist()], dtype=float)
+
+
+def _models(points: pd.DataFrame) -> np.ndarray:
+    """Number the rows that could be one run: they agree in size, in seed and in every label that recurs."""
+    labels = points.drop(columns=["left_out", "status"], errors="ignore").select_dtypes(["object", "string"])
+    labels = labels.drop(columns=_column(labels, POSITION.pattern), errors="ignore")
+    recurring = [levels_of(points[name].to_numpy()) for name in (*labels, *{"seed"}.intersection(points))]
+    return number_groups(
+        points["params"].to_numpy(), *(level for level in recurring if level.max() < len(points) / 2)
+    )
+
+
+def _is_one_run(rows: pd.DataFrame, positions: int, has_trunks: bool) -> bool:
+    """Rows that each have a name of their own are separate runs, wherever they ended."""
+    names = [name for name in ("name", "run_id", *["run"] * has_trunks) if name in rows]
+    return all(rows[name].nunique() < positions for name in names)
+
+
+def _before_last(done: Array, run: np.ndarray) -> np.ndarray:
+    return np.asarray(done < pd.Series(done).groupby(run).transform("max").to_numpy())
+
+
+def _decays(rates: Array) -> bool:
+    """Tell whether these rates follow a schedule: after their peak they fall to a small part of it."""
+    after_peak = rates[np.argmax(rates) :]
+    return bool((np.diff(after_peak) <= 0).all() and after_peak[-1] < 0.2 * after_peak[0])

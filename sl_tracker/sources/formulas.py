@@ -1,0 +1,103 @@
+"""The formulas and constants that `--column` takes, which read alike for a table and for runs."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from sl_tracker.errors import InputError
+from sl_tracker.limits import MAX_FORMULA_OPERATORS
+from sl_tracker.points.sizes import parse_number
+
+# Gives a key's number, or its column of numbers, and None if there is no such key.
+LookUp = Callable[[str], Any]
+
+# From the loosest binding to the tightest.
+_OPERATORS: tuple[Mapping[str, np.ufunc], ...] = (
+    {"+": np.add, "-": np.subtract},
+    {"*": np.multiply, "/": np.divide},
+    {"^": np.power},
+)
+_FUNCTIONS: Mapping[str, np.ufunc] = {"": np.positive, "log": np.log, "exp": np.exp}
+
+
+def split_choices(columns: Mapping[str, str | None] | None) -> tuple[dict[str, str], list[str]]:
+    """Split the user's `columns` into what each of our names is read from, and the columns to ignore."""
+    given = dict(columns or {})
+    chosen = {ours: str(theirs) for ours, theirs in given.items() if theirs not in (None, "")}
+    return chosen, [name for name in given if name not in chosen]
+
+
+def evaluate(formula: str, look_up: LookUp) -> Any:
+    """Work out a key, a constant, or arithmetic on them such as "steps*batch_size*1024".
+
+    Keys may hold slashes, dashes and brackets, so text is cut at an operator only if it is no key itself and
+    both sides have a value. The result is None if a key is missing.
+    """
+    if (whole := look_up(formula)) is not None:
+        return whole
+    if len(re.findall(r"[-+*/^(]", formula)) > MAX_FORMULA_OPERATORS:
+        raise InputError(f"a formula may have {MAX_FORMULA_OPERATORS} operators, unlike {formula[:60]!r}…")
+
+    @cache
+    def value(text: str) -> Any:
+        if (found := look_up(text)) is not None or (found := constant(text)) is not None:
+            return found
+        for operators in _OPERATORS:
+            for at in (at for at in reversed(range(len(text))) if text[at] in operators):
+                left = value(text[:at].strip())
+                if left is not None and (right := value(text[at + 1 :].strip())) is not None:
+                    return operators[text[at]](left, right)
+        call = re.fullmatch(r"(log|exp|) ?\((.*)\)", text)
+        return _FUNCTIONS[call[1]](inner) if call and (inner := value(call[2].strip())) is not None else None
+
+    with np.errstate(all="ignore"):
+        return value(formula.replace("**", "^").strip())
+
+
+def missing_key(formula: str, look_up: LookUp) -> str:
+    """Name the part of a formula that has no value, or give "" if all have one."""
+    if quoted_text(formula) is not None or evaluate(formula, look_up) is not None:
+        return ""
+    parts = filter(
+        None,
+        map(
+            str.strip,
+            re.split(r"(?<!\de)[+]|[*^()]|\b(?:log|exp)\(| [-/] |(?<=\))[-/]|[-/](?=[\d(])", formula),
+        ),
+    )
+    return next((part for part in parts if evaluate(part, look_up) is None), formula)
+
+
+def quoted_text(formula: str) -> str | None:
+    """Give the text of a constant such as 'c4'. The quotes tell it from a mistyped key."""
+    found = re.fullmatch(r"""(['"])(.*)\1""", formula)
+    return found[2] if found else None
+
+
+@lru_cache(maxsize=4096)
+def constant(text: str) -> float | None:
+    if text.lower() in ("true", "false"):
+        return float(text.lower() == "true")
+    with suppress(InputError):
+        return parse_number(text)
+    return None
+
+
+def as_number(value: object) -> float | None:
+    """Read a run's value for a formula. It is NaN if it holds no number, and None if it is absent."""
+    if isinstance(value, str):
+        parsed = constant(value)
+        return to_float(value) if parsed is None else parsed
+    return None if value is None else float(value) if isinstance(value, int | float) else math.nan
+
+
+def to_float(text: str | None) -> float:
+    try:
+        return math.nan if text is None else float(text)
+    except ValueError:
+        return math.nan
