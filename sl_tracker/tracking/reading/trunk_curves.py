@@ -9,7 +9,8 @@ from mlflow.entities import Run
 from sl_tracker.numerics import evenly_spaced
 from sl_tracker.points.exclusions import NOT_ANNEALED
 from sl_tracker.progress import progress
-from sl_tracker.sources.records import Row, to_float
+from sl_tracker.sources.formulas import to_float
+from sl_tracker.sources.records import Row
 from sl_tracker.sources.runs import rows_to_frame, study_of_trunks
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.reading.experiments import Experiments

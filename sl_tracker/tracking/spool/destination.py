@@ -10,7 +10,7 @@ from mlflow.entities import Experiment, Metric, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from sl_tracker.points.sizes import format_size
-from sl_tracker.sources.records import to_float
+from sl_tracker.sources.formulas import to_float
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import all_runs, end_run, every_page, find_experiment
 from sl_tracker.tracking.own_runs import PointRun, fact_changes, find_run, merit, record_point
