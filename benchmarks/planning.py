@@ -14,7 +14,7 @@ import pandas as pd
 import sl_tracker
 from benchmarks.studies import GIVEN, all_studies, read_file
 from benchmarks.timing import print_table
-from sl_tracker.planning.repeated_data import Corpus, repeated_points
+from sl_tracker.fitting.repeated_data import Corpus, repeated_points
 from sl_tracker.progress import progress
 
 SPLITS = 2

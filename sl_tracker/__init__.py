@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from sl_tracker.fitting.diagnostics import Diagnostic
     from sl_tracker.fitting.estimate import fit
     from sl_tracker.fitting.fit_settings import FitSettings
+    from sl_tracker.fitting.repeated_data import Repetition
     from sl_tracker.fitting.result import Fit, Forecast, Optimum
     from sl_tracker.laws.forms import add_law
     from sl_tracker.planning.cluster import Cluster
     from sl_tracker.planning.hyperparameters import TunedSetting
     from sl_tracker.planning.planner import plan
     from sl_tracker.planning.plans import Impossible, MatchedModel, Plan, ScoreForecast
-    from sl_tracker.planning.repeated_data import Repetition
     from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling
     from sl_tracker.scores.score_curve import ScoreCurve, fit_score
     from sl_tracker.sources.tables import read_points
@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "planning.hyperparameters": ["TunedSetting"],
     "planning.planner": ["plan"],
     "planning.plans": ["Impossible", "MatchedModel", "Plan", "ScoreForecast"],
-    "planning.repeated_data": ["Repetition"],
+    "fitting.repeated_data": ["Repetition"],
     "scores.pass_at_k": ["Sampling", "SamplingComparison", "fit_sampling"],
     "scores.score_curve": ["ScoreCurve", "fit_score"],
     "sources.tables": ["read_points"],

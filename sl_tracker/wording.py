@@ -1,7 +1,7 @@
 """Formats quantities as text, the same way in every command, table and figure."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sl_tracker.points.sizes import format_size
 
@@ -46,6 +46,11 @@ def format_percent(fraction: float) -> str:
 
 def format_change(fraction: float) -> str:
     return f"{fraction:+.1%}".replace("-", "−") if abs(fraction) >= 0.0005 else "0.0%"
+
+
+def listed(items: Sequence[str], word: str = "and") -> str:
+    """Join items as a sentence does: "a, b and c"."""
+    return f" {word} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def pluralize(count: int, noun: str) -> str:

@@ -11,13 +11,14 @@ import pandas as pd
 from sl_tracker.design.suggest import suggest
 from sl_tracker.design.suggestion import Suggestion
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.result import Fit, reach_columns
+from sl_tracker.fitting.repeated_data import corpus_size
+from sl_tracker.fitting.result import Fit
+from sl_tracker.fitting.run_findings import reach_columns
 from sl_tracker.numerics import Array, interval_columns
-from sl_tracker.planning.planner import make_plan, tradeoff_for
+from sl_tracker.planning.planner import make_plan, runs_for_budgets, tradeoff_for
 from sl_tracker.planning.plans import Plan
-from sl_tracker.planning.repeated_data import corpus_size
 from sl_tracker.planning.request import PlanRequest
-from sl_tracker.planning.tradeoff import Solution, Tradeoff
+from sl_tracker.planning.tradeoff import Solution
 
 T = TypeVar("T")
 
@@ -29,34 +30,44 @@ _SERVED = (1, 10, 100)
 class PlanAlternatives:
     """The recommended `plan`. The other answers are made on first use, since a printed fit needs none.
 
+    All of them keep to the constraints of `request`, which is the plan's own with its budget in FLOPs.
     Where a question has no answer, the planner's reason stands in its place.
     """
 
-    def __init__(self, fit: Fit, request: PlanRequest, budgets: Array) -> None:
-        self._fit, self._request, self._budgets = fit, request, budgets
-        self._any_shape = replace(request, params=None, max_params=None, tokens_per_param=None)
-        self.plan = make_plan(fit, request)
+    def __init__(self, fit: Fit, plan: Plan, request: PlanRequest, budgets: Array) -> None:
+        self._fit, self.plan, self.request, self._budgets = fit, plan, request, budgets
+        self._tradeoff, self.data = tradeoff_for(fit, request)
 
     @cached_property
     def loss(self) -> Array:
         """The recommended run's loss in each draw, with the quality and the repeats of its tokens counted."""
-        return self._tradeoff.loss(self.plan.params, self.plan.tokens)
+        return self.data.loss(self._fit.surface, self.plan.params, self.plan.tokens)
 
     @cached_property
-    def _tradeoff(self) -> Tradeoff:
-        return tradeoff_for(self._fit, self._any_shape)[0]
+    def by_budget(self) -> pd.DataFrame:
+        return runs_for_budgets(self._fit, self._tradeoff, self.data, self._budgets)
 
     @cached_property
     def next_runs(self) -> Suggestion | str:
+        fit = self._fit
+        if unique := self.request.unique_tokens:
+            # `suggest` keeps within the corpus that the points record.
+            fit = replace(
+                fit, points=fit.points.assign(unique_tokens=np.fmin(unique, corpus_size(fit.points)))
+            )
         return _or_reason(
-            lambda: suggest(self._fit, target_params=self.plan.params, target_tokens=self.plan.tokens)
+            lambda: suggest(fit, target_params=self.plan.params, target_tokens=self.plan.tokens)
         )
 
     @cached_property
     def other_sizes(self) -> Plan | str:
         """A plan whose candidates are smaller and larger models on the same budget."""
+        if len(self.plan.candidates) > 1:
+            return self.plan
+        if self.request.params or self.request.tokens_per_param:
+            return "the request fixes the size"
         sizes = tuple(float(f"{factor * self.plan.params:.2g}") for factor in _OTHER_SIZES)
-        return _or_reason(lambda: make_plan(self._fit, replace(self._any_shape, params=sizes)))
+        return _or_reason(lambda: make_plan(self._fit, replace(self.request, params=sizes)))
 
     @cached_property
     def limited_data(self) -> Plan | str | None:
@@ -64,11 +75,13 @@ class PlanAlternatives:
         corpus = corpus_size(self._fit.points)
         if self.plan.epochs is not None or not self.plan.tokens > corpus:
             return None
-        return _or_reason(lambda: make_plan(self._fit, replace(self._request, unique_tokens=corpus)))
+        return _or_reason(lambda: make_plan(self._fit, replace(self.request, unique_tokens=corpus)))
 
     @cached_property
     def serving(self) -> pd.DataFrame:
         """For each number of served tokens, the cheapest run that matches the recommended one."""
+        if self.request.params or self.request.tokens_per_param:
+            return pd.DataFrame()
         size, data = self.plan.params, self.plan.tokens
         served = np.array([float(f"{factor * data:.0e}") for factor in _SERVED])
         tradeoff = replace(self._tradeoff, served_tokens=served)
@@ -78,7 +91,8 @@ class PlanAlternatives:
         columns = {"served_tokens": served}
         for name, values in {"params": params, "tokens": tokens, "saved": np.maximum(saved, 0)}.items():
             columns |= interval_columns(name, values)
-        reach = reach_columns(self._fit, params[0], tokens[0], self._fit.cost(params[0]) * tokens[0])
+        flops = self._fit.cost(params[0]) * tokens[0]
+        reach = reach_columns(self._fit, params[0], tokens[0], flops, self.data)
         return pd.DataFrame(columns | reach).dropna(subset="tokens")
 
 

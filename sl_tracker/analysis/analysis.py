@@ -1,29 +1,36 @@
 """`Analysis`: all that is said about a fit, computed once for the report, MLflow and the command line."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sl_tracker.analysis.alternatives import PlanAlternatives
 from sl_tracker.analysis.changes import Changes, changes_since
 from sl_tracker.analysis.forecasts import (
     ScoreForecasts,
-    default_target,
+    along_own_variable,
     extrapolations,
     forecast_scores,
     round_budgets,
     runs_by_budget,
+    target_flops,
 )
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.analysis.verdict import Verdict, build_verdict
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit, Forecast, Optimum
+from sl_tracker.fitting.run_findings import FRESH_DATA
 from sl_tracker.numerics import Array
-from sl_tracker.planning.request import PlanRequest
+from sl_tracker.planning.planner import make_plan
+from sl_tracker.planning.request import HARDWARE_KEYWORDS, PlanRequest
+from sl_tracker.points.table import in_metric, left_out_rows
+
+_LEFT_OUT_COLUMNS = ["name", "run", "run_id", "params", "tokens", "loss", "left_out"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +41,8 @@ class Analysis:
 
     Attributes:
         budget: The FLOPs to plan for. The default is about ten times the largest run.
-        request: The planner's constraints for that budget.
+        request: The planner's constraints, which every forecast obeys. A budget or a goal in it
+            outranks `budget`.
         previous: The fit before this one, if there was one.
         alerts: Findings from outside the fit, such as drift.
         curves, ledger, watch: The trunks' evaluations, the record of earlier forecasts, and the running
@@ -56,15 +64,21 @@ class Analysis:
         if not len(self.fit.sample):
             raise InputError("an analysis needs a law fitted to points; this one was published or typed in")
 
-    @property
+    @cached_property
     def flops(self) -> float:
         """The target budget."""
-        return self.budget or default_target(self.fit)
+        return target_flops(self.fit, self.budget, self.request)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The columns that describe a run to this law. Forecasts say nothing of the others."""
+        return tuple(scale.column for scale in self.fit.law.scales)
 
     @cached_property
     def verdict(self) -> Verdict:
         """The recommendation and the warnings, in words."""
-        return build_verdict(self.fit, self.run, self.alerts, self.changes.summary if self.changes else "")
+        changed = self.changes.summary if self.changes else ""
+        return build_verdict(self.fit, self.run, self.request, self.alerts, changed)
 
     @cached_property
     def run(self) -> Forecast:
@@ -74,23 +88,34 @@ class Analysis:
     @cached_property
     def optimum(self) -> Optimum | None:
         """The best run without the request's constraints, or None for a law in one variable."""
-        return Optimum.from_row(self._at_target) if self.fit.law.has_optimum else None
+        return self.fit.optimum(self.flops) if self.fit.law.has_optimum else None
 
     @cached_property
     def plans(self) -> PlanAlternatives | None:
         """The plan and its alternatives, or None for a law in one variable."""
-        request = replace(self.request, flops=self.flops)
-        return PlanAlternatives(self.fit, request, self._budgets) if self.fit.law.has_optimum else None
+        if not self.fit.law.has_optimum:
+            return None
+        request = self.request.at_budget(self.flops)
+        plan = make_plan(self.fit, self.request if self.request.has_question else request)
+        return PlanAlternatives(self.fit, plan, request, self._budgets)
+
+    @cached_property
+    def ridge(self) -> pd.DataFrame:
+        """The best run without any constraint at each of a range of round budgets, the target among them."""
+        runs = along_own_variable(self.fit, runs_by_budget(self.fit, self._budgets))
+        return runs.assign(budget=self._budgets)
 
     @cached_property
     def by_budget(self) -> pd.DataFrame:
-        """The run to train at each of a range of round budgets, the target among them."""
-        return runs_by_budget(self.fit, self._budgets)
+        """The run to train at each `budget` of the ridge, under the request's constraints."""
+        if self.plans and self.plans.request.given.keys() - {"flops", "within", *HARDWARE_KEYWORDS}:
+            return self.plans.by_budget
+        return self.ridge
 
     @cached_property
     def extrapolations(self) -> pd.DataFrame:
         """Forecasts for a grid of runs beyond the data."""
-        return extrapolations(self.fit)
+        return extrapolations(self.fit, self.request, self.plans.data if self.plans else FRESH_DATA)
 
     @cached_property
     def changes(self) -> Changes | None:
@@ -100,17 +125,25 @@ class Analysis:
     @cached_property
     def scores(self) -> ScoreForecasts:
         """The scores that the recommended run is expected to reach."""
-        loss = self.plans.loss if self.plans else self.fit.surface(self.run.params, self.run.tokens)
-        return forecast_scores(self.fit, loss)
+        if self.plans:
+            return forecast_scores(self.fit, self.plans.loss)
+        run = runs_by_budget(self.fit, np.array([self.flops]))
+        return forecast_scores(self.fit, self.fit.surface(run["params"], run["tokens"]))
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables that have rows, by the name of their file."""
-        residuals = self.fit.residuals
+        fit, residuals = self.fit, self.fit.residuals
+        points = in_metric(fit.points, fit.settings.metric, fit.settings.ceiling).assign(
+            fitted=fit.in_metric(residuals)["fitted"], residual=residuals["error"]
+        )
+        by_budget, beyond = (
+            fit.in_metric(runs).dropna(axis=1, how="all") for runs in (self.by_budget, self.extrapolations)
+        )
         tables = {
-            "points": self.fit.points.assign(fitted=residuals["fitted"], residual=residuals["error"]),
-            "optimum_by_budget" if self.optimum else "forecast_by_budget": self.by_budget,
-            "extrapolations": self.extrapolations,
+            "points": points,
+            "optimum_by_budget" if self.plans else "forecast_by_budget": by_budget,
+            "extrapolations": beyond,
             "backtests": self.fit.backtests,
             "scores": self.scores.forecasts,
             "ledger": self.ledger,
@@ -120,16 +153,41 @@ class Analysis:
             tables["next_runs"] = self.plans.next_runs.runs
         return {name: table for name, table in tables.items() if len(table)}
 
+    def record(self) -> dict[str, Any]:
+        """Give the analysis as `--json` prints it."""
+        fit, verdict = self.fit, self.verdict
+        return verdict.warnings.record() | {
+            "headline": verdict.headline,
+            "conditions": verdict.conditions,
+            "plan": self.plans.plan.record() if self.plans else None,
+            "optimum": self.optimum,
+            "law": fit.settings.law,
+            "count": fit.settings.count,
+            "metric": fit.settings.metric,
+            "columns": fit.columns,
+            "formula": fit.formula,
+            "coefficients": fit.coefficients,
+            "errors": fit.errors,
+            "objective": fit.objective,
+            "holdout_error": fit.holdout_error,
+            "backtests": fit.backtests,
+            "warnings": verdict.warnings,
+            "points": len(fit.sample),
+            "left_out": fit.in_metric(left_out_rows(fit.points).filter(_LEFT_OUT_COLUMNS)),
+        }
+
     @property
     def _budgets(self) -> Array:
         return round_budgets(self.fit, self.flops)
 
     @property
     def _at_target(self) -> Mapping[Any, Any]:
-        return dict(self.by_budget[self._budgets == self.flops].to_dict("records")[0])
+        return dict(self.ridge[self._budgets == self.flops].to_dict("records")[0])
 
     def __str__(self) -> str:
-        return str(self.verdict)
+        fit = self.fit
+        law = [fit.formula, f"Fitted to {len(fit.sample):,} of {len(fit.points):,} points."]
+        return "\n".join([str(self.verdict), "", *law, *self.verdict.sources])
 
     def __repr__(self) -> str:
         return f"<Analysis: {self.verdict.headline}>"

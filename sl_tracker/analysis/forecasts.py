@@ -7,10 +7,15 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.result import Fit
-from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
+from sl_tracker.fitting.repeated_data import TrainingData
+from sl_tracker.fitting.result import Fit, forecast_runs
+from sl_tracker.fitting.run_findings import reach_columns
+from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.numerics import Array
+from sl_tracker.planning.cluster import cluster_for
+from sl_tracker.planning.planner import budget_of, make_plan
+from sl_tracker.planning.request import PlanRequest
 from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling, pass_columns
 from sl_tracker.scores.score_columns import score_names
 from sl_tracker.scores.score_curve import ScoreCurve, fit_score, scores_at
@@ -32,6 +37,15 @@ def default_target(fit: Fit) -> float:
     return float(f"{_DEFAULT_REACH * fit.sample.flops.max():.0e}")
 
 
+def target_flops(fit: Fit, flops: float | None, request: PlanRequest) -> float:
+    """Give an analysis's budget: what its goal takes, what its hours or money buy, or else `flops`."""
+    if request.has_goal and fit.law.has_optimum:
+        plan = make_plan(fit, request)
+        return plan.flops + plan.serving_flops
+    budget = budget_of(request, cluster_for(fit.points, request))
+    return budget if math.isfinite(budget) else flops or default_target(fit)
+
+
 def runs_by_budget(fit: Fit, flops: Array) -> pd.DataFrame:
     """Give the run to train at each budget, with its forecast."""
     if fit.law.has_optimum:
@@ -51,14 +65,29 @@ def round_budgets(fit: Fit, target: float) -> Array:
     return np.union1d(budgets[(budgets >= low) & (budgets <= high)], [target])
 
 
-def extrapolations(fit: Fit) -> pd.DataFrame:
-    """Forecast the largest size and the longest budget, each up to a hundred times over."""
-    params, tokens = (
-        fit.sample.inputs[scale.column].max()
-        * (_EXTRAPOLATIONS if {scale, FLOPS} & set(fit.law.scales) else np.ones(1))
-        for scale in (PARAMS, TOKENS)
-    )
-    return fit.predict(np.repeat(params, len(tokens)), np.tile(tokens, len(params)))
+def along_own_variable(fit: Fit, runs: pd.DataFrame) -> pd.DataFrame:
+    """Blank the quantities that a law in one variable does not know, which only served to evaluate it."""
+    if fit.law.has_optimum:
+        return runs
+    unknown = {scale.column: np.nan for scale in SCALES if scale not in fit.law.scales}
+    runs = runs.assign(**unknown)
+    params, tokens, flops = (runs[scale.column].to_numpy() for scale in SCALES)
+    return runs.assign(**reach_columns(fit, params, tokens, flops))
+
+
+def extrapolations(fit: Fit, request: PlanRequest, data: TrainingData) -> pd.DataFrame:
+    """Forecast up to a hundred times the largest size and the longest budget, within the constraints."""
+    params, tokens = (fit.sample.inputs[scale.column].max() * _EXTRAPOLATIONS for scale in (PARAMS, TOKENS))
+    if fit.law.scales == (FLOPS,):
+        return along_own_variable(fit, runs_by_budget(fit, fit.sample.flops.max() * _EXTRAPOLATIONS))
+    if not fit.law.has_optimum:
+        return along_own_variable(fit, fit.predict(params, tokens))
+    sizes = np.unique(np.minimum(request.params or params, request.max_params or np.inf))
+    if ratio := request.tokens_per_param:
+        sizes = np.unique(np.minimum(sizes, request.max_tokens / ratio))
+        return forecast_runs(fit, sizes, ratio * sizes, data)
+    tokens = np.unique(np.minimum(tokens, request.max_tokens))
+    return forecast_runs(fit, np.repeat(sizes, len(tokens)), np.tile(tokens, len(sizes)), data)
 
 
 @dataclass(frozen=True, eq=False)

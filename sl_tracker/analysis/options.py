@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.laws.forms import law_named
-from sl_tracker.planning.request import BUDGET_KEYWORDS, GOAL_KEYWORDS, Amount, PlanRequest, read_amount
+from sl_tracker.planning.request import Amount, PlanRequest, read_amount
 
 
 @dataclass(frozen=True)
@@ -40,21 +40,20 @@ class AnalysisOptions:
         for name, text in {"study": study, "model": model, "ui_url": ui_url}.items():
             if not isinstance(text, str | None):
                 raise InputError(f"{name} must be text, not {text!r}")
-        if not isinstance(columns, Mapping) or not all(isinstance(key, str) for key in columns.values()):
+        if not isinstance(columns, Mapping) or not all(
+            isinstance(key, str | None) for key in columns.values()
+        ):
             raise InputError(f"columns must map our names to yours, such as loss='val', not {columns!r}")
         if model is not None and not re.fullmatch(r"\w[\w.-]{0,99}", model, re.ASCII):
             raise InputError(f"model must be up to 100 letters, digits, '_', '.' or '-', not {model!r}")
         if ui_url is not None and not re.fullmatch(r"https?://[^\s@]+", ui_url):
             raise InputError("ui_url must be an http or https address that holds no credentials")
         if not isinstance(plan, Mapping):
-            raise InputError(f"plan must hold keywords of plan other than flops, not {plan!r}")
+            raise InputError(f"plan must hold keywords of plan, not {plan!r}")
         request = PlanRequest.parse(plan)
-        if named := [name for name in (*BUDGET_KEYWORDS, *GOAL_KEYWORDS) if name in request.given]:
-            raise InputError(
-                f"an analysis is for one budget, given as flops beside plan; ask sl-tracker plan "
-                f"about {named[0]}"
-            )
         budget = None if flops is None else read_amount("flops", flops)
+        if budget and request.has_question:
+            request = replace(request, flops=budget)
         return cls(settings, study, columns, budget, request, model, ui_url)
 
     @property

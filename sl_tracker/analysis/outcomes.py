@@ -8,12 +8,9 @@ from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.errors import InputError, SlTrackerError, TooFewPoints
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit
-from sl_tracker.fitting.summary import describe_left_out
-from sl_tracker.points.table import left_out_rows
 
 ANALYZED, UNCHANGED, WAITING, FAILED = "analyzed", "unchanged", "too few points", "failed"
 WITHDRAWN = "withdrawn"
-_LEFT_OUT_COLUMNS = ["name", "run", "run_id", "params", "tokens", "loss", "left_out"]
 
 
 @dataclass(frozen=True)
@@ -52,23 +49,8 @@ class Outcome:
         record = {name: value for name, value in vars(self).items() if name != "analysis"}
         if self.analysis is None:
             return record
-        fit = self.analysis.fit
-        left_out = left_out_rows(fit.points)
-        return record | {
-            "law": fit.settings.law,
-            "count": fit.settings.count,
-            "metric": fit.settings.metric,
-            "formula": fit.formula,
-            "coefficients": fit.coefficients,
-            "errors": fit.errors,
-            "objective": fit.objective,
-            "holdout_error": fit.holdout_error,
-            "optimum": self.analysis.optimum,
-            "backtests": fit.backtests,
-            "warnings": self.analysis.verdict.warnings,
-            "points": len(fit.sample),
-            "left_out": left_out.filter(_LEFT_OUT_COLUMNS),
-        }
+        answer = self.analysis.record()
+        return record | answer | {"caveat": self.caveat or answer["caveat"]}
 
     def __str__(self) -> str:
         if self.status == WITHDRAWN:
@@ -85,9 +67,7 @@ class Outcome:
                 if self.status == UNCHANGED
                 else f"Not analyzed: {problem}"
             )
-        fit = self.analysis.fit
-        lines = [fit.formula, f"Fitted to {len(fit.sample):,} of {len(fit.points):,} points."]
-        return "\n".join([*lines, *describe_left_out(fit.points), "", str(self.analysis)])
+        return str(self.analysis)
 
     def _places(self) -> Iterator[str]:
         told = self.analysis.verdict.warnings if self.analysis else ()

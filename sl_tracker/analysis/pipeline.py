@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.forecasts import default_target
+from sl_tracker.analysis.forecasts import target_flops
 from sl_tracker.analysis.ledger import empty_ledger, join_ledgers, new_entries, standing_drift
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import ANALYZED, FAILED, WAITING, Outcome
@@ -28,7 +28,7 @@ class Output(Protocol):
 def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
     """Fit one study, score earlier forecasts of its new points, and work out all that is said of it."""
     fit = fit_study(study.points, options.settings)
-    flops = options.flops or default_target(fit)
+    flops = target_flops(fit, options.flops, options.plan)
     previous, ledger, alerts = None, empty_ledger(), study.watch.alerts
     if history := study.history:
         entries = new_entries(fit.points, history)

@@ -1,17 +1,29 @@
 """What to train, how sure that is and what to watch out for, as plain text for every output."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.findings import BET, NOTE, SOUND, Badge, Findings
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.result import Forecast
-from sl_tracker.fitting.summary import BET, describe_reach, describe_run, explain_bet
+from sl_tracker.fitting.run_findings import findings_on
+from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run, describe_sources
 from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
-from sl_tracker.planning.plans import Plan
+from sl_tracker.planning.plans import Plan, describe_time
+from sl_tracker.planning.request import BUDGET_KEYWORDS, HARDWARE_KEYWORDS, PlanRequest
 from sl_tracker.points.sizes import format_size
-from sl_tracker.wording import format_flops, format_number, format_percent, format_ratio, pluralize
+from sl_tracker.wording import (
+    format_dollars,
+    format_flops,
+    format_number,
+    format_percent,
+    format_ratio,
+    listed,
+    pluralize,
+)
 
 
 @dataclass(frozen=True)
@@ -28,13 +40,39 @@ class KeyFigure:
 class Verdict:
     """The recommendation in words.
 
-    `warnings` has the serious ones first and then any bet. `changed` is empty for a first fit.
+    Attributes:
+        warnings: Every finding, with the one that matters most first. The badges and the caveat follow from
+            these alone.
+        conditions: The goals, constraints and what-ifs that the headline depends on.
+        sources: Sentences that say what N and L are, and which columns gave them.
+        changed: What changed since the previous fit. It is empty for a first fit.
     """
 
     headline: str
     facts: tuple[KeyFigure, ...]
-    warnings: tuple[Diagnostic, ...]
+    warnings: Findings
+    conditions: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
     changed: str = ""
+
+    @property
+    def caveat(self) -> str:
+        """The sentence that must come before the headline, if there is one."""
+        return self.warnings.caveat
+
+    @property
+    def given(self) -> str:
+        """The conditions as one sentence, which belongs beside the headline. It is empty without any."""
+        return describe_conditions(self.conditions)
+
+    @property
+    def badges(self) -> tuple[Badge, ...]:
+        """The standing of the law, and that of the recommended run."""
+        if any(found.name == BET for found in self.warnings):
+            return self.warnings.badge, Badge("A bet", NOTE)
+        # The reach of a law that is in doubt is no comfort.
+        reach = () if self.warnings.doubts else (Badge("Within backtested reach", SOUND),)
+        return self.warnings.badge, *reach
 
     @property
     def lines(self) -> tuple[str, ...]:
@@ -43,29 +81,32 @@ class Verdict:
     @property
     def urgent(self) -> tuple[Diagnostic, ...]:
         """The warnings that even a reader in a hurry must see."""
-        return tuple(found for found in self.warnings if found.serious or found.name == BET)
+        return self.warnings.urgent
+
+    @property
+    def notes(self) -> tuple[Diagnostic, ...]:
+        """The other warnings."""
+        return self.warnings.notes
 
     def __str__(self) -> str:
-        warnings = [f"{found.label}: {found}" for found in self.warnings]
-        return "\n".join([self.headline, *self.lines, *warnings])
+        return self.warnings.around("\n".join(filter(None, [self.headline, self.given, *self.lines])))
 
 
-def build_verdict(fit: FittedLaw, run: Forecast, alerts: Sequence[Diagnostic], changed: str) -> Verdict:
+def build_verdict(
+    fit: FittedLaw, run: Forecast, request: PlanRequest, alerts: Sequence[Diagnostic], changed: str
+) -> Verdict:
     """Word the recommended run, which is a `Plan` unless the law has only one variable."""
     settings = fit.settings
     value, low, high = map(format_number, settings.in_metric(run.loss, run.low, run.high))
     facts = [KeyFigure(f"Forecast {settings.metric}", value, f"95%: {low} to {high}")]
-    found = [explain_bet(fit, vars(run))] if run.bet else []
     if isinstance(run, Plan):
         serving = (
             f", keeping {format_flops(run.serving_flops)} FLOPs for serving" if run.serving_flops else ""
         )
         model = describe_run(run.params, run.tokens, run.count, run.unit)
         headline = f"With {format_flops(run.flops + run.serving_flops)} FLOPs, train {model}{serving}."
-        sizes = f"{format_size(run.params_low)} to {format_size(run.params_high)}"
-        tokens = f"{format_size(run.tokens_low)} to {format_size(run.tokens_high)} {run.unit}"
-        facts.append(KeyFigure("Model size", format_size(run.params), f"95%: {sizes}, on {tokens}"))
-        reach, against = run.reach_flops, f"the largest runs: {describe_reach(vars(run))}"
+        facts += _plan_figures(run, request)
+        found, conditions = run.findings, run.conditions
     else:
         (scale,) = fit.law.scales
         amount, reach = {
@@ -73,23 +114,47 @@ def build_verdict(fit: FittedLaw, run: Forecast, alerts: Sequence[Diagnostic], c
             TOKENS: (f"{format_size(run.tokens)} {fit.data_unit}", run.reach_tokens),
             FLOPS: (f"{format_flops(run.flops)} FLOPs", run.reach_flops),
         }[scale]
-        headline, against = (
-            f"With {amount}, expect {settings.metric} {value}.",
-            f"the largest {scale.symbol} fitted",
-        )
-        finding = f"The {settings.law} law has one variable, so it cannot trade model size against tokens."
-        found.append(Diagnostic("no_optimum", False, finding, "For a plan, fit the default law."))
-    facts += [KeyFigure("Reach", format_ratio(reach), against), _holdout_figure(fit)]
-    warnings = sorted([*found, *alerts, *fit.diagnostics], key=lambda diagnostic: not diagnostic.serious)
-    return Verdict(headline, tuple(facts), tuple(warnings), changed)
+        headline = f"With {amount}, expect {settings.metric} {value}."
+        facts.append(KeyFigure("Reach", format_ratio(reach), f"the largest {scale.symbol} fitted"))
+        found, conditions = Findings([*findings_on(fit, vars(run)), _no_optimum(fit, request)]), ()
+    facts.append(_holdout_figure(fit))
+    warnings = Findings([*found, *alerts])
+    return Verdict(headline, tuple(facts), warnings, conditions, describe_sources(fit), changed)
+
+
+def _plan_figures(plan: Plan, request: PlanRequest) -> Iterator[KeyFigure]:
+    size, low, high = map(format_size, (plan.params, plan.params_low, plan.params_high))
+    if low != high:
+        tokens = f"{format_size(plan.tokens_low)} to {format_size(plan.tokens_high)} {plan.unit}"
+        detail = f"95%: {low} to {high}, on {tokens}"
+    elif plan.size_is_constrained:
+        detail = f"set by the constraints; a free choice would need {plan.wasted:.0%} less compute"
+    else:
+        detail = "the same in every draw"
+    yield KeyFigure("Model size", size, detail)
+    yield KeyFigure(
+        "Reach", format_ratio(plan.reach_flops), f"the largest runs: {describe_reach(vars(plan))}"
+    )
+    if request.given.keys() & {"hours", "dollars", *HARDWARE_KEYWORDS}:
+        yield KeyFigure("Cost", format_dollars(plan.dollars), f"{describe_time(plan)}, on {plan.hardware}")
+
+
+def _no_optimum(fit: FittedLaw, request: PlanRequest) -> Diagnostic:
+    finding = f"The {fit.settings.law} law has one variable, so it cannot trade model size against tokens."
+    advice = "For a plan, fit the default law."
+    if ignored := [name for name in request.given if name not in (*BUDGET_KEYWORDS, *HARDWARE_KEYWORDS)]:
+        return Diagnostic("ignored_request", False, f"{finding} It ignores {listed(ignored)}.", advice)
+    return Diagnostic("no_optimum", False, finding, advice)
 
 
 def _holdout_figure(fit: FittedLaw) -> KeyFigure:
-    error = fit.holdout_error
+    error, tests = fit.holdout_error, fit.backtests
     if math.isnan(error):
         detail = "too few points remain without the largest size"
     else:
         detail = (
             f"the miss on the largest of {pluralize(fit.sample.size.max() + 1, 'size')}, fitted without it"
         )
+    if len(tests):
+        detail += f"; {len(tests) - failed(tests).sum()} of {pluralize(len(tests), 'backtest')} held"
     return KeyFigure("Held-out error", format_percent(error), detail)

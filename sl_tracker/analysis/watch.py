@@ -55,7 +55,9 @@ class Watch:
 
     @property
     def table(self) -> pd.DataFrame:
-        return pd.concat(self.bands.values(), ignore_index=True) if self.bands else pd.DataFrame()
+        """Every evaluation with its band, and the `status` that its trunk has now."""
+        tables = [rows.assign(status=self.statuses[run_id].name) for run_id, rows in self.bands.items()]
+        return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     @property
     def alerts(self) -> list[Diagnostic]:
@@ -110,9 +112,13 @@ def trunk_status(followed: pd.DataFrame) -> Diagnostic:
     state = f"{last['name']} is at loss {last['loss']:.4g} after {format_size(last['tokens'])} tokens"
     limit = "the smaller trunks predict" if np.isfinite(last["expected"]) else "its own earlier losses allow"
     if not last["off_track"]:
-        if np.isnan(last["high"]):
+        # A loss that merely does not rise can raise an alarm when it does, but is no sign of health.
+        if np.isnan(last["expected"]):
             needs = f"It can be judged once trunks of {MIN_SIZES} smaller sizes have seen as many tokens."
             return Diagnostic("not judged", False, f"{state}.", needs)
+        if not last["low"] <= last["loss"] <= last["high"]:
+            finding = f"{state}, outside the {last['low']:.4g} to {last['high']:.4g} that {limit}."
+            return Diagnostic("not judged", False, finding, "That may be a spike; the next evaluation tells.")
         return Diagnostic(
             "on track", False, f"{state}; {limit} at most {last['high']:.4g}.", "Nothing to do yet."
         )

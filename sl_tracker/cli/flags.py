@@ -81,11 +81,19 @@ _READING = {
 _ANY_POINTS = {"source": _POINTS, **_READING}
 _ANY_LAW = {"source": _POINTS + _FIXED_LAWS, **_READING}
 
+_UNIQUE_TOKENS = Flag("--unique-tokens", "U", "the size of the corpus; tokens beyond it are repeats")
+_WORTH_OF_TOKENS = [
+    Flag("--repetition", "fitted|published", "repeat constants (default: fitted, if runs repeated data)"),
+    Flag("--quality", "Q", "what one token is worth against the ladder's, such as 0.5"),
+]
+TRAINING_DATA: Sections = {"data": [_UNIQUE_TOKENS, *_WORTH_OF_TOKENS]}
+
 PREDICT: Sections = {
     "run": [
         Flag("--params", "N", "model size, such as 7B", required=True),
         Flag("--tokens", "D", "training tokens, such as 2T", required=True),
     ],
+    **TRAINING_DATA,
     "scores": [
         Flag("--score", "NAME", "also forecast this column or metric, through the loss"),
         *_SCORE_FACTS,
@@ -99,9 +107,11 @@ PREDICT: Sections = {
     ],
     **_ANY_LAW,
 }
-PLAN_REQUEST: Sections = {
+PLANNING: Sections = {
     "budget (the tightest holds)": [
-        Flag("--flops", "C", "FLOPs, such as 5.76e23"),
+        Flag(
+            "--flops", "C", "FLOPs, such as 5.76e23 (an analysis without a budget takes 10× the largest run)"
+        ),
         Flag("--hours", "H", "wall-clock hours on --gpus"),
         Flag("--dollars", "X", "money, at --price"),
     ],
@@ -118,12 +128,7 @@ PLAN_REQUEST: Sections = {
         Flag("--served-tokens", "Q", "tokens to be served; their FLOPs count with training's"),
         Flag("--within", "LOSS", "the extra loss that bounds the valley (default: 0.01)"),
     ],
-    "data": [
-        Flag("--unique-tokens", "U", "the size of the corpus; tokens beyond it are repeats"),
-        Flag("--max-epochs", "E", "the most passes over it"),
-        Flag("--repetition", "fitted|published", "repeat constants (default: fitted, if runs repeated data)"),
-        Flag("--quality", "Q", "what one token is worth against the ladder's, such as 0.5"),
-    ],
+    "data": [_UNIQUE_TOKENS, Flag("--max-epochs", "E", "the most passes over it"), *_WORTH_OF_TOKENS],
     "hardware": [
         Flag("--gpu", "NAME|PEAK", "A100, H100, B200… or a peak in FLOP/s (default: the ladder's, or H100)"),
         Flag("--gpus", "G", "how many (default: 8)"),
@@ -131,7 +136,7 @@ PLAN_REQUEST: Sections = {
         Flag("--price", "X", "dollars a GPU-hour (default: 2)"),
     ],
 }
-PLAN: Sections = {**PLAN_REQUEST, **_ANY_LAW}
+PLAN: Sections = {**PLANNING, **_ANY_LAW}
 SUGGEST_REQUEST: Sections = {
     "runs (with no source, or a law that has no runs, a whole ladder is designed)": [
         Flag("--flops", "C", "the compute to spend on these runs"),
@@ -154,18 +159,19 @@ COMPARE: Sections = {
 }
 _ANALYSIS = [
     Flag("--config", "FILE", "a TOML file of settings; flags outrank it"),
-    Flag("--flops", "C", "the budget to plan for (default: 10× the largest run)"),
     Flag("--model", "NAME", "the registered model (default: EXPERIMENT-law)"),
     Flag("--ui-url", "URL", "the MLflow UI's address, for links in the report"),
 ]
 FIT: Sections = {
     **_ANY_POINTS,
     "analysis": [*_ANALYSIS, Flag("--out", "DIR", "write the analysis to this folder, and not to MLflow")],
+    **PLANNING,
 }
 REFIT: Sections = {
     "source": [_EXPERIMENT],
     **_READING,
     "analysis": _ANALYSIS,
+    **PLANNING,
     "schedule (exit codes: 0 fine, 1 could not run, 3 ran and something needs a look)": [
         Flag("--every", "30m", "repeat until stopped; in s, m, h or d")
     ],

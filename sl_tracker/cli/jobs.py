@@ -10,6 +10,7 @@ from pathlib import Path
 from time import sleep, strftime
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from sl_tracker.cli.flags import PLANNING, values_of
 from sl_tracker.cli.inputs import columns_of, settings_of
 from sl_tracker.cli.output import emit
 from sl_tracker.errors import InputError, refuse_unknown
@@ -99,6 +100,9 @@ def _job_of(args: argparse.Namespace) -> Job:
 
     given = _read_settings_file(Path(args.config)) if args.config else {}
     flags = {name: vars(args).get(name) for name in _JOB_FLAGS} | {"columns": columns_of(args)}
+    # The budget in FLOPs is a setting of the job itself, and the planner's other flags join the table `plan`.
+    planning = {name: value for name, value in values_of(args, PLANNING).items() if name != "flops"}
+    flags["plan"] = planning or None
     for name, value in (flags | settings_of(args)).items():
         if isinstance(value, dict) and isinstance(given.get(name), dict):
             given[name] |= value

@@ -2,42 +2,61 @@
 
 import argparse
 
-from sl_tracker.cli.flags import PLAN_REQUEST, SUGGEST_REQUEST, values_of
+from sl_tracker.cli.flags import PLANNING, SUGGEST_REQUEST, TRAINING_DATA, values_of
 from sl_tracker.cli.inputs import fit_of, points_of, refuse_fitting_flags, settings_of
 from sl_tracker.cli.output import emit
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 
+# This is the code with which `refit` says that something needs a look.
+_FAILED_CHECKS = 3
+
 
 def run_predict(args: argparse.Namespace) -> None:
-    from sl_tracker.fitting.summary import describe_forecast
-    from sl_tracker.scores.pass_at_k import fit_sampling
-    from sl_tracker.scores.score_curve import describe_score, fit_score
+    from sl_tracker.fitting.repeated_data import TrainingData
+    from sl_tracker.fitting.result import forecast_runs
+    from sl_tracker.fitting.run_findings import findings_on
+    from sl_tracker.fitting.summary import describe_forecast, describe_sources
+    from sl_tracker.planning.request import PlanRequest
 
-    options = {"chance": args.chance, "ceiling": args.score_ceiling, "steps": args.steps}
-    if not args.score and any(value is not None for value in options.values()):
+    if not args.score and (args.chance, args.score_ceiling, args.steps) != (None, None, None):
         raise InputError("--chance, --score-ceiling and --steps describe a score; name it with --score")
+    asked = PlanRequest.parse(values_of(args, TRAINING_DATA))
     fit = fit_of(args)
-    forecast = {str(name): value for name, value in fit.predict(args.params, args.tokens).iloc[0].items()}
-    record = forecast | {"count": fit.settings.count, "diagnostics": fit.diagnostics}
-    parts = [describe_forecast(fit, forecast)]
+    data = TrainingData.of(fit, asked.unique_tokens, asked.repetition, asked.quality)
+    row = forecast_runs(fit, args.params, args.tokens, data).iloc[0]
+    forecast = {str(name): value for name, value in row.items()}
+    findings = findings_on(fit, forecast, data)
+    record = forecast | {"count": fit.settings.count, "diagnostics": fit.diagnostics, "columns": fit.columns}
+    record |= findings.record()
+    parts = [describe_forecast(fit, forecast, data)]
     if args.score and (args.score != fit.settings.metric or fit.settings.ceiling is None):
-        keys, text = describe_score(fit_score(fit, args.score, **options), args.params, args.tokens)
+        from sl_tracker.scores.score_curve import describe_score, fit_score
+
+        curve = fit_score(fit, args.score, chance=args.chance, ceiling=args.score_ceiling, steps=args.steps)
+        size, fresh = data.worth(forecast["params"], forecast["tokens"])
+        keys, text = describe_score(curve, size.flat[0], fresh.flat[0])
         record |= keys
         parts.append(text)
     if args.sampling:
+        from sl_tracker.scores.pass_at_k import fit_sampling
+
+        if asked.given:
+            raise InputError(
+                f"--sampling assumes the ladder's own data, so it takes no {next(iter(asked.given))}"
+            )
         sampling = fit_sampling(fit, None if args.sampling is True else args.sampling)
         record["sampling"] = comparison = sampling.against(args.params, args.tokens)
         parts.append(str(comparison))
-    emit(args, record, "\n\n".join(parts))
+    emit(args, record, "\n".join([findings.around(*parts), "", *describe_sources(fit)]))
 
 
-def run_plan(args: argparse.Namespace) -> None:
+def run_plan(args: argparse.Namespace) -> int:
     from sl_tracker.planning.planner import make_plan
     from sl_tracker.planning.plans import Impossible
     from sl_tracker.planning.request import PlanRequest
 
-    request = PlanRequest.parse(values_of(args, PLAN_REQUEST))
+    request = PlanRequest.parse(values_of(args, PLANNING))
     # A mistake in the request is reported before the wait for a fit.
     request.require_question()
     try:
@@ -47,6 +66,7 @@ def run_plan(args: argparse.Namespace) -> None:
             emit(args, {"impossible": str(error), "nearest": error.nearest.record()}, "")
         raise
     emit(args, plan.record(), str(plan))
+    return _FAILED_CHECKS if plan.failed_checks else 0
 
 
 def run_suggest(args: argparse.Namespace) -> None:

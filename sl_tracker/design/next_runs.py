@@ -14,8 +14,8 @@ import pandas as pd
 
 from sl_tracker.design.suggestion import EXTEND, RUN_COLUMNS, START, added_tokens, round_down, trunk_tokens
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.repeated_data import corpus_size
 from sl_tracker.numerics import Array
-from sl_tracker.planning.repeated_data import corpus_size
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
 

@@ -24,8 +24,11 @@ Forecaster = Callable[[Sample, Sample], Array]
 
 
 def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster) -> pd.DataFrame:
-    rows = []
-    for name, shown, hidden in _splits(sample):
+    # Where a ladder has gaps, several rules hide the same runs. That is one test, under the first name.
+    rows, splits = [], dict[bytes, tuple[str, np.ndarray, np.ndarray]]()
+    for split in _splits(sample):
+        splits.setdefault(np.array(split[1:]).tobytes(), split)
+    for name, shown, hidden in splits.values():
         if not shown.any() or (known := sample.where(shown)).lack(law, pinned):
             continue
         target = sample.where(hidden)
@@ -42,13 +45,19 @@ def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster)
     return pd.DataFrame(rows, columns=list(BACKTEST_COLUMNS))
 
 
+def failed(backtests: pd.DataFrame) -> np.ndarray:
+    return np.asarray(backtests["error"].to_numpy(float) > TOLERATED_ERROR)
+
+
+def vouching(backtests: pd.DataFrame) -> np.ndarray:
+    """Mark the backtests that held, with no failure at the same reach or nearer."""
+    compute = backtests["reach_flops"].to_numpy(float)
+    return np.asarray(compute < compute[failed(backtests)].min(initial=np.inf))
+
+
 def supported_reach(backtests: pd.DataFrame) -> dict[str, float]:
-    """Find the furthest reach in N, D and C at which a backtest held and no nearer one had failed."""
-    failed, compute = (
-        backtests["error"].to_numpy(float) > TOLERATED_ERROR,
-        backtests["reach_flops"].to_numpy(float),
-    )
-    held = compute < compute[failed].min(initial=np.inf)
+    """Find the furthest reach in N, D and C that a backtest vouches for."""
+    held = vouching(backtests)
     return {name: float(backtests[name].to_numpy(float)[held].max(initial=1.0)) for name in REACHES}
 
 

@@ -19,6 +19,7 @@ from sl_tracker.fitting.surface import PERTURBATIONS, Surface, TokenCost
 from sl_tracker.laws.forms import law_named
 from sl_tracker.limits import MAX_FIT_FILE_BYTES
 from sl_tracker.plain import to_plain
+from sl_tracker.points.origins import with_origins
 from sl_tracker.points.table import usable
 
 AnyFit = TypeVar("AnyFit", bound=FittedLaw)
@@ -43,6 +44,7 @@ def write_fit(fit: FittedLaw, path: str | os.PathLike[str]) -> None:
             "coefficients": {name: values[1:] for name, values in surface.coefficients.items()},
             "bends": dict(zip(PERTURBATIONS, surface.perturbations[:, 1:], strict=True)),
         },
+        "columns": fit.columns,
         "diagnostics": fit.diagnostics,
         "backtests": fit.backtests.to_dict("list"),
         "points": fit.points.astype(object).where(fit.points.notna(), None).to_dict("list"),
@@ -99,7 +101,7 @@ def _from_record(record: dict[str, Any], kind: type[AnyFit]) -> AnyFit:
     return kind(
         settings,
         Surface(law, coefficients, cost, numbers[len(rows) :], frontier, sample.best_inputs),
-        points,
+        with_origins(points, record.get("columns", {})),
         pd.DataFrame(record["backtests"])[list(BACKTEST_COLUMNS)].astype(
             dict.fromkeys(BACKTEST_COLUMNS[3:], float)
         ),

@@ -10,13 +10,18 @@ import pandas as pd
 from sl_tracker.fitting.allocation import allocation_exponents
 from sl_tracker.fitting.backtests import BACKTEST_COLUMNS, holdout_error, supported_reach
 from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.findings import Findings, failed_backtests
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface, TokenCost
-from sl_tracker.laws.forms import Law
+from sl_tracker.laws.forms import FLOPS, SCALES, Law
+from sl_tracker.points.origins import origins_of
 from sl_tracker.points.schema import FIRST_COLUMNS
 from sl_tracker.points.table import usable
 from sl_tracker.wording import shorten
+
+# Sizes are rounded, so a run may pass the backtests' reach by this factor.
+_LEEWAY = 1.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +54,11 @@ class FittedLaw:
     def study(self) -> str:
         """The name of the study, which may be empty."""
         return str(self.points["study"].iloc[0]) if len(self.points) else ""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The column, key or formula that gave each of params, tokens, flops and loss."""
+        return origins_of(self.points)
 
     @property
     def cost(self) -> TokenCost:
@@ -94,13 +104,40 @@ class FittedLaw:
 
     @cached_property
     def diagnostics(self) -> list[Diagnostic]:
-        """What may be wrong with the fit, the serious findings first."""
-        return self.run_checks()
+        """What may be wrong with the fit, by its checks. The one that matters most is first."""
+        return list(Findings(self.run_checks()))
+
+    @cached_property
+    def findings(self) -> Findings:
+        """The diagnostics and every failed backtest. `findings.failed` says if the fit failed its checks."""
+        return Findings([*self.diagnostics, *failed_backtests(self.backtests)])
 
     @cached_property
     def supported_reach(self) -> dict[str, float]:
         """How far beyond the data, in N, D and C, the backtests held."""
         return supported_reach(self.backtests)
+
+    @cached_property
+    def trusted_range(self) -> dict[str, tuple[float, float]]:
+        """The lowest and highest `params`, `tokens` and `flops` of a run that is not a bet."""
+        ranges = {}
+        for scale, reach in zip(SCALES, self.supported_reach.values(), strict=True):
+            values = self.sample.inputs[scale.column]
+            low = 0.0 if scale == FLOPS else float(values.min()) / 2
+            ranges[scale.column] = low, _LEEWAY * reach * float(values.max())
+        return ranges
+
+    def in_metric(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Give a table of points or forecasts in the metric's own values, where higher is better.
+
+        `loss` takes the metric's name. The table of a law without a ceiling is given back as it is.
+        """
+        if (ceiling := self.settings.ceiling) is None:
+            return table
+        sources = {"loss": "loss", "fitted": "fitted", "low": "high", "high": "low"}
+        table = table.assign(**{name: ceiling - table[of] for name, of in sources.items() if of in table})
+        name = self.settings.metric
+        return table.drop(columns=list({name} - {"loss"}), errors="ignore").rename(columns={"loss": name})
 
     @property
     def holdout_error(self) -> float:

@@ -10,10 +10,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.backtests import REACHES, reach_beyond
+from sl_tracker.fitting.backtests import REACHES
 from sl_tracker.fitting.fit_file import read_fit, write_fit
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.repeated_data import TrainingData
+from sl_tracker.fitting.run_findings import reach_columns as reach_columns
 from sl_tracker.fitting.summary import fit_as_html, fit_as_text
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import law_named
@@ -151,16 +153,27 @@ class Fit(FittedLaw):
         """
         write_fit(self, path)
 
-    def predict(self, params: Sizes, tokens: Sizes) -> pd.DataFrame:
+    def predict(
+        self,
+        params: Sizes,
+        tokens: Sizes,
+        *,
+        unique_tokens: float | str | None = None,
+        repetition: str | None = None,
+        quality: float = 1.0,
+    ) -> pd.DataFrame:
         """Forecast the loss of runs.
 
         Args:
             params: One model size or several, as numbers or as text such as "7B".
             tokens: One token count, or one for each size.
+            unique_tokens, repetition, quality: The size of the corpus, the constants for its repeats, and the
+                worth of one token, as for `sl_tracker.plan`.
 
         Returns:
             A row for each run, with the fields of `Forecast` as columns. If the law was fitted with a
-            ceiling, `score`, `score_low` and `score_high` give the metric itself.
+            ceiling, `score`, `score_low` and `score_high` give the metric itself. With `unique_tokens`
+            there is also `epochs`.
 
         Raises:
             InputError: A size is not a positive number, or the lengths differ.
@@ -168,15 +181,9 @@ class Fit(FittedLaw):
         Example:
             >>> forecasts = fit.predict(params=["30M", "60M"], tokens="1B")
         """
-        size, data = read_sizes(params=params, tokens=tokens)
-        stride = max(1, _BATCH // self.surface.size)
-        batches = [slice(first, first + stride) for first in range(0, len(size), stride)]
-        losses = np.hstack([interval(self.surface(size[at], data[at])) for at in batches])
-        runs = {"params": size, "tokens": data, "flops": self.cost(size) * data}
-        columns = runs | dict(zip(("loss", "low", "high"), losses, strict=True))
-        if (ceiling := self.settings.ceiling) is not None:
-            columns |= dict(zip(("score", "score_high", "score_low"), ceiling - losses, strict=True))
-        return pd.DataFrame(columns | reach_columns(self, **runs))
+        unique = None if unique_tokens is None else _read_one("unique_tokens", unique_tokens)
+        data = TrainingData.of(self, unique, repetition, _read_one("quality", quality))
+        return forecast_runs(self, params, tokens, data)
 
     def ridge(self, flops: Sizes) -> pd.DataFrame:
         """Find the compute-optimal run for each of several budgets.
@@ -230,14 +237,19 @@ class Fit(FittedLaw):
         return fit_as_html(self)
 
 
-def reach_columns(fit: FittedLaw, params: Array, tokens: Array, flops: Array) -> dict[str, np.ndarray]:
-    """Say how far runs lie beyond the data, and whether each is a bet."""
-    if not len(sample := fit.sample):
-        return dict.fromkeys(REACHES, params * np.nan) | {"bet": np.ones(params.shape, dtype=bool)}
-    reaches = reach_beyond(sample, params, tokens, flops)
-    beyond = [reaches[name] > 1.01 * limit for name, limit in fit.supported_reach.items()]
-    below = [params < sample.params.min() / 2, tokens < sample.tokens.min() / 2]
-    return reaches | {"bet": np.any(beyond + below, axis=0)}
+def forecast_runs(fit: FittedLaw, params: Sizes, tokens: Sizes, data: TrainingData) -> pd.DataFrame:
+    """Give the table of `Fit.predict`."""
+    size, length = read_sizes(params=params, tokens=tokens)
+    stride = max(1, _BATCH // fit.surface.size)
+    batches = [slice(first, first + stride) for first in range(0, len(size), stride)]
+    losses = np.hstack([interval(data.loss(fit.surface, size[at], length[at])) for at in batches])
+    runs = {"params": size, "tokens": length, "flops": fit.cost(size) * length}
+    columns = runs | dict(zip(("loss", "low", "high"), losses, strict=True))
+    if (ceiling := fit.settings.ceiling) is not None:
+        columns |= dict(zip(("score", "score_high", "score_low"), ceiling - losses, strict=True))
+    if data.corpus is not None:
+        columns["epochs"] = length / data.unique_tokens
+    return pd.DataFrame(columns | reach_columns(fit, **runs, data=data))
 
 
 def require_fit(fit: object) -> None:
@@ -254,6 +266,12 @@ def read_sizes(**named: Sizes) -> list[Array]:
         lengths = " and ".join(f"{len(array)} {name}" for name, array in zip(named, arrays, strict=True))
         raise InputError(f"give one value, or one for each run, not {lengths}")
     return list(np.broadcast_arrays(*arrays))
+
+
+def _read_one(name: str, value: float | str) -> float:
+    if np.ndim(value):
+        raise InputError(f"{name} takes one value for all the runs")
+    return float(_read_size(name, np.ravel(value))[0])
 
 
 def _read_size(name: str, values: np.ndarray) -> Array:

@@ -1,21 +1,22 @@
 """A fit and its forecasts in words, the same in a terminal, a notebook and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
 import pandas as pd
 
-from sl_tracker.fitting.backtests import REACHES
-from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.backtests import REACHES, failed
+from sl_tracker.fitting.findings import labelled
 from sl_tracker.fitting.fit_settings import COUNTS, size_unit
 from sl_tracker.fitting.fitted_law import FittedLaw
-from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
+from sl_tracker.fitting.repeated_data import TrainingData
+from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
+from sl_tracker.points.origins import describe_origins
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
-from sl_tracker.wording import format_flops, format_ratio
+from sl_tracker.wording import format_flops, format_ratio, format_rough
 
-BET = "bet"
 _REASONS_SHOWN = 5
 # A law in one variable is fitted to the best runs at each value of it.
 _BLIND_SPOTS = {
@@ -38,30 +39,50 @@ def describe_left_out(points: pd.DataFrame) -> list[str]:
     return [f"Left out: {count:,} ({reason})" for reason, count in counts]
 
 
+def describe_sources(fit: FittedLaw) -> tuple[str, ...]:
+    """Say which columns were read, what N and L stand for, and which rows did not feed the law."""
+    settings = fit.settings
+    lines = [*filter(None, [describe_origins(fit.columns)]), f"N counts {COUNTS[settings.count]}."]
+    if settings.loss_name != "loss":
+        lines.append(f"Loss here is {settings.loss_name}.")
+    return (*lines, *(f"{line}." for line in describe_left_out(fit.points)))
+
+
+def describe_data(data: TrainingData, tokens: float, unit: str) -> Iterator[str]:
+    """Name the limit on the corpus and the what-if on its quality, if there are any."""
+    if data.corpus is not None:
+        epochs = format_rough(tokens / data.unique_tokens)
+        passes = f"{epochs} epoch{'' if epochs == '1' else 's'}"
+        yield f"a corpus of {format_size(data.unique_tokens)} unique {unit} ({passes})"
+    if data.quality != 1:
+        yield f"what if its {unit} had quality {data.quality:g} against those that the law was fitted on"
+
+
+def describe_conditions(conditions: Sequence[str]) -> str:
+    return f"Given: {'; '.join(conditions)}." if conditions else ""
+
+
 def serious_warnings(fit: FittedLaw) -> list[str]:
-    """Give the warnings that go with every answer from this law."""
-    return [f"Warning: {found}" for found in fit.diagnostics if found.serious]
+    return [labelled(found) for found in fit.findings if found.serious]
 
 
 def fit_as_text(fit: FittedLaw) -> str:
-    parts = ["\n".join([fit.formula, *_facts(fit)])]
-    parts += [table.to_string(index=False) for table in _tables(fit)]
-    parts += [f"{found.label}: {found}" for found in fit.diagnostics]
-    return "\n\n".join(parts)
+    tables = (table.to_string(index=False) for table in _tables(fit))
+    return fit.findings.around("\n".join([fit.formula, *_facts(fit)]), *tables)
 
 
 def fit_as_html(fit: FittedLaw) -> str:
-    parts = [f"<p><b>{escape(fit.formula)}</b><br>{'<br>'.join(map(escape, _facts(fit)))}</p>"]
+    findings = fit.findings
+    told = [f"<p><b>{found.label}:</b> {escape(str(found))}</p>" for found in findings]
+    parts = [f"<p><b>{findings.caveat}</b></p>"] if findings.caveat else []
+    parts += told[: len(findings.doubts)]
+    parts += [f"<p><b>{escape(fit.formula)}</b><br>{'<br>'.join(map(escape, _facts(fit)))}</p>"]
     parts += [table.to_html(index=False, border=0) for table in _tables(fit)]
-    parts += [f"<p><b>{d.label}:</b> {escape(str(d))}</p>" for d in fit.diagnostics]
-    return "\n".join(parts)
+    return "\n".join(parts + told[len(findings.doubts) :])
 
 
 def _facts(fit: FittedLaw) -> list[str]:
-    settings, sample = fit.settings, fit.sample
-    facts = [f"N counts {COUNTS[settings.count]}."]
-    if settings.loss_name != "loss":
-        facts.append(f"L is {settings.loss_name}.")
+    facts, sample = list(describe_sources(fit)), fit.sample
     if not len(sample):
         return [*facts, "This law was given, not fitted, so its answers carry no interval."]
     spans = [
@@ -71,7 +92,6 @@ def _facts(fit: FittedLaw) -> list[str]:
     study = f" of study {fit.study!r}" if fit.study else ""
     facts.append(f"Fitted to {len(sample):,} points{study}: N {spans[0]}, D {spans[1]}, C {spans[2]} FLOPs.")
     facts += [f"{name} is held at {value:g}." for name, value in fit.surface.held.items()]
-    facts += describe_left_out(fit.points)
     facts.append(
         "Standard errors: " + ", ".join(f"{name} {error:.2g}" for name, error in fit.errors.items()) + "."
     )
@@ -86,6 +106,7 @@ def _tables(fit: FittedLaw) -> list[pd.DataFrame]:
         "error": tests["error"].map("{:.2%}".format),
         "bias": tests["bias"].map("{:+.2%}".format),
         "polynomial's error": tests["baseline_error"].map("{:.2%}".format),
+        "result": ["failed" if miss else "held" for miss in failed(tests)],
     }
     exponents = [f"{row.exponent:.3f} ({row.low:.3f} to {row.high:.3f})" for row in methods.itertuples()]
     tables = [
@@ -95,42 +116,23 @@ def _tables(fit: FittedLaw) -> list[pd.DataFrame]:
     return [table for table in tables if len(table)]
 
 
-def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any]) -> str:
-    """Describe one row of `Fit.predict`, with all that a reader needs to weigh it."""
+def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any], data: TrainingData) -> str:
+    """Describe one row of `Fit.predict`."""
     run = describe_run(forecast["params"], forecast["tokens"], fit.settings.count, fit.data_unit)
     names = ("loss", "low", "high") if fit.settings.ceiling is None else ("score", "score_low", "score_high")
     value, low, high = (forecast[name] for name in names)
-    lines = [f"{run} ({format_flops(forecast['flops'])} FLOPs): {fit.settings.metric} {value:.4g}"]
+    lines = [
+        f"{run} ({format_flops(forecast['flops'])} FLOPs): {fit.settings.metric} {value:.4g}",
+        describe_conditions(list(describe_data(data, forecast["tokens"], fit.data_unit))),
+    ]
     if not fit.law.has_optimum:
         lines.append(_BLIND_SPOTS[fit.law.scales[0]])
-    if not len(fit.sample):
-        return "\n".join(lines + _facts(fit))
-    lines[0] += f" (95%: {low:.4g} to {high:.4g})"
-    lines.append(f"Against the largest runs fitted, that is {describe_reach(forecast)}.")
-    if forecast["bet"]:
-        lines.append(str(explain_bet(fit, forecast)))
-    return "\n".join([*lines, _facts(fit)[0], *describe_left_out(fit.points), *serious_warnings(fit)])
+    if len(fit.sample):
+        lines[0] += f" (95%: {low:.4g} to {high:.4g})"
+        lines.append(f"Against the largest runs fitted, that is {describe_reach(forecast)}.")
+    return "\n".join(filter(None, lines))
 
 
 def describe_reach(reach: Mapping[str, Any]) -> str:
     params, tokens, flops = (format_ratio(reach[name]) for name in REACHES)
     return f"{params} in N, {tokens} in D and {flops} in C"
-
-
-def explain_bet(fit: FittedLaw, run: Mapping[str, Any]) -> Diagnostic:
-    """Say why a run is a bet, and what would make it safer."""
-    limits = fit.supported_reach
-    beyond = [
-        f"{format_ratio(run[name], 3)} the largest {scale.symbol} (backtests held to "
-        f"{format_ratio(limits[name], 3)})"
-        for scale, name in zip(SCALES, REACHES, strict=True)
-        if run[name] > limits[name]
-    ]
-    advice = "Train a run part of the way there before paying for this one."
-    if not beyond:
-        reason, advice = "no fitted run is like it", "Add a run of that kind, with as many tokens and epochs."
-    elif max(limits.values()) <= 1:
-        reason = "no backtest has held beyond the data"
-    else:
-        reason = f"it takes {' and '.join(beyond)}"
-    return Diagnostic(BET, False, f"This is a bet: {reason}.", advice)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from sl_tracker.errors import InputError
+from sl_tracker.fitting.repeated_data import Corpus
 from sl_tracker.numerics import find_root, interval
-from sl_tracker.planning.repeated_data import Corpus
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.planning.tradeoff import UNLIMITED, Solution, Tradeoff
 from sl_tracker.points.sizes import format_size

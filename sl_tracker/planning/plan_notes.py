@@ -1,31 +1,45 @@
-"""The warnings and assumptions that a reader must know before acting on a plan."""
+"""What a plan was given, what it assumes, and what may be wrong with it beyond its forecast."""
 
 from collections.abc import Iterator
 
-from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.diagnostics import Diagnostic
+from sl_tracker.fitting.fit_settings import FitSettings, size_unit
 from sl_tracker.fitting.fitted_law import FittedLaw
-from sl_tracker.fitting.summary import describe_left_out, explain_bet, serious_warnings
+from sl_tracker.fitting.repeated_data import TrainingData
+from sl_tracker.fitting.summary import describe_data
 from sl_tracker.planning.plans import Plan
-from sl_tracker.planning.repeated_data import Repetition, corpus_size
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.sizes import format_size
+from sl_tracker.wording import format_dollars, format_flops, format_rough, listed
 
-# Up to this many epochs, Muennighoff et al. found repeats almost as good as fresh data.
-_SAFE_EPOCHS = 4
-
-
-def safe_epochs(repetition: Repetition) -> float:
-    return repetition.supported_epochs if repetition.supported_epochs > _SAFE_EPOCHS else _SAFE_EPOCHS
+_SIZES_NAMED = 5
 
 
-def plan_notes(plan: Plan, fit: FittedLaw, request: PlanRequest) -> tuple[str, ...]:
-    return (
-        *_on_law(plan, fit),
-        *_on_cost(plan, fit, request),
-        *_on_data(plan, fit, request),
-        *_on_tuning(plan),
-        *(f"{line}." for line in describe_left_out(fit.points)),
-    )
+def conditions_of(plan: Plan, request: PlanRequest, data: TrainingData) -> Iterator[str]:
+    """Name each goal, constraint and what-if. A budget in FLOPs is left out, since the headline has it."""
+    if request.hours:
+        yield f"{format_rough(request.hours)} hours on {plan.hardware.gpus:,.0f} × {plan.hardware.gpu}"
+    if request.dollars:
+        yield f"at most {format_dollars(request.dollars)}"
+    if request.loss:
+        yield f"a goal of loss {request.loss:g}"
+    for name, target in (request.score or {}).items():
+        yield f"a goal of {name} {target:g}"
+    if request.match:
+        size, tokens = map(format_size, request.match)
+        yield f"a goal of matching {size} on {tokens} {plan.unit}"
+    if sizes := [format_size(size) for size in request.params or ()]:
+        few = len(sizes) <= _SIZES_NAMED
+        yield f"a size of {listed(sizes, 'or')}" if few else f"one of {len(sizes)} sizes"
+    if request.max_params:
+        yield f"at most {format_size(request.max_params)} {size_unit(plan.count)}"
+    if request.tokens_per_param:
+        yield f"{request.tokens_per_param:g} {plan.unit} {plan.ratio_unit}"
+    if request.served_tokens:
+        yield f"{format_size(request.served_tokens)} {plan.unit} to serve"
+    if request.max_epochs:
+        yield f"at most {request.max_epochs:g} epoch{'' if request.max_epochs == 1 else 's'}"
+    yield from describe_data(data, plan.tokens, plan.unit)
 
 
 def metric_notes(settings: FitSettings) -> Iterator[str]:
@@ -33,16 +47,7 @@ def metric_notes(settings: FitSettings) -> Iterator[str]:
         yield f"Loss here is {settings.loss_name}."
 
 
-def _on_law(plan: Plan, fit: FittedLaw) -> Iterator[str]:
-    yield from metric_notes(fit.settings)
-    if not len(fit.sample):
-        yield "This law was given, not fitted: it has no interval, and holds only for its own data."
-    elif plan.bet:
-        yield str(explain_bet(fit, vars(plan)))
-    yield from serious_warnings(fit)
-
-
-def _on_cost(plan: Plan, fit: FittedLaw, request: PlanRequest) -> Iterator[str]:
+def assumptions_of(plan: Plan, fit: FittedLaw, request: PlanRequest) -> Iterator[str]:
     if not fit.cost.is_6nd and plan.count != "flops_per_token":
         factor = plan.flops / (6 * plan.params * plan.tokens)
         yield f"FLOPs follow what the runs logged: {factor:.3g} × 6ND at this size."
@@ -59,28 +64,23 @@ def _on_cost(plan: Plan, fit: FittedLaw, request: PlanRequest) -> Iterator[str]:
         yield "The MFU is the ladder's; give mfu if the ladder ran on another device."
 
 
-def _on_data(plan: Plan, fit: FittedLaw, request: PlanRequest) -> Iterator[str]:
-    if request.quality != 1:
-        yield f"What if: each token is worth {request.quality:g} of those that the law was fitted on."
-    if plan.epochs and plan.repetition:
-        if plan.epochs > 1.001 * (safe := safe_epochs(plan.repetition)):
-            yield (
-                f"The law of repeats is supported up to {safe:.3g} epochs, so this is a bet: it levels off "
-                "where real loss rises again. Set max_epochs to stay safe."
-            )
-        if plan.epochs > 1 and plan.repetition.source == "published":
-            yield "The repeat constants are those published for C4; their error is not in the intervals."
-    elif plan.tokens > (corpus := corpus_size(fit.points)):
-        yield (
-            "The plan takes every token to be fresh, but the largest corpus that the runs recorded has "
-            f"{format_size(corpus)}. Give unique_tokens to plan for repeats."
-        )
+def idle_compute(budget: float) -> Diagnostic:
+    return Diagnostic(
+        "idle_compute",
+        False,
+        f"The limits on size or data bind, not the budget of {format_flops(budget)} FLOPs: more compute than "
+        "this plan's would not lower the loss.",
+        "Lift a limit, or keep the rest.",
+    )
 
 
-def _on_tuning(plan: Plan) -> Iterator[str]:
+def sweep_edges(plan: Plan) -> Iterator[Diagnostic]:
     for name, tuned in plan.tuning.items():
         if tuned.at_edge > tuned.sweeps / 4:
-            yield (
+            yield Diagnostic(
+                "sweep_edge",
+                False,
                 f"In {tuned.at_edge} of {tuned.sweeps} sweeps the best {name} was the highest or lowest "
-                "tried, so the suggestion may be off; widen the sweep."
+                "tried.",
+                "The suggestion may be off, so widen the sweep.",
             )

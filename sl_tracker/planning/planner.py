@@ -5,23 +5,26 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from sl_tracker.errors import TooFewPoints
-from sl_tracker.fitting.result import Fit, reach_columns, require_fit
+from sl_tracker.fitting.findings import Findings
+from sl_tracker.fitting.repeated_data import TrainingData
+from sl_tracker.fitting.result import Fit, require_fit
+from sl_tracker.fitting.run_findings import findings_on, reach_columns
+from sl_tracker.fitting.summary import describe_sources
 from sl_tracker.fitting.surface import require_optimum
 from sl_tracker.numerics import Array
 from sl_tracker.planning.cluster import Cluster, cluster_for
 from sl_tracker.planning.hyperparameters import tune_settings
 from sl_tracker.planning.nearest_plan import nearest_possible
-from sl_tracker.planning.plan_notes import plan_notes, safe_epochs
+from sl_tracker.planning.plan_notes import assumptions_of, conditions_of, idle_compute, sweep_edges
 from sl_tracker.planning.plans import Impossible, MatchedModel, Plan
-from sl_tracker.planning.repeated_data import MIN_REPEATED_POINTS, Corpus, Repetition, repeated_points
 from sl_tracker.planning.request import Amount, PlanRequest
 from sl_tracker.planning.score_targets import ScoreTarget
 from sl_tracker.planning.tradeoff import UNLIMITED, Solution, Tradeoff
 
 # Nobody would double a budget to gain this share of the loss.
-_NEGLIGIBLE = 1e-4
+NEGLIGIBLE = 1e-4
 
 
 def plan(
@@ -79,7 +82,7 @@ def plan(
         price: Dollars for a GPU-hour. The default is 2.
 
     Returns:
-        The run, its loss, their intervals and its cost.
+        The run, its loss, their intervals and its cost. Check its `failed_checks` before you act on it.
 
     Raises:
         Impossible: No run meets the request. The error holds the `nearest` plan.
@@ -97,17 +100,35 @@ def plan(
 def make_plan(fit: Fit, request: PlanRequest) -> Plan:
     """Plan for a request that has already been parsed."""
     request.require_question()
-    tradeoff, repetition = tradeoff_for(fit, request)
+    tradeoff, data = tradeoff_for(fit, request)
     cluster, target = cluster_for(fit.points, request), ScoreTarget.of(fit, request)
-    budget, goal = _budget(request, cluster), _goal(fit, request, target)
+    budget, goal = budget_of(request, cluster), _goal(fit, request, target)
     solution = Solution(tradeoff, budget) if goal is None else Solution(tradeoff, goal=goal)
-    obstacles, solution = nearest_possible(_fresh_if_nothing_repeats(solution), request, budget)
-    solution, remarks = _without_idle_compute(solution)
-    result = _fill_in(fit, request, solution, cluster, repetition, target)
-    result = replace(result, notes=(*remarks, *plan_notes(result, fit, request)))
+    obstacles, affordable = nearest_possible(_fresh_if_nothing_repeats(solution), request, budget)
+    solution = _without_idle_compute(affordable)
+    result = _fill_in(fit, request, solution, cluster, data, target)
+    idle = [] if solution is affordable else [idle_compute(affordable.budget)]
+    result = replace(
+        result,
+        conditions=tuple(conditions_of(result, request, data)),
+        findings=Findings([*findings_on(fit, vars(result), data), *idle, *sweep_edges(result)]),
+        assumptions=tuple(assumptions_of(result, fit, request)),
+        sources=describe_sources(fit),
+        columns=fit.columns,
+    )
     if obstacles:
         raise Impossible("; ".join(obstacles), result)
     return result
+
+
+def runs_for_budgets(fit: Fit, tradeoff: Tradeoff, data: TrainingData, budgets: Array) -> pd.DataFrame:
+    """Give the run that `plan` chooses at each `budget`. A budget that buys no allowed run has no row."""
+    rows = []
+    for budget in budgets:
+        solution = _fresh_if_nothing_repeats(Solution(tradeoff, budget))
+        if solution.possible:
+            rows.append({"budget": budget} | _run(fit, _without_idle_compute(solution), data))
+    return pd.DataFrame(rows)
 
 
 def require_two_variables(fit: Fit) -> None:
@@ -115,41 +136,24 @@ def require_two_variables(fit: Fit) -> None:
     require_optimum(fit.law)
 
 
-def tradeoff_for(fit: Fit, request: PlanRequest) -> tuple[Tradeoff, Repetition | None]:
+def tradeoff_for(fit: Fit, request: PlanRequest) -> tuple[Tradeoff, TrainingData]:
     require_two_variables(fit)
-    corpus, repetition = _corpus(fit, request)
+    data = TrainingData.of(fit, request.unique_tokens, request.repetition, request.quality)
     max_params = min(request.max_params or UNLIMITED, UNLIMITED)
     tradeoff = Tradeoff(
         fit.surface,
         served_tokens=request.served_tokens,
         quality=request.quality,
-        corpus=corpus,
+        corpus=data.corpus,
         max_tokens=min(request.max_tokens, UNLIMITED),
         max_params=max_params,
         tokens_per_param=request.tokens_per_param,
         sizes=None if request.params is None else np.unique([n for n in request.params if n <= max_params]),
     )
-    return tradeoff, repetition
+    return tradeoff, data
 
 
-def _corpus(fit: Fit, request: PlanRequest) -> tuple[Corpus | None, Repetition | None]:
-    if request.unique_tokens is None:
-        return None, None
-    repeated = repeated_points(fit.points)
-    enough = len(repeated) >= MIN_REPEATED_POINTS
-    source = request.repetition or ("fitted" if enough else "published")
-    corpus = Corpus.published(fit.surface, request.unique_tokens, request.quality)
-    if source == "fitted":
-        if not enough:
-            raise TooFewPoints(
-                f"fitting the repeated-data law takes {MIN_REPEATED_POINTS} points with more tokens than "
-                f"unique_tokens, and there are {len(repeated)}; use the published constants instead"
-            )
-        corpus = corpus.fitted(fit.surface, repeated, fit.settings.seed)
-    return corpus, corpus.describe(source, fit.surface, repeated)
-
-
-def _budget(request: PlanRequest, cluster: Cluster) -> float:
+def budget_of(request: PlanRequest, cluster: Cluster) -> float:
     gpu_hours = min((request.hours or np.inf) * cluster.gpus, (request.dollars or np.inf) / cluster.price)
     return min(request.flops or np.inf, gpu_hours * cluster.flops_per_gpu_hour)
 
@@ -177,23 +181,27 @@ def _fresh_if_nothing_repeats(solution: Solution) -> Solution:
     trial = Solution(
         fresh.tradeoff.first(1), solution.budget, None if solution.goal is None else solution.goal[:1]
     )
-    return fresh if trial.run[1] < 0.999 * corpus.unique_tokens else solution
+    return fresh if corpus.outlasts(trial.run[1]) else solution
 
 
-def _without_idle_compute(solution: Solution) -> tuple[Solution, tuple[str, ...]]:
+def _without_idle_compute(solution: Solution) -> Solution:
     """Spend less than the budget if the limits on data or size leave nothing for more compute to buy."""
     best = solution.tradeoff.first(1)
     if solution.goal is not None or (best.corpus is None and best.sizes is None and not best.caps_size):
-        return solution, ()
-    loss = best.loss(*solution.run) * (1 + _NEGLIGIBLE)
+        return solution
+    loss = best.loss(*solution.run) * (1 + NEGLIGIBLE)
     half = Solution(best, solution.spent / 2)
     if not half.possible or best.loss(*half.run) > loss:
-        return solution, ()
-    enough = Solution(best, goal=loss)
-    remark = (
-        "The limits on size or data bind, not the budget: more compute than this would not lower the loss."
-    )
-    return Solution(solution.tradeoff, enough.spent), (remark,)
+        return solution
+    return Solution(solution.tradeoff, Solution(best, goal=loss).spent)
+
+
+def _run(fit: Fit, solution: Solution, data: TrainingData) -> dict[str, Any]:
+    """Give a solution's run with its intervals, its reach and its epochs."""
+    run = solution.intervals()
+    params, tokens, flops = (np.array([run[name]]) for name in ("params", "tokens", "flops"))
+    reach = {name: value.item() for name, value in reach_columns(fit, params, tokens, flops, data).items()}
+    return run | reach | ({"epochs": run["tokens"] / data.unique_tokens} if data.corpus else {})
 
 
 def _fill_in(
@@ -201,18 +209,11 @@ def _fill_in(
     request: PlanRequest,
     solution: Solution,
     cluster: Cluster,
-    repetition: Repetition | None,
+    data: TrainingData,
     target: ScoreTarget | None,
 ) -> Plan:
-    run: dict[str, Any] = solution.intervals()
+    run = _run(fit, solution, data)
     params, tokens, flops = (run[name] for name in ("params", "tokens", "flops"))
-    run |= {
-        name: value.item()
-        for name, value in reach_columns(fit, *np.array([[params], [tokens], [flops]])).items()
-    }
-    epochs = request.unique_tokens and tokens / request.unique_tokens
-    if epochs and repetition:
-        run["bet"] |= epochs > 1.001 * safe_epochs(repetition)
     tradeoff, gpu_hours = solution.tradeoff, request.hours and request.hours * cluster.gpus
     valley_low, valley_high = tradeoff.first(1).valley(tradeoff.total_flops(params, tokens), request.within)
     return Plan(
@@ -228,8 +229,7 @@ def _fill_in(
         valley_high=valley_high.item(),
         match=_match(fit, request, params, flops),
         score=target.score_at(tradeoff.loss(params, tokens)) if target else None,
-        epochs=epochs,
-        repetition=repetition,
+        repetition=data.repetition,
         tuning=tune_settings(fit.points, run),
     )
 
@@ -245,9 +245,8 @@ def _size_penalty(solution: Solution) -> dict[str, Any]:
         return {}
     table = solution.size_penalties()
     chosen = table.filter(regex="^(extra_loss|wasted)").iloc[solution.winners[0]]
-    return {str(name): float(value) for name, value in chosen.items()} | (
-        {} if tradeoff.sizes is None else {"candidates": table}
-    )
+    fields: dict[str, Any] = {str(name): float(value) for name, value in chosen.items()}
+    return fields | {"size_is_constrained": True} | ({} if tradeoff.sizes is None else {"candidates": table})
 
 
 def _match(fit: Fit, request: PlanRequest, params: float, flops: float) -> MatchedModel | None:

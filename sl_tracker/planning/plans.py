@@ -8,12 +8,13 @@ from typing import Any
 import pandas as pd
 
 from sl_tracker.errors import InputError
+from sl_tracker.fitting.findings import Findings, labelled
 from sl_tracker.fitting.fit_settings import COUNTS
+from sl_tracker.fitting.repeated_data import Repetition
 from sl_tracker.fitting.result import Optimum
-from sl_tracker.fitting.summary import describe_reach, describe_run
+from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run
 from sl_tracker.planning.cluster import Cluster
 from sl_tracker.planning.hyperparameters import TUNED_SETTINGS, TunedSetting
-from sl_tracker.planning.repeated_data import Repetition
 from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_dollars, format_flops, format_rough, with_interval
 
@@ -50,9 +51,13 @@ class Plan(Optimum):
         needed_mfu: The MFU at which the FLOPs asked for would fit in the hours asked for, if both were given.
         valley_low, valley_high: The sizes whose loss on the same compute is `within` of the best.
         extra_loss, wasted: What the constraints on size cost, in loss and as a share of the compute.
+        size_is_constrained: Whether any of those constraints binds.
         candidates: A row for each size that was offered in `params`.
         match, score, epochs, repetition, tuning: These are filled in where they apply.
-        notes: Warnings and assumptions, in sentences.
+        conditions: The goals, constraints and what-ifs that the plan was given, in words.
+        findings: What may be wrong with the law or the run, with the one that matters most first.
+        columns: The columns that gave the law its N, D, FLOPs and loss.
+        assumptions, sources: What the costs rest on, and what N and the loss stand for, in sentences.
     """
 
     flops_low: float
@@ -67,9 +72,9 @@ class Plan(Optimum):
     valley_high: float
     match: MatchedModel | None
     score: ScoreForecast | None
-    epochs: float | None
     repetition: Repetition | None
     tuning: dict[str, TunedSetting]
+    epochs: float | None = None
     extra_loss: float = 0.0
     extra_loss_low: float = 0.0
     extra_loss_high: float = 0.0
@@ -77,7 +82,26 @@ class Plan(Optimum):
     wasted_low: float = 0.0
     wasted_high: float = 0.0
     candidates: pd.DataFrame = field(default_factory=pd.DataFrame)
-    notes: tuple[str, ...] = ()
+    size_is_constrained: bool = False
+    conditions: tuple[str, ...] = ()
+    findings: Findings = field(default_factory=Findings)
+    assumptions: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    columns: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def failed_checks(self) -> bool:
+        """Whether the law failed its checks, so that nobody should spend on this plan."""
+        return self.findings.failed
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The findings, the assumptions and the sources, in sentences."""
+        return (*map(labelled, self.findings), *self.assumptions, *self.sources)
+
+    @property
+    def ratio_unit(self) -> str:
+        return "times N" if self.count == "flops_per_token" else "per parameter"
 
     @property
     def tokens_per_param(self) -> float:
@@ -106,25 +130,31 @@ class Plan(Optimum):
     def record(self) -> dict[str, Any]:
         """Give every attribute by name, as `--json` prints them."""
         derived = ("tokens_per_param", "gpu_hours", "days", "dollars", "dollars_low", "dollars_high")
-        return vars(self) | {name: getattr(self, name) for name in derived}
+        return (
+            vars(self) | {name: getattr(self, name) for name in (*derived, "notes")} | self.findings.record()
+        )
 
     def __repr__(self) -> str:
-        return f"<Plan {describe_run(self.params, self.tokens, self.count, self.unit)}, loss {self.loss:.4g}>"
+        run = describe_run(self.params, self.tokens, self.count, self.unit)
+        return f"<Plan {'on a fit that failed its checks: ' * self.failed_checks}{run}, loss {self.loss:.4g}>"
 
     def __str__(self) -> str:
         rows = "\n".join(f"  {label:<13} {text}" for label, text in plan_rows(self))
         candidates = [_candidates(self.candidates)] if len(self.candidates) > 1 else []
-        notes = "\n".join([f"N counts {COUNTS[self.count]}.", *self.notes])
-        return "\n\n".join([f"Train {_headline(self)}.", rows, *candidates, notes])
+        headline = "\n".join(
+            filter(None, [f"Train {_headline(self)}.", describe_conditions(self.conditions)])
+        )
+        answer = self.findings.around(headline, rows, *candidates)
+        return "\n".join([answer, "", *self.assumptions, *self.sources])
 
 
 class Impossible(InputError):
     """No run meets the request. `nearest` is the closest plan that can be had."""
 
     def __init__(self, reason: str, nearest: Plan) -> None:
-        super().__init__(
-            f"{reason}. The nearest possible plan is {_headline(nearest)}; N counts {COUNTS[nearest.count]}"
-        )
+        failure = f"the fit failed its checks. {nearest.findings[0]} By it, " if nearest.failed_checks else ""
+        offer = f"The nearest possible plan is {_headline(nearest)}; N counts {COUNTS[nearest.count]}"
+        super().__init__(f"{failure}{reason}. {offer}")
         self.nearest = nearest
 
 
@@ -142,8 +172,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
 def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "params", with_interval(format_size, plan.params, plan.params_low, plan.params_high)
     tokens = with_interval(format_size, plan.tokens, plan.tokens_low, plan.tokens_high)
-    ratio = "times N" if plan.count == "flops_per_token" else "per parameter"
-    yield plan.unit, f"{tokens}, {format_rough(plan.tokens_per_param)} {ratio}"
+    yield plan.unit, f"{tokens}, {format_rough(plan.tokens_per_param)} {plan.ratio_unit}"
     yield "loss", with_interval("{:.4g}".format, plan.loss, plan.low, plan.high)
     if score := plan.score:
         yield "score", f"{score.name} {with_interval('{:.4g}'.format, score.score, score.low, score.high)}"
@@ -157,12 +186,16 @@ def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:
         price = format_dollars(plan.hardware.dollars(plan.serving_flops))
         yield "serving", f"{format_flops(plan.serving_flops)} FLOPs more, {price} at the same MFU and price"
     yield "hardware", str(plan.hardware)
-    yield "time", f"{format_rough(plan.gpu_hours)} GPU-hours, {_duration(plan.days)}"
+    yield "time", describe_time(plan)
     yield "cost", with_interval(format_dollars, plan.dollars, plan.dollars_low, plan.dollars_high)
     if match := plan.match:
         training, serving = format_rough(match.training_ratio), format_rough(match.serving_ratio)
         costs = f"{training}× the training cost and {serving}× the serving cost"
         yield "matches", f"{format_size(match.params)} on {format_size(match.tokens)} {plan.unit}, at {costs}"
+
+
+def describe_time(plan: Plan) -> str:
+    return f"{format_rough(plan.gpu_hours)} GPU-hours, {_duration(plan.days)}"
 
 
 def _duration(days: float) -> str:
@@ -173,7 +206,8 @@ def _duration(days: float) -> str:
 
 def _shape_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     sizes = f"{format_size(plan.valley_low)} to {format_size(plan.valley_high)}"
-    yield "valley", f"{sizes} come within {plan.within:g} of the best loss on this compute"
+    proviso = ", were the size free" if plan.size_is_constrained else ""
+    yield "valley", f"{sizes} come within {plan.within:g} of the best loss on this compute{proviso}"
     if plan.wasted or len(plan.candidates):
         extra = with_interval("{:+.4f}".format, plan.extra_loss, plan.extra_loss_low, plan.extra_loss_high)
         wasted = with_interval("{:.1%}".format, plan.wasted, plan.wasted_low, plan.wasted_high)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sl_tracker.errors import InputError, refuse_unknown
+from sl_tracker.fitting.repeated_data import check_repetition
 from sl_tracker.limits import MAX_CANDIDATES, MAX_SIZE
 from sl_tracker.points.sizes import parse_size
 
@@ -25,9 +26,9 @@ _NOT_SIZES = {
 }
 _BARE = re.compile(r"[-+\d.,eE\s]+")
 
-_REPETITIONS = ("fitted", "published")
 BUDGET_KEYWORDS = ("flops", "hours", "dollars")
 GOAL_KEYWORDS = ("loss", "score", "match")
+HARDWARE_KEYWORDS = ("gpu", "gpus", "mfu", "price")
 _NUMBERS = (
     *BUDGET_KEYWORDS,
     "loss",
@@ -115,12 +116,23 @@ class PlanRequest:
             each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
         }
 
-    def require_question(self) -> None:
-        """Refuse a request that holds only constraints.
+    @property
+    def has_goal(self) -> bool:
+        return not self.given.keys().isdisjoint(GOAL_KEYWORDS)
 
-        An analysis adds its budget to such a request later.
-        """
-        if self.given.keys().isdisjoint((*BUDGET_KEYWORDS, *GOAL_KEYWORDS)):
+    @property
+    def has_question(self) -> bool:
+        """Whether there is a budget or a goal. An analysis adds its budget to a request that has neither."""
+        return self.has_goal or not self.given.keys().isdisjoint(BUDGET_KEYWORDS)
+
+    def at_budget(self, flops: float) -> "PlanRequest":
+        """Keep the constraints, and put a budget in the place of the question."""
+        question = (*BUDGET_KEYWORDS, *GOAL_KEYWORDS, "chance", "score_ceiling", "steps")
+        kept = {name: value for name, value in self.given.items() if name not in question}
+        return PlanRequest(flops=flops, **kept)
+
+    def require_question(self) -> None:
+        if not self.has_question:
             raise InputError(
                 "a plan needs a budget (flops, gpus with hours, or dollars) or a goal (loss, score or match)"
             )
@@ -140,12 +152,9 @@ class PlanRequest:
         self._check_limits()
 
     def _check_limits(self) -> None:
-        if self.repetition not in (None, *_REPETITIONS):
-            raise InputError(f"repetition must be {' or '.join(_REPETITIONS)}, not {self.repetition!r}")
-        if self.unique_tokens is None and (self.max_epochs or self.repetition):
-            raise InputError(
-                "max_epochs and repetition describe a limited corpus, so they need unique_tokens"
-            )
+        check_repetition(self.repetition, self.unique_tokens)
+        if self.max_epochs and self.unique_tokens is None:
+            raise InputError("max_epochs describes a limited corpus, so it needs unique_tokens")
         for name in ("params", "max_params", "unique_tokens", "match"):
             if (value := getattr(self, name)) is not None:
                 check_count(name, *np.ravel(value))

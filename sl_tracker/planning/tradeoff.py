@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from sl_tracker.fitting.repeated_data import Corpus
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.numerics import Array, find_root, interval_columns, minimize
-from sl_tracker.planning.repeated_data import Corpus
 
 # This stands for "without limit" in searches over parameters and tokens.
 UNLIMITED = 1e30

@@ -8,14 +8,13 @@ import numpy as np
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.budget_lab import BUDGETS, Tables, build_lab
 from sl_tracker.fitting.backtests import REACHES
+from sl_tracker.fitting.repeated_data import Corpus, corpus_size
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import CustomLaw
 from sl_tracker.planning.cluster import Cluster, cluster_for
 from sl_tracker.planning.hardware import ACCELERATORS, find_accelerator
-from sl_tracker.planning.plan_notes import safe_epochs
-from sl_tracker.planning.planner import _NEGLIGIBLE
+from sl_tracker.planning.planner import NEGLIGIBLE
 from sl_tracker.planning.plans import Plan
-from sl_tracker.planning.repeated_data import Corpus, corpus_size
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.sizes import format_size
 from sl_tracker.report.chart import BLUE, INK, Area, Axis, Chart, Dots, Line, axis_of, power_of_ten, star
@@ -43,7 +42,7 @@ def lab_json(analysis: Analysis, plan: Plan, cards: Cards) -> Json:
         "law": _tables(lab.law, 12),
         "regimes": [_tables(tables, 5) | _repeats(tradeoff.corpus) for tradeoff, tables in lab.regimes],
         "budgets": BUDGETS,
-        "negligible": _NEGLIGIBLE,
+        "negligible": NEGLIGIBLE,
         "cost": asdict(fit.cost),
         "request": _keywords(request, plan.hardware),
         # The command needs a flag only where the lab differs from what `plan` would assume.
@@ -55,7 +54,7 @@ def lab_json(analysis: Analysis, plan: Plan, cards: Cards) -> Json:
         "largest": [values.max() for values in (sample.params, sample.tokens, sample.flops)],
         "smallest": [values.min() for values in (sample.params, sample.tokens)],
         "supported": [fit.supported_reach[name] for name in REACHES],
-        "safeEpochs": safe_epochs(plan.repetition) if plan.repetition else None,
+        "safeEpochs": plan.repetition.safe_epochs if plan.repetition else None,
         "corpus": _finite(corpus_size(fit.points)),
         "sizeUnit": fit.settings.size_unit,
         "dataUnit": fit.data_unit,

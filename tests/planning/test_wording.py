@@ -26,7 +26,7 @@ def test_flops_per_token_are_not_called_parameters(make_study, cli):
     source = ("--csv", "study.csv", "--count", "flops_per_token")
     plan = cli("plan", "--flops", "1e20", "--draws", "20", *source).out
     assert "parameter" not in plan
-    assert "6ND" not in plan
+    assert "× 6ND" not in plan
     assert cli("predict", *RUN, *source).out.startswith("50M FLOPs per token on 1B tokens (5e16 FLOPs)")
 
 

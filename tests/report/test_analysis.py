@@ -58,7 +58,7 @@ def test_constraints_change_the_recommendation_and_not_the_optimum(ladder_fit, l
     [
         ({"flops": -1}, "flops"),
         ({"flops": float("nan")}, "flops"),
-        ({"plan": {"loss": 0.5}}, "one budget"),
+        ({"plan": {"loss": 2.5, "match": [1e7, 1e9]}}, "one goal"),
         ({"plan": {"colour": 1}}, "colour"),
     ],
 )

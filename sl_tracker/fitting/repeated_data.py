@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.fitting.backtests import TOLERATED_ERROR
+from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import PARAM_REPEATS, TOKEN_REPEATS, discounted
 from sl_tracker.numerics import Array, evenly_spaced, find_root, interval
@@ -19,6 +21,9 @@ _TOKEN_GRID = TOKEN_REPEATS * np.geomspace(1 / 32, 32, 81)
 _ENDLESS = 1e30
 _PARAM_GRID = np.r_[PARAM_REPEATS * np.geomspace(1 / 32, 32, 31), _ENDLESS]
 _MOST_POINTS = 2_000
+# Up to this many epochs, Muennighoff et al. found repeats almost as good as fresh data.
+_SAFE_EPOCHS = 4
+_SOURCES = ("fitted", "published")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,11 @@ class Repetition:
     points: int
     error: float
     supported_epochs: float
+
+    @property
+    def safe_epochs(self) -> float:
+        """The most epochs of a run that is not a bet."""
+        return float(np.fmax(self.supported_epochs, _SAFE_EPOCHS))
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,10 @@ class Corpus:
     def at_full_size(self) -> "Corpus":
         """Discount the repeated tokens only, and not the parameters."""
         return replace(self, suited_params=np.full_like(self.suited_params, np.inf))
+
+    def outlasts(self, tokens: Array | float) -> np.ndarray:
+        """Say whether a run ends before the corpus does."""
+        return np.asarray(tokens < 0.999 * self.unique_tokens)
 
     def first(self, count: int) -> "Corpus":
         rows = (self.suited_params, self.token_repeats, self.param_repeats)
@@ -105,6 +119,58 @@ class Corpus:
             )
         param_repeats = np.inf if self.param_repeats[0] == _ENDLESS else self.param_repeats[0].item()
         return Repetition(source, best, low, high, param_repeats, len(repeated), error, epochs)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """What a run trains on: tokens of some quality, from a corpus that may run out."""
+
+    quality: float = 1.0
+    unique_tokens: float = np.inf
+    corpus: Corpus | None = None
+    repetition: Repetition | None = None
+
+    @classmethod
+    def of(
+        cls, fit: FittedLaw, unique_tokens: float | None, repetition: str | None, quality: float
+    ) -> "TrainingData":
+        check_repetition(repetition, unique_tokens)
+        if unique_tokens is None:
+            return cls(quality)
+        repeated = repeated_points(fit.points)
+        enough = len(repeated) >= MIN_REPEATED_POINTS
+        source = repetition or ("fitted" if enough else "published")
+        corpus = Corpus.published(fit.surface, unique_tokens, quality)
+        if source == "fitted":
+            if not enough:
+                raise TooFewPoints(
+                    f"fitting the repeated-data law takes {MIN_REPEATED_POINTS} points with more tokens than "
+                    f"unique_tokens, and there are {len(repeated)}; use the published constants instead"
+                )
+            corpus = corpus.fitted(fit.surface, repeated, fit.settings.seed)
+        return cls(quality, unique_tokens, corpus, corpus.describe(source, fit.surface, repeated))
+
+    @property
+    def safe_tokens(self) -> float:
+        """The most tokens of a run that is not a bet for its repeats."""
+        return 1.001 * self.repetition.safe_epochs * self.unique_tokens if self.repetition else np.inf
+
+    def worth(self, params: Array | float, tokens: Array | float) -> tuple[Array, Array]:
+        """Give the size and the fresh tokens that reach the same loss as runs on this data, in each draw."""
+        if self.corpus is not None:
+            size, fresh = self.corpus.worth(params, tokens)
+            params, tokens = np.where(self.corpus.outlasts(tokens), params, size), fresh
+        return np.asarray(params), np.multiply(tokens, self.quality)
+
+    def loss(self, surface: Surface, params: Array | float, tokens: Array | float) -> Array:
+        return surface(*self.worth(params, tokens))
+
+
+def check_repetition(repetition: str | None, unique_tokens: float | None) -> None:
+    if repetition not in (None, *_SOURCES):
+        raise InputError(f"repetition must be {' or '.join(_SOURCES)}, not {repetition!r}")
+    if repetition and unique_tokens is None:
+        raise InputError("repetition describes a limited corpus, so it needs unique_tokens")
 
 
 def _supported(epochs: pd.Series, errors: pd.Series) -> float:
