@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sl_tracker.callbacks.core.training import Training
+from sl_tracker.callbacks.state.checksums import has_values
 from sl_tracker.callbacks.torch_internals import has_step_hooks, local, norms_of, run_first
 
 Rate = float | Tensor
@@ -47,8 +48,9 @@ class Rates:
         self.used: Used = {}  # on this step, before the factor
         self.on_device = False  # whether a rate is a tensor on a GPU
         self.in_step = False
-        self.keeps_gradients = False
-        self.gradients: Tensor | None = None  # their norms at this step's first update
+        self.keeps_norms = False
+        # The norms of the "gradients" and of the optimizer's "moments", after this step's first update.
+        self.norms: dict[str, Tensor] | None = None
         self.overridden = ""  # the problem, if an optimizer has put its own rate in place of a scaled one
         self.stepped: list[Optimizer] = []  # in the branch that is running
         # How often each optimizer has updated the trunk: in all, and inside the run's steps.
@@ -86,7 +88,7 @@ class Rates:
         while self._under_way:  # an optimizer's step has raised
             self._unscale(self._under_way.pop())
         self.factor, self.progress, self._recorded = factor, progress, recorded or {}
-        self.used, self.gradients = {}, None
+        self.used, self.norms = {}, None
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -96,7 +98,7 @@ class Rates:
             "progress",
             "used",
             "in_step",
-            "keeps_gradients",
+            "keeps_norms",
             "overridden",
             "_recorded",
             "_latest",
@@ -186,8 +188,8 @@ class Rates:
         else:
             rates = self._read(optimizer)
         self.used[number] = self._latest[number] = rates
-        if self.keeps_gradients and self.gradients is None:
-            self.gradients = _gradient_norms(optimizer)
+        if self.keeps_norms and self.norms is None:
+            self.norms = _norms_after_update(optimizer)
         if not aside:
             self.updates[number] += 1
             self.updates_in_steps[number] += self.in_step
@@ -351,11 +353,21 @@ def _is_scaled(rate: Rate, unscaled: Rate, factor: float) -> bool:
     return isinstance(rate, Tensor) or math.isclose(rate, float(unscaled) * factor, rel_tol=_SAME)
 
 
-def _gradient_norms(optimizer: Optimizer) -> Tensor | None:
-    params: list[nn.Parameter] = [param for group in optimizer.param_groups for param in group["params"]]
-    grads = [local(each.grad) for each in params if each.grad is not None and not each.grad.is_sparse]
-    alike = [each for each in grads if (each.device, each.dtype) == (grads[0].device, grads[0].dtype)]
-    return norms_of(alike) if alike and alike[0].is_floating_point() else None
+def _norms_after_update(optimizer: Optimizer) -> dict[str, Tensor]:
+    grads = [param.grad for group in optimizer.param_groups for param in group["params"]]
+    states = (optimizer.state.get(param) for group in optimizer.param_groups for param in group["params"])
+    moments = [each for state in states if isinstance(state, dict) for each in state.values()]
+    norms = {}
+    for name, candidates in (("gradients", grads), ("moments", moments)):
+        tensors = [local(each) for each in candidates if isinstance(each, Tensor) and each.dim()]
+        dense = [
+            each for each in tensors if has_values(each) and each.is_floating_point() and not each.is_sparse
+        ]
+        if alike := [
+            each for each in dense if (each.device, each.dtype) == (dense[0].device, dense[0].dtype)
+        ]:
+            norms[name] = norms_of(alike)
+    return norms
 
 
 def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,9 +3,11 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -15,12 +17,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from sl_tracker.callbacks.core.evaluation import Result, evaluate_everywhere
+from sl_tracker.callbacks.core.evaluation import FrameworkValidation, Result, evaluate_everywhere
 from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.core.signals import HeldSignals
 from sl_tracker.callbacks.settings import Folder
 from sl_tracker.callbacks.state.discovery import discover
 from sl_tracker.callbacks.state.found import Found, readable
+from sl_tracker.callbacks.state.scratch_files import EvaluationScratch, Scratch, files_diverted
 from sl_tracker.callbacks.state.snapshot import Snapshot, tensors_to_copy
 from sl_tracker.callbacks.state.tensor_store import TensorStore
 from sl_tracker.callbacks.state.withholding import IteratorUse, Withholding
@@ -77,6 +80,8 @@ class Training:
         )  # paths of large things that only the loop has been seen to change
         self.iterators = IteratorUse()
         self.is_aside = False
+        self.began_at = time.time()  # of the run, which may be earlier than that of this process
+        self._files: dict[Path, int] = {}  # those that evaluations have written
         self._loop: frozenset[CodeType] = frozenset()
         self._notes: set[tuple[int, Any]] = set()
 
@@ -106,7 +111,12 @@ class Training:
         state |= _numbered("adopted", self.adopted)
         evaluation = {"result": self.result, "evaluate": self.evaluate} | _numbered("feed", self.feeds)
         return discover(
-            state, {**self.functions, "on_decay": self.on_decay}, evaluation, self.avoid, self._loop
+            state,
+            {**self.functions, "on_decay": self.on_decay},
+            evaluation,
+            self.avoid,
+            self._loop,
+            self.written,
         )
 
     def fork(self) -> Snapshot:
@@ -144,7 +154,7 @@ class Training:
             finally:
                 signals.hold_interrupts()
                 self.is_aside = nested
-                reshard(self.model)
+                _reshard(found.modules)  # not through the model, whose layers may now be stand-ins
                 trunk.restore()
                 torch.clear_autocast_cache()
                 aside.damage = self._damage(trunk)
@@ -169,9 +179,15 @@ class Training:
     def evaluate_aside(self, aside: Aside, ranks: Ranks, keep_notes: bool = True) -> Result:
         """Call `evaluate` while the trunk is set aside. It gives no loss if it used a stand-in."""
         assert self.evaluate is not None
-        result = evaluate_everywhere(
-            self.evaluate, ranks, aside.trunk if keep_notes else Snapshot(Found(), {}, {}, {})
+        own = keep_notes and not isinstance(self.evaluate, FrameworkValidation)
+        scratch = (
+            EvaluationScratch(self.snapshot_dir, self._files, self.began_at)
+            if own
+            else Scratch(self.snapshot_dir)
         )
+        notes = aside.trunk if keep_notes else Snapshot(Found(), {}, {}, {})
+        with files_diverted(scratch, aside.trunk.found):
+            result = evaluate_everywhere(self.evaluate, ranks, notes)
         used = ranks.first_problem(aside.withholding.used)
         return Result({}, used) if used else result
 
@@ -201,9 +217,12 @@ class Training:
 
 def reshard(model: nn.Module) -> None:
     """After a forward pass FSDP2 leaves gathered parameters where the shards were."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is not None:
-        for module in model.modules():
+    _reshard(model.modules())
+
+
+def _reshard(modules: Iterable[nn.Module]) -> None:
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+        for module in modules:
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()
 

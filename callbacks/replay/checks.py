@@ -1,6 +1,7 @@
 """What must be established before a branch's result counts. Each check gives the problem, or "" for none."""
 
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from sl_tracker.callbacks.state.found import Found, readable
 from sl_tracker.callbacks.state.tensor_store import take
+from sl_tracker.callbacks.state.user_code import Author, author_of
 from sl_tracker.callbacks.torch_internals import local
 
 # How far the norms of a replayed step's gradients may be from the trunk's, as a share of their length. A GPU
@@ -22,19 +24,33 @@ STEP_RULE = (
 )
 
 
-def other_gradients(recorded: Any, replayed: Tensor | None, device: torch.device) -> str:
+def other_norms(recorded: dict[str, Any], replayed: dict[str, Tensor], device: torch.device) -> str:
     """Until a decay has changed a weight, a replay must compute the very gradients that the trunk did."""
-    if recorded is None:
-        return ""
-    expected = take(recorded).double().nan_to_num(0.0, 0.0, 0.0)
-    if replayed is not None and replayed.shape == expected.shape:
-        gap = (replayed.cpu().double().nan_to_num(0.0, 0.0, 0.0) - expected).norm()
-        if gap <= (_HOST_TOLERANCE if device.type == "cpu" else _ACCELERATOR_TOLERANCE) * expected.norm():
-            return ""
-    return (
-        "run again on the same batch, the step computed other gradients than it had on the trunk, so it "
-        f"depends on something that cannot be put back, such as the clock; {STEP_RULE}"
-    )
+    tolerance = _HOST_TOLERANCE if device.type == "cpu" else _ACCELERATOR_TOLERANCE
+    for name, stored in recorded.items():
+        then, now = (
+            each.cpu().double().nan_to_num(0.0, 0.0, 0.0)
+            for each in (take(stored), replayed.get(name, torch.empty(0)))
+        )
+        if now.shape != then.shape or (now - then).norm() > tolerance * then.norm():
+            return (
+                f"run again on the same batch, the step computed other {name} than it had on the trunk, so "
+                f"it depends on something that cannot be put back, such as the clock; {STEP_RULE}"
+            )
+    return ""
+
+
+def imported_late(fork: Found, trunk: Found) -> str:
+    """A module of the user's that the step first imported inside the window was not rewound."""
+    for path in trunk.in_step(trunk.objects):
+        is_new = (
+            path.startswith("import ")
+            and isinstance(module := trunk.objects[path], ModuleType)
+            and id(module) not in fork.paths
+        )
+        if is_new and author_of(module.__name__, trunk.packages) is Author.USER:
+            return f"the step first ran `{path}` inside the window; import that module before training"
+    return ""
 
 
 class Backpropagated:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from sl_tracker.callbacks.replay.loop_edits import Edit, Encoder
+from sl_tracker.callbacks.replay.loop_edits import LONGEST_RECORDED, Edit, Encoder
 from sl_tracker.callbacks.state.checksums import TensorChecksums, checksum
 from sl_tracker.callbacks.state.containers import ABSENT, SCALARS, Attributes, Entries, Items, same_items
-from sl_tracker.callbacks.state.discovery import LONGEST_WALKED
 from sl_tracker.callbacks.state.found import Found
+from sl_tracker.callbacks.state.object_kinds import is_machinery, kind_of
+from sl_tracker.callbacks.state.plain_objects import is_shared
+from sl_tracker.callbacks.state.randomness import GENERATORS, read_states
 from sl_tracker.callbacks.torch_internals import local
 
 # Of a longer container only the length and the last item are looked at on each step.
@@ -61,18 +63,20 @@ class ContainerWatch:
     def edits_of_new_values(self) -> list[Edit]:
         edits: list[Edit] = []
         for (path, key), new in self._new_values.items():
-            if self._holds((path, key), new) and new.has_changed():
-                encoded = self._encode(new.value, new.value)
-                # What the step has put in it is the trunk's, so only a reset can be made again.
-                is_reset = encoded[0] in ("tensor", "array", "emptied")
-                edits.append(
-                    (
-                        "set",
-                        path,
-                        self._encode(key),
-                        encoded if is_reset or not new.by_step else ("withheld",),
-                    )
-                )
+            if not self._holds((path, key), new):
+                continue
+            before = new.entries
+            if not new.has_changed():
+                continue
+            changes = new.changes_since(before)
+            if changes is not None:
+                encoded = [(self._encode(name), self._encode(now, old)) for name, now, old in changes]
+                edits.append(("update", path, self._encode(key), encoded))
+                continue
+            # What the step has put in it is the trunk's, so only a reset can be made again.
+            whole = self._encode(new.value, new.value)
+            is_usable = whole[0] in ("tensor", "array", "emptied") or not new.by_step
+            edits.append(("set", path, self._encode(key), whole if is_usable else ("withheld",)))
         return edits
 
     def _holds(self, place: tuple[str, Any], new: "_NewValue") -> bool:
@@ -93,7 +97,8 @@ class ContainerWatch:
             pairs = enumerate(zip(before, now, strict=True)) if len(now) == len(before) else ()
             changed = ((at, new) for at, (old, new) in pairs if old is not new)
         for key, value in changed:
-            if type(value) not in SCALARS and id(value) not in self._found.paths:
+            is_known = type(value) in SCALARS or id(value) in self._found.paths
+            if not is_known and not is_shared(value, kind_of(value, self._found.packages)):
                 self._new_values[path, key] = _NewValue(value, by_step)
         return before
 
@@ -187,7 +192,7 @@ class ContainerWatch:
             if isinstance(owner, dict):
                 return [("set", path, self._encode(key), self._encode(each)) for key, each in newest[1:]]
             return [("extend", path, [self._encode(each) for _, each in newest[1:]])]
-        if len(owner) > LONGEST_WALKED:
+        if len(owner) > LONGEST_RECORDED:
             return [("withhold", path)]
         if isinstance(owner, dict):
             entries = [("set", path, self._encode(key), self._encode(each)) for key, each in owner.items()]
@@ -201,12 +206,27 @@ class _NewValue:
     def __init__(self, value: Any, by_step: bool) -> None:
         self.value = value
         self.by_step = by_step
-        self._signature = _signature(value)
+        self.entries: dict[Any, tuple[Any, Any]] = {}  # each item or attribute, with its signature
+        self._signature: Any = None
+        self.has_changed()
 
     def has_changed(self) -> bool:
         """Since the last call."""
-        before, self._signature = self._signature, _signature(self.value)
+        entries = islice(_entries_of(self.value), LONGEST_WATCHED + 1)
+        self.entries = {key: (each, _signature(each)) for key, each in entries}
+        inside = [(key, signature) for key, (_, signature) in self.entries.items()]
+        before, self._signature = self._signature, (_signature(self.value, depth=0), inside)
         return bool(before != self._signature)
+
+    def changes_since(self, before: dict[Any, tuple[Any, Any]]) -> list[tuple[Any, Any, Any]] | None:
+        """Each entry that was given another value, with the new and the old one. None if more has changed."""
+        is_settable = not isinstance(self.value, tuple | deque)
+        if not (is_settable and 0 < len(before) <= LONGEST_WATCHED and before.keys() == self.entries.keys()):
+            return None
+        changed = [key for key, (_, signature) in self.entries.items() if signature != before[key][1]]
+        if any(self.entries[key][0] is before[key][0] for key in changed):
+            return None
+        return [(key, self.entries[key][0], before[key][0]) for key in changed]
 
 
 class _End:
@@ -229,7 +249,15 @@ def _swaps_shards(container: Any) -> bool:
     return any(issubclass(type(each), Tensor) and local(each) is not each for each in values)
 
 
-def _signature(value: Any, depth: int = 3) -> Any:
+def _entries_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, list | tuple | deque):
+        return enumerate(value)
+    if isinstance(value, (Tensor, *GENERATORS)):
+        return ()
+    return (value if isinstance(value, dict) else getattr(value, "__dict__", {})).items()
+
+
+def _signature(value: Any, depth: int = 2) -> Any:
     """A value that differs once this one has been changed in place."""
     if type(value) in SCALARS:
         return value if value == value else "NaN"
@@ -237,8 +265,9 @@ def _signature(value: Any, depth: int = 3) -> Any:
         return id(value), checksum(local(value), TensorChecksums.SAMPLE_BYTES)
     if isinstance(value, np.ndarray):
         return value.flat[: TensorChecksums.SAMPLE_BYTES].tobytes()
-    inside = value if isinstance(value, dict | list | tuple | deque) else getattr(value, "__dict__", ())
-    if not depth or callable(value):
-        return id(value)
-    items = islice(inside.values() if isinstance(inside, dict) else inside, LONGEST_WATCHED)
-    return id(value), len(inside), [_signature(item, depth - 1) for item in items]
+    if isinstance(value, GENERATORS):
+        return read_states({"": value})
+    size = len(value) if isinstance(value, dict | list | deque | set) else 0
+    looks_inside = depth and not callable(value) and not is_machinery(type(value).__module__)
+    inside = islice(_entries_of(value), LONGEST_WATCHED) if looks_inside else ()
+    return id(value), size, [_signature(each, depth - 1) for _, each in inside]

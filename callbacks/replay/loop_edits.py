@@ -1,7 +1,8 @@
 """What the user's loop changes between two steps: how it is written down, and made again in a branch.
 
 A branch repeats only the step, so it has to be told of the rest: a step number, a momentum set by hand, a
-sum that was reset. Numbers and constant tensors are recorded by value. Any other value may have been
+sum that was reset. Numbers, plain objects and constant tensors are recorded by value.
+ Any other value may have been
 computed from the trunk's weights, so a branch gets a stand-in for it, and gives no point if it uses that.
 """
 
@@ -9,10 +10,7 @@ import copy
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from enum import Enum
 from itertools import compress
-from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,17 +18,25 @@ import torch
 from torch import Tensor
 
 from sl_tracker.callbacks.state.checksums import has_values
-from sl_tracker.callbacks.state.containers import ABSENT, SCALARS, Attributes, Entries, Items
-from sl_tracker.callbacks.state.discovery import LONGEST_WALKED
+from sl_tracker.callbacks.state.containers import (
+    ABSENT,
+    SCALARS,
+    Attributes,
+    Entries,
+    Items,
+    replace_everywhere,
+)
 from sl_tracker.callbacks.state.found import Found, readable
+from sl_tracker.callbacks.state.plain_objects import copy_if_plain
 from sl_tracker.callbacks.state.tensor_store import InProcess, TensorStore, take
-from sl_tracker.callbacks.state.withholding import WithheldError, Withholding
+from sl_tracker.callbacks.state.withholding import Withheld, WithheldError, Withholding
 from sl_tracker.callbacks.torch_internals import local
 
 # The name of one of `LoopEdits`' methods, and its arguments.
 Edit = tuple[Any, ...]
 
-_UNCHANGING = (Enum, type, FunctionType, BuiltinFunctionType, PurePath, range, torch.dtype, torch.device)
+# A longer container that the loop rewrites is withheld rather than recorded.
+LONGEST_RECORDED = 20_000
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 
 
@@ -63,6 +69,8 @@ class Encoder:
             return ("known", self._found.paths[id(value)])
         if isinstance(value, np.number | np.bool_):
             return ("number", value.item(), value.dtype.str)
+        if kind is Tensor and _is_detached(value, old):
+            return ("detached",)
         if kind is Tensor:
             traits = list(value.shape), str(value.dtype).removeprefix("torch."), str(value.device)
             return ("tensor", extremes_of(value, self._store), *traits, value.requires_grad and value.is_leaf)
@@ -72,16 +80,32 @@ class Encoder:
             return ("weak", self(value()))
         if isinstance(value, dict | list | set | deque) and kind is type(old) and not value:
             return ("emptied",)
-        return self._collection(value, depth - 1) if depth else ("withheld",)
+        return self._collection(value, old, depth - 1) if depth else ("withheld",)
 
-    def _collection(self, value: Any, depth: int) -> Any:
-        if isinstance(value, _UNCHANGING):
-            return ("unchanging", InProcess(value))
-        if type(value) is dict and len(value) <= LONGEST_WALKED:
+    def _collection(self, value: Any, old: Any, depth: int) -> Any:
+        if type(value) is dict and len(value) <= LONGEST_RECORDED:
             return ("dict", [(self(key), self(item, depth=depth)) for key, item in value.items()])
-        if type(value) in _COLLECTIONS.values() and len(value) <= LONGEST_WALKED:
-            return (type(value).__name__, [self(item, depth=depth) for item in value])
-        return ("withheld",)
+        if type(value) in _COLLECTIONS.values() and len(value) <= LONGEST_RECORDED:
+            pairs = zip(value, _old_items(old, len(value)), strict=True)
+            return (type(value).__name__, [self(item, before, depth) for item, before in pairs])
+        copied = copy_if_plain(value, self._found)
+        return ("withheld",) if copied is ABSENT else ("plain", InProcess(copied))
+
+
+def _is_detached(tensor: Tensor, old: Any) -> bool:
+    """Whether this is the old tensor cut from its graph, as a carried state is between steps."""
+    if (
+        type(old) is not Tensor
+        or old is tensor
+        or tensor.requires_grad
+        or not (has_values(old) and has_values(tensor))
+    ):
+        return False
+    return tensor.is_set_to(old)
+
+
+def _old_items(old: Any, count: int) -> list[Any]:
+    return list(old) if type(old) in (tuple, list) and len(old) == count else [ABSENT] * count
 
 
 class LoopEdits:
@@ -110,12 +134,22 @@ class LoopEdits:
         if (container := self._container(path)) is None:
             return
         key = self._decode(key, path)
-        old = container.read()[key] if encoded == ("emptied",) else None
+        old = None if type(encoded) in SCALARS else _item(container.read(), key)
         value = self._decode(encoded, f"{path}.{key}" if type(key) is str else path, old)
         if not isinstance(container, Items):
             container.set(key, value)
         elif key < len(container.owner):
             container.owner[key] = value  # type: ignore[index]
+
+    def _update(self, path: str, key: Any, changes: list[tuple[Any, Any]]) -> None:
+        """Set entries or attributes of an object that was made after the fork."""
+        container = self._container(path)
+        owner = None if container is None else _item(container.read(), self._decode(key, path))
+        if owner is not None and not isinstance(owner, Withheld):
+            entries = owner if isinstance(owner, dict | list) else vars(owner)
+            for name, encoded in changes:
+                name = self._decode(name, path)
+                entries[name] = self._decode(encoded, path, _item(entries, name))
 
     def _delete(self, path: str, key: Any) -> None:
         if isinstance(container := self._container(path), Entries | Attributes):
@@ -152,6 +186,10 @@ class LoopEdits:
             self._withhold(path)
         else:
             local(tensor).data.fill_(value)
+
+    def _detach(self, path: str) -> None:
+        if (tensor := self._found.tensors.get(path)) is not None and not tensor.is_leaf:
+            replace_everywhere(self._found.containers.values(), {id(tensor): tensor.detach()})
 
     def _fill_where(self, differ: Any, paths: str, extremes: dict[str, Any]) -> None:
         if take(differ).any():
@@ -196,22 +234,31 @@ class LoopEdits:
             case ("emptied",):
                 (emptied := copy.copy(old)).clear()
                 return emptied
-            case ("unchanging", InProcess(value)):
-                return value
-        return self._decode_collection(encoded, path)
+            case ("detached",):
+                return old.detach()
+            case ("plain", InProcess(value)) if (copied := copy_if_plain(value, self._found)) is not ABSENT:
+                return copied
+        return self._decode_collection(encoded, path, old)
 
-    def _decode_collection(self, encoded: Any, path: str) -> Any:
+    def _decode_collection(self, encoded: Any, path: str, old: Any) -> Any:
         match encoded:
             case ("dict", entries):
                 return {self._decode(key, path): self._decode(item, path) for key, item in entries}
             case (kind, items) if kind in _COLLECTIONS:
-                return _COLLECTIONS[kind](self._decode(item, path) for item in items)
+                pairs = zip(items, _old_items(old, len(items)), strict=True)
+                return _COLLECTIONS[kind](self._decode(item, path, before) for item, before in pairs)
             case tuple():
                 return self._stand_in(path)
         return encoded
 
     def _stand_in(self, path: str, tensor: Tensor | None = None) -> Any:
         return self._withholding.stand_in(changed_by_loop(path), tensor)
+
+
+def _item(contents: Any, key: Any) -> Any:
+    if isinstance(contents, dict):
+        return contents.get(key)
+    return contents[key] if key < len(contents) else None
 
 
 def _constant(extremes: Any) -> Any:

@@ -1,6 +1,7 @@
 """Notices what the loop has changed between two steps. This runs twice on every step of a window."""
 
 import operator
+from collections import deque
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 from sl_tracker.callbacks.replay.container_watch import LONGEST_WATCHED, ContainerWatch, differing
 from sl_tracker.callbacks.replay.loop_edits import Edit, Encoder, extremes_of
 from sl_tracker.callbacks.state.checksums import TensorChecksums, has_values
-from sl_tracker.callbacks.state.containers import ABSENT, SCALARS
+from sl_tracker.callbacks.state.containers import ABSENT, SCALARS, Attributes
 from sl_tracker.callbacks.state.found import Found
-from sl_tracker.callbacks.state.snapshot import Snapshot
+from sl_tracker.callbacks.state.snapshot import Snapshot, tensors_to_copy
 from sl_tracker.callbacks.state.tensor_store import TensorStore
 from sl_tracker.callbacks.torch_internals import local, norms_of, version_of
 
 # Switching a schedule-free optimizer to evaluation and back moves each weight by a rounding error.
 _ROUNDING = 1e-6
 _GRAD = operator.attrgetter("grad")
-_TENSOR = "the tensor's number"
+_SAME_SUM = 1e-5
+_LENGTH, _IS_LEAF, _SUMS = "its length", "whether it is a leaf", "its sum, its least and its greatest"
 _NO_GRADIENTS: Edit = ("clear_gradients", None)
 
 
@@ -110,35 +112,54 @@ class LoopWatch:
         return edits
 
 
-def plain_values(found: Found) -> dict[tuple[str, Any], Any]:
-    """Numbers and texts by their places, and tensors of one number by their paths, for a checkpoint."""
+def summary_of(found: Found) -> dict[tuple[str, Any], Any]:
+    """For a checkpoint: plain values by their places, the lengths of containers, and sums of tensors."""
     encode = Encoder(Found(), TensorStore())
-    values: dict[tuple[str, Any], Any] = {}
+    summary: dict[tuple[str, Any], Any] = {}
     for path in found.in_step(found.containers):
         container = found.containers[path]
-        if not found.scopes[path].in_bulk and not isinstance(container.owner, set):
+        if found.scopes[path].in_bulk:
+            continue
+        if found.objects.get(path) is container.owner and not isinstance(container, Attributes):
+            summary[path, _LENGTH] = len(container.owner)
+        if summary.get((path, _LENGTH), 0) <= LONGEST_WATCHED and not isinstance(
+            container.owner, set | deque
+        ):
             contents = container.read()
-            entries = contents.items() if isinstance(contents, dict) else enumerate(contents)
-            short = entries if len(contents) <= LONGEST_WATCHED else ()
-            values |= {
-                (path, key): encode(each) for key, each in short if type(key) in SCALARS and _is_plain(each)
-            }
-    trained, moments = found.trained(), found.moment_paths()
-    for path in found.in_step(found.tensors):
-        tensor = local(found.tensors[path])
-        is_number = has_values(tensor) and tensor.numel() == 1 and not tensor.is_complex()
-        if is_number and path not in trained and not path.startswith(moments):
-            values[path, _TENSOR] = float(tensor.detach())
-    return values
+            for key, each in contents.items() if isinstance(contents, dict) else enumerate(contents):
+                if type(key) in SCALARS and _is_plain(each):
+                    summary[path, key] = encode(each)
+    for path in found.in_step(tensors_to_copy(found, ())):
+        summary[path, _IS_LEAF] = found.tensors[path].is_leaf
+        tensor = local(found.tensors[path]).detach()
+        is_dense = has_values(tensor) and tensor.layout is torch.strided and tensor.numel()
+        if is_dense and not found.scopes[path].in_bulk and not tensor.is_complex():
+            numbers = tensor if tensor.dtype in (torch.float64, torch.int64) else tensor.float()
+            summary[path, _SUMS] = [each.item() for each in (numbers.abs().sum(), *numbers.aminmax())]
+    return summary
 
 
 def edits_across_restart(before: dict[tuple[str, Any], Any], found: Found) -> list[Edit]:
-    """No watch ran between the checkpoint and now, so its `plain_values` are compared with today's."""
+    """No watch ran between the checkpoint and now, so the summary from then is compared with today's."""
     edits: list[Edit] = [("restart",)]
-    for (path, key), value in plain_values(found).items():
-        if repr(before.get((path, key), ABSENT)) != repr(value):  # as text, so that NaN equals NaN
-            extremes = torch.tensor([value, value], dtype=torch.float64) if key == _TENSOR else None
-            edits.append(("set", path, key, value) if extremes is None else ("fill", path, extremes))
+    weights, moments = set(map(id, found.optimized())), found.moment_paths()
+    for (path, key), now in summary_of(found).items():
+        then = before.get((path, key), ABSENT)
+        if repr(then) == repr(now):  # as text, so that NaN equals NaN
+            continue
+        if key == _LENGTH:
+            edits += [("replace", path, [])] if now == 0 and then is not ABSENT else []
+        elif key == _IS_LEAF:
+            edits += [("detach", path)] if then is False else []
+        elif key != _SUMS:
+            edits.append(("set", path, key, now))
+        elif id(found.tensors[path]) in weights or path.startswith(moments):
+            # The order of a sum may differ between machines.
+            edited = then is not ABSENT and not np.allclose(then, now, rtol=_SAME_SUM, atol=0)
+            edits += [("fill", path, torch.tensor(now[1:], dtype=torch.float64))] if edited else []
+        # A batch that was fetched ahead is often fetched anew, and the branch can go on with its own.
+        elif now[1] == now[2] and (then is not ABSENT or found.tensors[path].numel() == 1):
+            edits.append(("fill", path, torch.tensor(now[1:], dtype=torch.float64)))
     return edits
 
 

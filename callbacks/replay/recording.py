@@ -1,5 +1,6 @@
 """Records what the trunk's steps are given inside windows, so that a branch can be given the same."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -52,7 +53,7 @@ class Recording:
                 window.calls.append({**given, "edits": window.edits, "draws": []})
                 window.edits = []
             self._in_call = True
-            self._rates.keeps_gradients = any(len(window.steps) < CHECKED_STEPS for window in self.windows)
+            self._rates.keeps_norms = any(len(window.steps) < CHECKED_STEPS for window in self.windows)
         except InputError:
             raise
         except Exception as error:
@@ -84,8 +85,8 @@ class Recording:
     def step_so_far(self, window: Window, began: Position) -> Step:
         rates = self._rates
         step = {"began": began, "calls": window.calls, "rates": rates.used, "factor": rates.factor}
-        if len(window.steps) < CHECKED_STEPS and rates.gradients is not None:
-            step["gradients"] = TensorStore(waits=False).put(rates.gradients)
+        if len(window.steps) < CHECKED_STEPS and rates.norms is not None:
+            step["norms"] = {name: TensorStore(waits=False).put(each) for name, each in rates.norms.items()}
         return step
 
     def end_step(self, began: Position) -> None:
@@ -120,14 +121,14 @@ class Recording:
 
     def _start(self, window: Window) -> None:
         if not restore_fork(window, self._training):
-            window.fork = self._training.fork()
+            window.fork, window.forked_at = self._training.fork(), time.time()
         assert window.fork is not None
         self._store = TensorStore(self._training.snapshot_dir, waits=False)
         window.watch = LoopWatch(window.fork, self._store)
         if window.steps:
-            window.edits += edits_across_restart(window.plain_values or {}, window.fork.found)
+            window.edits += edits_across_restart(window.summary or {}, window.fork.found)
             window.edits += window.watch.edits()  # which say whether the gradients are gone
-        window.plain_values = None
+        window.summary = None
         generators = [each.fork.found.generators for each in self.windows if each.fork is not None]
         self._random = StateReader({name: each for found in generators for name, each in found.items()})
 
@@ -152,6 +153,10 @@ class Recording:
 def restore_fork(window: Window, training: Training) -> bool:
     """Tie a fork that came from a checkpoint to this process's objects. False if the window has no fork."""
     if window.saved_fork is not None:
-        window.fork, window.saved_fork = from_portable(window.saved_fork, training.find()), None
-        training.written |= window.fork.copies.keys()
+        # What the fork has a copy of is not to be taken for data here.
+        saved = window.saved_fork
+        training.written |= saved["values"].keys() | {
+            path.rpartition(".")[0] for path in [*saved["values"], *saved["contents"]]
+        }
+        window.fork, window.saved_fork = from_portable(saved, training.find()), None
     return window.fork is not None

@@ -18,13 +18,13 @@ from sl_tracker.callbacks.replay.loop_edits import LoopEdits
 from sl_tracker.callbacks.replay.loop_watch import unwatched_paths
 from sl_tracker.callbacks.replay.recording import restore_fork
 from sl_tracker.callbacks.replay.scoring import Scoring
-from sl_tracker.callbacks.replay.scratch_files import files_diverted
 from sl_tracker.callbacks.replay.window import Call, Step, Window
 from sl_tracker.callbacks.state.batches import thaw
 from sl_tracker.callbacks.state.found import readable
 from sl_tracker.callbacks.state.randomness import write_states
+from sl_tracker.callbacks.state.scratch_files import Scratch, files_diverted
 from sl_tracker.callbacks.state.tensor_store import wait_for_copies
-from sl_tracker.callbacks.state.withholding import WithheldError
+from sl_tracker.callbacks.state.withholding import Withheld, WithheldError
 from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.progress import progress
@@ -74,6 +74,11 @@ class Replayer:
             self.branch = Branch(window, aside, training, self._rates, self._ranks)
             try:
                 yield self.branch
+            except (BranchFailed, Postponed):
+                raise
+            except Exception as error:  # whatever else goes wrong in a branch must not end the trunk
+                problem = aside.withholding.used or f"the branch raised {describe_error(error)}"
+                raise BranchFailed(problem) from None
             finally:
                 self.branch = None
         if problem := self._ranks.first_problem(aside.damage):
@@ -123,19 +128,20 @@ class Branch:
         try:
             self._rewind()
             by_hand = checks.Backpropagated(checks.without_optimizer(found, self._rates.optimizers))
-            with (
-                files_diverted(self._training.snapshot_dir, found.containers.values()),
-                self._training.data_protected(self.aside.trunk),
-            ):
-                problem = self._repeat(self._window.steps[:steps], shares)
+            scratch = Scratch(self._training.snapshot_dir, self._window.forked_at)
+            with files_diverted(scratch, found), self._training.data_protected(self.aside.trunk):
+                problem = self._repeat(self._window.steps[:steps], shares) or scratch.problem
             if not problem and steps is None:
                 problem = self._verify(by_hand.paths)
         except Postponed:
             raise
         # Many steps exit on a loss that is not finite, and a branch's must not end the trunk.
         except (Exception, SystemExit) as error:
-            withheld = str(error) if isinstance(error, WithheldError) else self.aside.withholding.used
-            problem = withheld or f"the step raised {describe_error(error)}"
+            withholding = self.aside.withholding
+            problem = str(error) if isinstance(error, WithheldError) else withholding.used
+            # Code written in C refuses a stand-in for its type alone, without touching it.
+            problem = problem or (withholding.latest if Withheld.__name__ in str(error) else "")
+            problem = problem or f"the step raised {describe_error(error)}"
         finally:
             by_hand.close()
             self.position, self._rates.in_step = None, False
@@ -200,15 +206,21 @@ class Branch:
             self.position = step["began"]
             factor, decay_progress = shares(index, step)
             rates.reset(factor, step["rates"], decay_progress)
-            rates.keeps_gradients, rates.in_step = "gradients" in step, True
+            rates.keeps_norms, rates.in_step = "norms" in step, True
             for call in step["calls"]:
                 batch = self._prepare(call)
                 self._draws = deque(call["draws"])
                 torch.clear_autocast_cache()
                 repeat(batch)
             if undecayed:
-                device = self._training.device
-                problem = problem or checks.other_gradients(step.get("gradients"), rates.gradients, device)
+                # The moments of some optimizers follow the rate, and `on_decay` may change their momentum.
+                is_same_update = factor == step["factor"] and self._training.on_decay is None
+                recorded = {
+                    name: each
+                    for name, each in step.get("norms", {}).items()
+                    if is_same_update or name == "gradients"
+                }
+                problem = problem or checks.other_norms(recorded, rates.norms or {}, self._training.device)
             undecayed = undecayed and factor == step["factor"] and decay_progress is None
             if self._edits.poisoned and len(rates.used) < len(step["rates"]):
                 problem = problem or _POISONED
@@ -239,6 +251,7 @@ class Branch:
         ]
         return (
             self._rates.overridden
+            or checks.imported_late(fork.found, self.aside.trunk.found)
             or checks.updated_by_hand(by_hand)
             or (
                 f"a {type(unrestored[0]).__name__} was unknown at the fork; pass it in state="

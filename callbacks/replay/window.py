@@ -1,11 +1,12 @@
 """The stretch of the trunk that one branch repeats."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.replay.loop_edits import Edit
-from sl_tracker.callbacks.replay.loop_watch import LoopWatch, plain_values
+from sl_tracker.callbacks.replay.loop_watch import LoopWatch, summary_of
 from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.portable import to_portable
 from sl_tracker.callbacks.state.snapshot import Snapshot
@@ -15,7 +16,7 @@ from sl_tracker.callbacks.state.tensor_store import with_host_tensors
 # loop's "edits" before it, and the "draws" that it made from recorded iterators.
 Call = dict[str, Any]
 # One optimizer step: where it "began", its "calls", the "rates" that it used, their decay "factor", and on
-# the first steps the norms of its "gradients".
+# the first steps the "norms" of its gradients and moments.
 Step = dict[str, Any]
 
 
@@ -28,7 +29,8 @@ class Window:
     problem: str = ""  # on this rank; the others learn of it when the window ends
     edits: list[Edit] = field(default_factory=list)  # those that the next call will be given
     saved_fork: dict[str, Any] | None = None  # the fork as a checkpoint held it, until it is next needed
-    plain_values: dict[tuple[str, Any], Any] | None = None  # as they were at that checkpoint
+    summary: dict[tuple[str, Any], Any] | None = None  # of the state at that checkpoint
+    forked_at: float = math.inf  # the time
     fork: Snapshot | None = None  # taken as the first step begins
     watch: LoopWatch | None = None
     calls: list[Call] = field(default_factory=list)  # of the step under way
@@ -48,11 +50,11 @@ class Window:
 
         `unfinished` holds the step under way, if the checkpoint is taken inside it, after its update.
         """
-        state = {name: getattr(self, name) for name in ("budget", "start", "end", "problem")}
+        state = {name: getattr(self, name) for name in ("budget", "start", "end", "problem", "forked_at")}
         if now is not None:
             state |= {
                 "saved_fork": self.saved_fork if self.fork is None else to_portable(self.fork, now),
-                "plain_values": self.plain_values or plain_values(now),
+                "summary": self.summary or summary_of(now),
                 "steps": [*self.steps, *unfinished],
                 "edits": self.edits,
             }

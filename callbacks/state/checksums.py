@@ -6,12 +6,14 @@ import io
 import pickle
 import sys
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from types import GeneratorType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest
@@ -21,6 +23,8 @@ from sl_tracker.callbacks.torch_internals import is_wrapper, norms_of, version_o
 
 _LARGEST_PICKLE = 16 << 20
 _DEEPEST_ITERATOR = 6
+_DEEPEST_ROW = 4
+_MOST_ROW_PARTS = 1_000_000  # of more, an even sample is taken
 _READ_ONLY = 0x100
 # `Tensor.numpy` would give the same view, but it also forbids resizing the tensor's memory from then on.
 _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -119,6 +123,36 @@ def _address_of(tensor: Tensor) -> int:
         return tensor.data_ptr()
     except RuntimeError:
         return 0
+
+
+def checksum_of_rows(rows: list[Any]) -> int:
+    """Differs once one of many rows of data has been changed in place, to a depth of a few containers."""
+    sums: list[Any] = []
+    for _ in range(_DEEPEST_ROW):
+        rows = rows[:: 1 + len(rows) // _MOST_ROW_PARTS]
+        kinds = sorted(set(map(type, rows)), key=id)
+        parts: list[Any] = []
+        for kind in kinds:
+            group: list[Any] = rows if len(kinds) == 1 else [each for each in rows if type(each) is kind]
+            if kind in SCALARS:
+                sums.append(tuple(group))
+            elif issubclass(kind, Tensor):
+                sums += [tuple(map(id, group)), tuple(map(version_of, group))]
+            elif issubclass(kind, np.ndarray):
+                sums.append(tuple(each.flat[: TensorChecksums.SAMPLE_BYTES].tobytes() for each in group))
+            elif inside := _insides(kind, group):
+                sums.append(tuple(map(len, inside)))
+                parts += chain.from_iterable(inside)
+        rows = parts
+    return hash(tuple(sums))
+
+
+def _insides(kind: type, group: list[Any]) -> list[Any]:
+    if issubclass(kind, dict):
+        return list(map(dict.values, group))
+    if issubclass(kind, list | tuple | deque):
+        return group
+    return [vars(each).values() for each in group] if kind.__dictoffset__ and not callable(group[0]) else []
 
 
 def position_of(iterator: Any, depth: int = _DEEPEST_ITERATOR) -> Any:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from types import BuiltinMethodType, MethodType, MethodWrapperType
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import torch
 
 ABSENT: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_DEVICES = ("cpu", "cuda")
+_LONGEST_SEARCHED = 20_000  # a longer container is a data set or a history
 BOUND_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 
 
@@ -120,6 +122,8 @@ def same_items(left: Collection[Any], right: Collection[Any]) -> bool:
 def replace_everywhere(containers: Iterable[Container], replacements: Mapping[int, Any]) -> None:
     """Put other objects in the place of those with the given ids."""
     for container in containers if replacements else ():
+        if not isinstance(container, Attributes) and not 0 < len(container.owner) <= _LONGEST_SEARCHED:
+            continue
         contents = container.read()
         values = list(contents.values()) if isinstance(contents, dict) else contents
         if SCALARS.issuperset(map(type, values)):
@@ -187,32 +191,54 @@ class ContextValue:
         self._variable.set(value)
 
 
-def _switch(get: Callable[[], Any], set_to: Callable[[Any], Any]) -> property:
-    return property(lambda _: get(), lambda _, value: set_to(value))
-
-
 class TorchSwitches:
-    """PyTorch's process-wide settings that change what a step computes."""
+    """PyTorch's settings for the whole process or thread that change what a step computes."""
 
-    NAMES = ("default_dtype", "threads", "cudnn_benchmark", "cudnn_deterministic", "matmul_precision")
-
-    default_dtype = _switch(torch.get_default_dtype, torch.set_default_dtype)
-    threads = _switch(torch.get_num_threads, torch.set_num_threads)
-    cudnn_benchmark = _switch(
-        lambda: torch.backends.cudnn.benchmark, partial(setattr, torch.backends.cudnn, "benchmark")
-    )
-    cudnn_deterministic = _switch(
-        lambda: torch.backends.cudnn.deterministic, partial(setattr, torch.backends.cudnn, "deterministic")
-    )
+    _known: ClassVar[dict[tuple[Any, ...], tuple[Any, ...]]] = {}
 
     @property
-    def matmul_precision(self) -> str:
+    def settings(self) -> tuple[Any, ...]:
+        """Plain values. The same ones give the very same tuple, which is how a change is noticed."""
         try:
-            return torch.get_float32_matmul_precision()
+            precision = torch.get_float32_matmul_precision()
         except RuntimeError:  # the program sets it for each back end, which PyTorch cannot sum up in one word
-            return ""
+            precision = ""
+        autocast = [
+            str(torch.get_autocast_dtype(each)) * torch.is_autocast_enabled(each) for each in _DEVICES
+        ]
+        now = (
+            str(torch.get_default_dtype()),
+            torch.get_num_threads(),
+            torch.get_deterministic_debug_mode(),
+            torch.backends.cudnn.benchmark,
+            torch.backends.cudnn.deterministic,
+            precision,
+            *autocast,
+        )
+        return self._known.setdefault(now, now)
 
-    @matmul_precision.setter
-    def matmul_precision(self, precision: str) -> None:
-        if precision:
-            torch.set_float32_matmul_precision(precision)
+    @settings.setter
+    def settings(self, settings: tuple[Any, ...]) -> None:
+        cudnn = torch.backends.cudnn
+        setters: list[Callable[[Any], Any]] = [
+            lambda name: torch.set_default_dtype(_dtype(name)),
+            torch.set_num_threads,
+            torch.set_deterministic_debug_mode,
+            partial(setattr, cudnn, "benchmark"),
+            partial(setattr, cudnn, "deterministic"),
+            lambda precision: precision and torch.set_float32_matmul_precision(precision),  # type: ignore[func-returns-value]
+            *(partial(_set_autocast, device) for device in _DEVICES),
+        ]
+        for set_to, wanted, now in zip(setters, settings, self.settings, strict=True):
+            if wanted != now:
+                set_to(wanted)
+
+
+def _dtype(name: str) -> torch.dtype:
+    return getattr(torch, name.removeprefix("torch."))  # type: ignore[no-any-return]
+
+
+def _set_autocast(device: str, dtype: str) -> None:
+    torch.set_autocast_enabled(device, bool(dtype))
+    if dtype:
+        torch.set_autocast_dtype(device, _dtype(dtype))

@@ -8,13 +8,15 @@ library's objects are taken whole.
 import contextvars
 import ctypes
 import gc
+import sys
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from importlib.util import resolve_name
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,14 @@ from sl_tracker.callbacks.state.containers import (
     TorchSwitches,
 )
 from sl_tracker.callbacks.state.found import Found, Scope, label_of
-from sl_tracker.callbacks.state.object_kinds import Kind, is_machinery, is_output, is_service, kind_of
+from sl_tracker.callbacks.state.object_kinds import (
+    Kind,
+    is_machinery,
+    is_output,
+    is_service,
+    kind_of,
+    slots_of,
+)
 from sl_tracker.callbacks.state.user_code import Author, author_of, names_in, package_of
 from sl_tracker.callbacks.torch_internals import (
     LOADER_ITERATOR,
@@ -46,10 +55,10 @@ from sl_tracker.callbacks.torch_internals import (
     local,
 )
 
-# A longer container is a data set or a history. It is put back, but its items are not looked into.
-LONGEST_WALKED = 20_000
 # Containers up to this length are structure, such as a model's layers. Longer ones are rows of data.
 _SHORT = 128
+# The items of a longer one are not looked into, until one of them has been seen to change.
+_LONGEST_WALKED = 1000
 # Libraries call these methods of the user's classes, so no code of the user's needs to name them.
 _CALLED_BY_LIBRARIES = frozenset({"forward", "backward"})
 _NEVER_IN_A_STEP = frozenset({"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__"})
@@ -64,13 +73,15 @@ def discover(
     evaluation: Mapping[str, Any],
     avoid: Iterable[Any] = (),
     loop: Collection[CodeType] = (),
+    written: Collection[str] = (),
 ) -> Found:
     """All that `state` holds and the functions reach, without passing through `avoid`.
 
-    `loop` is the code around the step, which a step does not call even if it uses the same name.
+    `loop` is the code around the step, which a step does not call even if it uses the same name. `written`
+    are the paths of long containers whose items have been seen to change.
     """
     packages = frozenset(map(package_of, [*step.values(), *evaluation.values()]))
-    walk = _Walk(packages, state.values(), avoid, loop)
+    walk = _Walk(packages, state.values(), avoid, loop, written)
     walk.follow(state, step, Scope())
     walk.follow_evaluation(evaluation)
     return walk.found
@@ -88,9 +99,15 @@ class _NamedOwner:
 
 class _Walk:
     def __init__(
-        self, packages: frozenset[str], state: Iterable[Any], avoid: Iterable[Any], loop: Collection[CodeType]
+        self,
+        packages: frozenset[str],
+        state: Iterable[Any],
+        avoid: Iterable[Any],
+        loop: Collection[CodeType],
+        written: Collection[str],
     ) -> None:
-        self.found = Found()
+        self.found = Found(packages=packages)
+        self._written = written
         self._packages = packages
         self._registered = set(map(id, state))
         self._loop = loop
@@ -103,7 +120,7 @@ class _Walk:
         self._namespaces: dict[int, tuple[str, set[str]]] = {}  # by the id of their dict
         self._loader_parts: dict[str, Any] = {}
         self._visit = {kind: getattr(self, f"_visit_{kind.name.lower()}") for kind in Kind}
-        self._hold("torch", Attributes(_SWITCHES, _SWITCHES.NAMES), Scope())
+        self._hold("torch", Attributes(_SWITCHES, ["settings"]), Scope())
 
     def follow(self, state: Mapping[str, Any], functions: Mapping[str, Any], scope: Scope) -> None:
         for path, root in (*state.items(), *functions.items()):
@@ -156,11 +173,10 @@ class _Walk:
     def _drain(self) -> None:
         while self._queue:
             path, value, scope = self._queue.popleft()
-            cls: type = type(value)
             # An object that cannot be looked into must not stop the training. If a step depends on what is
             # in it, the check on the gradients shows that.
             with suppress(Exception):
-                self._visit[kind_of(cls, self._packages)](path, value, scope)
+                self._visit[kind_of(value, self._packages)](path, value, scope)
 
     def _author(self, module: str | None) -> Author:
         author = author_of(module, self._packages)
@@ -196,7 +212,7 @@ class _Walk:
     def _visit_dict(self, path: str, value: dict[Any, Any], scope: Scope) -> None:
         self._hold(path, Entries(value), scope)
         if value:
-            self._add_items(path, value.items(), scope)
+            self._add_items(path, value, dict.items(value), scope)
         self._visit_subclass(path, value, scope)
 
     def _visit_items(self, path: str, value: Any, scope: Scope) -> None:
@@ -206,15 +222,16 @@ class _Walk:
         self._visit_subclass(path, value, scope)
 
     def _visit_tuple(self, path: str, value: Any, scope: Scope) -> None:
-        if len(value) <= LONGEST_WALKED:
-            self._add_items(path, list(enumerate(value)), scope)
+        self._add_items(path, value, enumerate(value), scope)
 
-    def _add_items(self, path: str, entries: Collection[tuple[Any, Any]], scope: Scope) -> None:
+    def _add_items(self, path: str, owner: Any, entries: Iterable[tuple[Any, Any]], scope: Scope) -> None:
         # A copy of the weights may be long too, but no longer than the list of tensors that came before it.
-        if len(entries) <= max(_SHORT, len(self.found.tensors)) or path.endswith("_modules"):
+        if len(owner) <= max(_SHORT, len(self.found.tensors)) or path.endswith(("_modules", ".state")):
             self._add_all(path, list(entries), scope)
-        elif scope.in_step and len(entries) <= LONGEST_WALKED:
+        elif scope.in_step and (len(owner) <= _LONGEST_WALKED or path in self._written):
             self._add_all(path, list(entries), scope._replace(in_bulk=True))
+        elif scope.in_step:
+            self.found.rows[path] = owner
 
     def _visit_subclass(self, path: str, container: Any, scope: Scope) -> None:
         if self._author(type(container).__module__) in (Author.USER, Author.LIBRARY):
@@ -239,6 +256,10 @@ class _Walk:
         if author is Author.USER:
             self._names |= names.mentioned
             self._every_name |= names.computes_names
+            for name in sorted(names.imports):
+                name = resolve_name(name, namespace.get("__package__"))
+                for module in (name, name.partition(".")[0]):
+                    self._add(f"import {module}", sys.modules.get(module), scope)
             variables = namespace.keys() if "globals" in names.variables else names.variables
         else:
             scope = scope._replace(users_own=False)
@@ -281,7 +302,11 @@ class _Walk:
         self.found.iterators[path] = value
 
     def _visit_file(self, path: str, file: Any, scope: Scope) -> None:
-        if not is_output(file) and not file.closed:
+        if is_output(file):
+            # Logs are text, or are appended to. Anything else that is written may be a checkpoint.
+            mode = str(getattr(file, "mode", ""))
+            self.found.binary_outputs += [file] * ("b" in mode and "a" not in mode and file.seekable())
+        elif not file.closed:
             position = Attributes(FilePosition(file), ["position"])
             if file.seekable() and position.read():
                 self._hold(path, position, scope)
@@ -356,7 +381,7 @@ class _Walk:
             if hasattr(owner, "__dict__"):
                 self._hold_names(path, vars(owner), names, scope)
             self._hold_attributes(
-                self._unused(path), owner, sorted(names.intersection(_slots_of(owner))), scope
+                self._unused(path), owner, sorted(names.intersection(slots_of(owner))), scope
             )
         return bool(names)
 
@@ -366,7 +391,7 @@ class _Walk:
         if hasattr(owner, "__dict__"):
             self._hold(path, Entries(vars(owner)), scope)
             self._add_all(path, [each for each in vars(owner).items() if each[0] not in hidden], scope)
-        self._hold_attributes(f"{path}.__slots__", owner, _slots_of(owner), scope)
+        self._hold_attributes(f"{path}.__slots__", owner, slots_of(owner), scope)
 
     def _open_class(self, path: str, cls: type, names: set[str], scope: Scope) -> None:
         variables = []
@@ -392,17 +417,6 @@ def _is_own_variable(namespace: dict[str, Any], name: str) -> bool:
 
 def _is_special_method(name: str) -> bool:
     return name.startswith("__") and name not in _NEVER_IN_A_STEP
-
-
-def _slots_of(value: object) -> tuple[str, ...]:
-    cls: type = type(value)
-    return _declared_slots(cls)
-
-
-@cache
-def _declared_slots(cls: type) -> tuple[str, ...]:
-    declared = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
-    return tuple(name for each in declared for name in each if type(each[name]) is MemberDescriptorType)
 
 
 @cache

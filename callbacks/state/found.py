@@ -34,6 +34,9 @@ class Found:
     shared_globals: dict[str, str] = field(default_factory=dict)  # the path that holds a function's globals
     tensors: dict[str, Tensor] = field(default_factory=dict)  # NumPy's arrays too, as views
     opaque: dict[str, Any] = field(default_factory=dict)
+    rows: dict[str, Any] = field(default_factory=dict)  # long containers whose items were not looked into
+    binary_outputs: list[Any] = field(default_factory=list)  # open files
+    packages: frozenset[str] = frozenset()  # the user's own, though they may be installed
     iterators: dict[str, Any] = field(default_factory=dict)
     generators: dict[str, Any] = field(default_factory=global_generators)
     modules: list[nn.Module] = field(default_factory=list)
@@ -73,14 +76,14 @@ class Found:
         for path, each in gone.items():
             name = self.paths[id(each)] = f"earlier {path}"
             self.objects[name], self.scopes[name] = each, earlier.scopes[path]
-            for group in ("tensors", "opaque", "iterators", "generators"):
+            for group in ("tensors", "opaque", "rows", "iterators", "generators"):
                 if path in getattr(earlier, group):
                     getattr(self, group)[name] = getattr(earlier, group)[path]
 
 
 def readable(path: str) -> str:
     """A path as the user would write it."""
-    for plumbing in ("earlier ", ".cell_contents", "._modules", "._parameters", "._buffers"):
+    for plumbing in ("earlier ", "import ", ".cell_contents", "._modules", "._parameters", "._buffers"):
         path = path.replace(plumbing, "")
     return path.replace(".__self__", ".self").replace("'", "")
 

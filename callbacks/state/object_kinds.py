@@ -18,7 +18,7 @@ from enum import Enum, auto
 from functools import cache, lru_cache, partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -102,8 +102,13 @@ _WORKERS = (threading.Thread, Executor, socket.socket, subprocess.Popen)
 _PLAIN_BASES = ("builtins", "abc", "typing", "collections.abc", "contextlib", "torch.utils.data.dataset")
 
 
+def kind_of(value: object, own_packages: frozenset[str]) -> Kind:
+    cls: type = type(value)
+    return _kind_of_class(cls, own_packages)
+
+
 @cache
-def kind_of(cls: type, own_packages: frozenset[str]) -> Kind:
+def _kind_of_class(cls: type, own_packages: frozenset[str]) -> Kind:
     author = author_of(cls.__module__, own_packages)
     if author is Author.SL_TRACKER:
         return Kind.CONSTANT
@@ -144,6 +149,17 @@ def is_output(file: io.IOBase) -> bool:
         return False
 
 
+def slots_of(value: object) -> tuple[str, ...]:
+    cls: type = type(value)
+    return _declared_slots(cls)
+
+
+@cache
+def _declared_slots(cls: type) -> tuple[str, ...]:
+    declared = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return tuple(name for each in declared for name in each if type(each[name]) is MemberDescriptorType)
+
+
 def _kind_of_users(cls: type, own_packages: frozenset[str]) -> Kind:
     """A class of the user's that extends a library's class is changed by the library's code too."""
     bases = [
@@ -151,7 +167,7 @@ def _kind_of_users(cls: type, own_packages: frozenset[str]) -> Kind:
         for base in cls.__mro__
         if author_of(base.__module__, own_packages) is not Author.USER and base.__module__ not in _PLAIN_BASES
     ]
-    inherited = kind_of(bases[0], own_packages) if bases else Kind.BY_NAME
+    inherited = _kind_of_class(bases[0], own_packages) if bases else Kind.BY_NAME
     return Kind.WHOLE if inherited in (Kind.WHOLE, Kind.OPAQUE) else Kind.BY_NAME
 
 

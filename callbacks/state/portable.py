@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from sl_tracker.callbacks.state.checksums import has_values
 from sl_tracker.callbacks.state.containers import ABSENT, BOUND_METHODS, SCALARS, Attributes, Entries, Items
-from sl_tracker.callbacks.state.discovery import LONGEST_WALKED
 from sl_tracker.callbacks.state.found import Found, label_of
 from sl_tracker.callbacks.state.object_kinds import CONSTANTS
 from sl_tracker.callbacks.state.snapshot import Copy, Snapshot
 from sl_tracker.callbacks.state.tensor_store import take
 from sl_tracker.callbacks.torch_internals import local, view_base
+
+# A longer container is a data set or a history, which would only make every checkpoint larger.
+_LONGEST_SAVED = 20_000
 
 
 def to_portable(snapshot: Snapshot, now: Found) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def to_portable(snapshot: Snapshot, now: Found) -> dict[str, Any]:
         path: {label_of(key, found): _encode(value, found) for key, value in _as_dict(held).items()}
         for path in found.in_step(snapshot.contents)
         # Hooks are numbered by a counter of the process, so their keys mean nothing in another.
-        if len(held := snapshot.contents[path]) <= LONGEST_WALKED and "_hooks" not in path
+        if len(held := snapshot.contents[path]) <= _LONGEST_SAVED and "_hooks" not in path
     }
     values = {path: snapshot.copies[path].values for path in found.in_step(snapshot.copies)}
     grads = {path: grad for path, grad in snapshot.grads.items() if grad is not None and path in values}
@@ -134,7 +136,7 @@ class _Decoder:
         )
         contents = live.copy() if is_namespace else {}
         for label, encoded in saved.items():
-            key = keys.get(label, label)
+            key = keys[label] if label in keys else self._found.tensors.get(label, label)
             value = self._value(encoded, live.get(key, ABSENT))
             if value is not ABSENT and not (isinstance(container, Entries) and _excludes(container, key)):
                 contents[key] = value

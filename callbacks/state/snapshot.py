@@ -9,15 +9,24 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from sl_tracker.callbacks.state.checksums import checksum, has_values, pickled
-from sl_tracker.callbacks.state.containers import Entries, Items, replace_everywhere, same
+from sl_tracker.callbacks.state.checksums import checksum, checksum_of_rows, has_values, pickled
+from sl_tracker.callbacks.state.containers import (
+    SCALARS,
+    Entries,
+    Items,
+    replace_everywhere,
+    same,
+    same_items,
+)
 from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.randomness import read_states, write_states
 from sl_tracker.callbacks.state.tensor_store import StoredTensor, TensorStore, take
 from sl_tracker.callbacks.torch_internals import local
 
-# A loose tensor above this size, and larger than any weight, is presumed to be data until it changes.
-LARGE_ELEMENTS = 2**22
+# Loose tensors are copied until they fill this room. Further ones are presumed to be data until they change.
+_ROOM_BYTES = 16 << 20
+_SMALL_BYTES = 16 << 10  # these are always copied
+_SAMPLED_ROWS = 1000
 # Hashing this much takes about 20 ms. Of larger data the rest is covered by its version or made read-only.
 _HASHED_BYTES = 256 << 20
 
@@ -39,6 +48,7 @@ class Snapshot:
     random: dict[str, Any] = field(default_factory=dict)
     pickles: dict[str, bytes] = field(default_factory=dict)
     checksums: dict[str, Any] = field(default_factory=dict)  # of the tensors that were not copied
+    rows: dict[str, tuple[list[Any], int]] = field(default_factory=dict)  # likewise, with the items summed
     added_keys: set[tuple[int, Any]] = field(default_factory=set)  # see `keeping_additions`
     missing: list[str] = field(default_factory=list)  # paths whose state a checkpoint could not hold
     _twins: dict[str, Any] = field(default_factory=dict)  # copies that stand in for objects written in C
@@ -49,6 +59,10 @@ class Snapshot:
         snapshot = cls(found, {path: each.read() for path, each in found.containers.items()}, {}, {})
         snapshot.random = read_states(found.generators)
         snapshot.pickles = {path: data for path, each in found.opaque.items() if (data := pickled(each))}
+        for path, owner in found.rows.items():
+            items = list(dict.values(owner) if isinstance(owner, dict) else owner)
+            if not SCALARS.issuperset(map(type, items[:: 1 + len(items) // _SAMPLED_ROWS])):
+                snapshot.rows[path] = items, checksum_of_rows(items)
         for path, tensor in found.tensors.items():
             own = local(tensor)
             if grads and tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
@@ -88,14 +102,13 @@ class Snapshot:
             live = local(self.found.tensors[path])
             return not has_values(live) or not _equal(live, take(self.copies[path].values))
         then, now = self.contents.get(path, ()), self.found.containers[path].read()
-        pairs = zip(
-            *(each.values() if isinstance(each, dict) else each for each in (then, now)), strict=False
-        )
-        return len(then) != len(now) or not all(same(*pair) for pair in pairs)
+        then, now = (list(each.values()) if isinstance(each, dict) else each for each in (then, now))
+        return not same_items(then, now) and not (len(then) == len(now) and all(map(same, then, now)))
 
     def changed_data(self) -> list[str]:
-        """The tensors that were not copied, and have been written to since."""
-        return [path for path in self.checksums if self.has_changed(path)]
+        """The tensors and rows that were not copied, and have been written to since."""
+        rows = [path for path, (items, then) in self.rows.items() if checksum_of_rows(items) != then]
+        return rows + [path for path in self.checksums if self.has_changed(path)]
 
     @contextmanager
     def keeping_additions(self) -> Iterator[None]:
@@ -134,24 +147,22 @@ def tensors_to_copy(found: Found, written: Collection[str], weights: bool = True
     Without `weights`, what is as large as the model is left out too.
     """
     buffers = {id(each) for module in found.modules for each in module.buffers(recurse=False)}
-    largest = max([LARGE_ELEMENTS, *(each.numel() for each in found.tensors.values() if each.requires_grad)])
-    copied, room = set(), _HASHED_BYTES
+    shapes = {each.shape for each in found.optimized()}
+    # No trial shows beforehand whether an evaluation writes to its data, so more of that is copied.
+    copied, room = set(), {True: _ROOM_BYTES, False: _HASHED_BYTES}
     for path, tensor in found.tensors.items():
-        name = path.removeprefix("earlier ")
-        if isinstance(tensor, nn.Parameter) or name.startswith("optimizer["):
-            chosen = weights
-        else:
-            named = (
-                name in written
-                or name.startswith("result")
-                or (name.startswith("state[") and "." not in name)
-            )
-            chosen = tensor.numel() <= largest or id(tensor) in buffers or named
-            # No trial shows beforehand whether an evaluation writes to its data, so that is copied too.
-            if not chosen and not found.scopes[path].in_step:
-                room -= tensor.numel() * tensor.element_size()
-                chosen = room >= 0
-        if chosen:
+        name, size = path.removeprefix("earlier "), tensor.numel() * tensor.element_size()
+        is_named = (
+            name in written or name.startswith("result") or (name.startswith("state[") and "." not in name)
+        )
+        if id(tensor) in buffers or is_named:
+            copied.add(path)
+        elif isinstance(tensor, nn.Parameter) or name.startswith("optimizer[") or tensor.shape in shapes:
+            copied.update([path] if weights else [])
+        elif size <= _SMALL_BYTES:
+            copied.add(path)
+        elif size <= room[in_step := found.scopes[path].in_step]:
+            room[in_step] -= size
             copied.add(path)
     return copied
 

@@ -29,28 +29,45 @@ class Names(NamedTuple):
     variables: frozenset[str]  # globals
     mentioned: frozenset[str]  # variables, attributes, and texts that may be the names of attributes
     computes_names: bool  # whether it reaches attributes by names that are not written in it
+    assigns_outside: bool  # whether it has a `global` or a `nonlocal` variable that it assigns to
+    imports: frozenset[str]  # modules that it imports as it runs, with dots in front if they are relative
 
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    instructions = list(dis.get_instructions(code))
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     variables = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
-    mentioned = {*code.co_names, *code.co_freevars, *(text for text in code.co_consts if type(text) is str)}
+    mentioned = {
+        *(part for name in code.co_names for part in name.split(".")),
+        *code.co_freevars,
+        *(text for text in code.co_consts if type(text) is str),
+    }
     computes = not _WHOLE_NAMESPACE.isdisjoint(code.co_names) or any(
         each.opname == "LOAD_GLOBAL" and each.argval in _BY_COMPUTED_NAME and not _names_it(instructions[at:])
         for at, each in enumerate(instructions)
     )
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            variables |= names_in(inner).variables
-            mentioned |= names_in(inner).mentioned
-            computes |= names_in(inner).computes_names
-    return Names(frozenset(variables), frozenset(mentioned), computes)
+    assigns = any(
+        each.opname == "STORE_GLOBAL" or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in instructions
+    )
+    # An import's level and its list of names are loaded just before it.
+    imports = {
+        "." * instructions[at - 2].argval + each.argval
+        for at, each in enumerate(instructions)
+        if each.opname == "IMPORT_NAME"
+    }
+    for inner in (names_in(each) for each in code.co_consts if isinstance(each, CodeType)):
+        variables |= inner.variables
+        mentioned |= inner.mentioned
+        imports |= inner.imports
+        computes |= inner.computes_names
+        assigns |= inner.assigns_outside
+    return Names(frozenset(variables), frozenset(mentioned), computes, assigns, frozenset(imports))
 
 
 def _names_it(call: list[dis.Instruction]) -> bool:
     """Whether a call such as `getattr(self.config, "name", None)` has the name written out."""
-    rest = [each for each in call[1:12] if each.opname not in ("LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")]
+    rest = [each for each in call[1:12] if each.opname not in ("LOAD_ATTR", "PUSH_NULL")]
     formats = any(each.opname.startswith(("FORMAT_", "BINARY_OP")) for each in rest[2:4])
     return len(rest) > 1 and type(rest[1].argval) is str and rest[1].opname == "LOAD_CONST" and not formats
 

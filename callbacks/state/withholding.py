@@ -5,9 +5,11 @@ that the loop computed from the trunk's own weights. Most steps never touch them
 stand-ins, and the branch's result counts as long as no stand-in is used.
 """
 
-from collections.abc import Iterator, Mapping
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from torch import Tensor
 from sl_tracker.callbacks.state.checksums import position_of
 from sl_tracker.callbacks.state.containers import replace_everywhere, replaced
 from sl_tracker.callbacks.state.found import Found, readable
+from sl_tracker.callbacks.state.scratch_files import works_for_a_branch
 from sl_tracker.errors import SlTrackerError
 
 # Asking these of a tensor reveals none of its values.
@@ -25,6 +28,7 @@ _ALIASES = {"data", "detach"}
 _OVERWRITES = {"copy_", "zero_", "fill_"}
 # What a step puts on a queue is for another thread to log or to save, and only the trunk's should be.
 _DROPPED = ("put", "put_nowait", "join")
+_HARMLESS = ("state_dict", "qsize", "empty", "full", "maxsize")
 
 
 class WithheldError(SlTrackerError):
@@ -39,6 +43,12 @@ class Withholding:
         self._found = found
         self._stand_ins: dict[int, Any] = {}  # by the id of the real object
         self._lifted = False
+        self._bystanders = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        self.latest = ""  # the reason that goes with the last stand-in that is no tensor or iterator
+
+    def is_bystander(self) -> bool:
+        """Whether this thread was running before, and is not doing a task that the branch gave it."""
+        return threading.get_ident() in self._bystanders and not works_for_a_branch()
 
     def withhold(self, reasons: Mapping[str, str], found: Found | None = None) -> None:
         """Replace the objects at these paths, wherever they are held. Each path comes with its reason.
@@ -72,6 +82,7 @@ class Withholding:
     def stand_in(self, reason: str, real: Any = None) -> Any:
         if isinstance(real, Tensor):
             return WithheldTensor.around(real, self, reason)
+        self.latest = self.latest if isinstance(real, Iterator) else reason
         return Withheld(self, reason, real)
 
     def note_use(self, reason: str) -> None:
@@ -120,25 +131,58 @@ class IteratorUse:
 
 
 class Withheld:
-    def __init__(self, withholding: Withholding, reason: str, real: Any) -> None:
-        vars(self).update(_withholding=withholding, _reason=reason)
-        vars(self).update({name: lambda *_, **__: None for name in _DROPPED if hasattr(real, "put")})
-        if hasattr(real, "state_dict"):
-            vars(self).update(state_dict=real.state_dict)
+    """Raises when the branch uses it. To the program's other threads it is the real object."""
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._withholding.note_use(self._reason)
-        raise WithheldError(self._reason)
+    def __init__(self, withholding: Withholding, reason: str, real: Any) -> None:
+        vars(self).update(_withholding=withholding, _reason=reason, _real=real)
+
+    def _use(self) -> Any:
+        if self._real is None or not self._withholding.is_bystander():
+            self._withholding.note_use(self._reason)
+            raise WithheldError(self._reason)
+        return self._real
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)  # libraries ask any object which protocols it has
-        self._refuse()
+        if hasattr(self._real, name) and not self._withholding.is_bystander():
+            if name in _DROPPED and hasattr(self._real, "put"):
+                return lambda *_, **__: None
+            if name in _HARMLESS:
+                return getattr(self._real, name)
+        return getattr(self._use(), name)
 
-    __setattr__ = __call__ = __iter__ = __next__ = __getitem__ = __setitem__ = __contains__ = _refuse
-    __len__ = __bool__ = __float__ = __int__ = __index__ = __array__ = __eq__ = __format__ = _refuse
-    __add__ = __radd__ = __mul__ = __rmul__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = _refuse
-    __hash__ = object.__hash__
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` goes by. Where that is not known, the answer could send a step another way."""
+        if self._real is None and not sys._getframe(1).f_globals["__name__"].startswith("sl_tracker."):
+            self._withholding.note_use(self._reason)
+        return Withheld if self._real is None else type(self._real)
+
+
+def _using(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._use(), name)(*args, **kwargs)
+
+
+for _name in (
+    *("setattr", "call", "iter", "next", "getitem", "setitem", "contains", "len", "bool", "float", "int"),
+    *(
+        "index",
+        "array",
+        "eq",
+        "hash",
+        "format",
+        "str",
+        "add",
+        "radd",
+        "mul",
+        "rmul",
+        "sub",
+        "rsub",
+        "truediv",
+    ),
+):
+    setattr(Withheld, f"__{_name}__", _using(f"__{_name}__"))
 
 
 class WithheldTensor(Tensor):

@@ -118,6 +118,11 @@ class Branches:
                 self.waiting.remove(budget)
                 self._run_log.point(budget, self._meter.position, Result({}, problem))
 
+    def refuse(self, problem: str) -> None:
+        """The run is being refused with an error, which makes a warning for each budget needless."""
+        self.give_up(problem, spared=self.unfinished)
+        self._unannounced.clear()
+
     def give_up(self, problem: str, spared: Collection[int] = ()) -> None:
         """No budget that is still ahead can give a point. For the `spared`, the warning waits for the end."""
         for budget in self.unfinished:
@@ -190,11 +195,11 @@ class Branches:
             if window.budget in self._settings.replayed_budgets and not (recorded and own):
                 window.spoil("the checkpoint lacks this rank's fork; save each rank's own state_dict()")
 
-    def announce_lost(self) -> None:
-        """Say now which open windows will give no point, though they are marked only when they end."""
-        for window in self.open:
-            if window.problem:
-                warn(f"budget {format_size(window.budget)} is lost: {window.problem}")
+    def end_lost(self) -> None:
+        """Mark at once the open windows that a run has started without. Every rank calls this."""
+        for window in list(self.open):
+            if problem := self._ranks.first_problem(window.problem):
+                self._end(window, Result({}, problem))
 
     def open_due(self, budgets: list[int], saved: dict[int, Window]) -> None:
         """Sort budgets into waiting and open ones, for a trunk that does not start from nothing."""

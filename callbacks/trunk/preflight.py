@@ -45,7 +45,7 @@ def batches_too_large(settings: Settings, budget: int, bytes_per_token: float) -
 
 
 def foresee(
-    settings: Settings, budgets: list[int], warmup_tokens: float, total_tokens: float
+    settings: Settings, budgets: list[int], warmup_tokens: float, total_tokens: float, each_step: float
 ) -> Iterator[str]:
     """Warnings from the schedule as planned; the verdicts come when training gets there."""
     for budget in budgets:
@@ -53,7 +53,7 @@ def foresee(
         if settings.fork_tokens(budget) < warmup_tokens:
             least = format_size(warmup_tokens / (1 - settings.decay))
             yield f"{name} would decay inside the warm-up and give no point; budgets must be above {least}"
-        elif budget > total_tokens:
+        elif budget >= total_tokens + each_step:  # one that is less than a step short still gets its point
             yield f"{name} lies past the end of training, near {format_size(total_tokens)} {settings.unit}"
 
 

@@ -85,10 +85,11 @@ class TokenHistory:
     def state_dict(self) -> dict[str, Any]:
         place = (self._ranks.rank, self._ranks.size)
         known = {"count": self._counts().own, "weights": self._size_of_weights(), "place": place}
-        return (self._saved or known) | {"problem": self.problem}
+        return (self._saved or known) | {"problem": self.problem, "began_at": self._training.began_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved, self._last, self.problem = dict(state), None, state["problem"]
+        self._training.began_at = min(self._training.began_at, state.get("began_at", math.inf))
 
     def _mismatch(self, saved: dict[str, Any], taken: int, slack: int) -> str:
         if taken > slack and saved["count"] is not None:

@@ -130,7 +130,7 @@ class Trunk:
             logs = steps % self.settings.log_every == 0
             later = rates.on_device and not logs
             eventful = self.run_log.logs_trunk and self.history.add(steps, rates.used, later)
-            rates.used, rates.gradients = {}, None
+            rates.used, rates.norms = {}, None
             if self._first_step:
                 self._describe_first_step()
             if logs:
@@ -253,7 +253,7 @@ class Trunk:
         if self.token_history.problem and not self.branches.unfinished:
             self.run_log.warn(self.token_history.problem)
         self._give_up_without_history()
-        self.branches.announce_lost()
+        self.branches.end_lost()
         self._prepare()
 
     def _give_up_without_history(self) -> None:
@@ -276,6 +276,9 @@ class Trunk:
                 self._give_up_without_history()
                 self.history.choose_groups(self.rates.optimizers, self.counter.head_and_embeddings())
             self.branches.advance(self.state_dict)
+        except InputError as error:
+            self.branches.refuse(str(error))
+            raise
         finally:
             self._prepare()
         self._next_event = self.branches.next_event()
@@ -297,8 +300,8 @@ class Trunk:
         self._first_step = False
         each, earlier = self.run_log.tokens_per_step, self.run_log.earlier_tokens
         warmup, total = self._warmup_steps, self.branches.planned_steps
-        limits = earlier + (warmup - 1) * each, earlier + (total + 1) * each - 1
-        for message in foresee(self.settings, self.branches.waiting, *limits):
+        limits = earlier + (warmup - 1) * each, earlier + total * each
+        for message in foresee(self.settings, self.branches.waiting, *limits, each):
             self.run_log.warn(message)
         if self.settings.replayed_budgets:
             self.branches.drop_oversized(self.counter.batch_bytes / max(each, 1))

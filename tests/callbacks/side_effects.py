@@ -8,6 +8,8 @@ import array
 import collections
 import contextvars
 import copy
+import dataclasses
+import datetime
 import functools
 import io
 import itertools
@@ -15,11 +17,14 @@ import json
 import multiprocessing
 import queue
 import random
+import sys
+import tempfile
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from shutil import rmtree
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -29,6 +34,7 @@ import torchmetrics
 from scipy.stats import qmc
 from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from tests.callbacks.toy import make_batch
 
@@ -165,6 +171,27 @@ def objects_that_resist_inspection(job, when):
 
     job.shift(shift)
     job.show(lambda: tally.calls)
+
+
+@counted
+def a_module_imported_inside_the_step(job, when):
+    sys.modules["tally_of_calls"] = module = ModuleType("tally_of_calls")
+    module.__file__, module.calls = "tally_of_calls.py", 0
+
+    def shift():
+        import tally_of_calls
+
+        tally_of_calls.calls += 1
+        return tally_of_calls.calls / 20
+
+    job.shift(shift)
+
+
+@counted
+def rows_of_data_that_the_step_changes(job, when):
+    rows = [[0] for _ in range(1500)]
+    job.shift(lambda: rows[job.done % 3].append(1) or len(rows[0]) / 10)
+    job.show(lambda: rows[:3])
 
 
 @counted
@@ -345,6 +372,85 @@ def weights_swapped_out_and_back(job, when):
     job.after(lambda: job.done == when and swap())
 
 
+@counted
+def plain_objects_made_by_the_loop(job, when):
+    @dataclasses.dataclass
+    class Meter:
+        total: float = 0.0
+        weight: float = 1.0
+
+    class LatePhase(Meter):
+        pass
+
+    notes = SimpleNamespace(meter=Meter(), bar=tqdm(disable=True), random=np.random.default_rng(0), at=None)
+
+    def shift():
+        notes.meter.total += job.last_loss
+        notes.bar.set_postfix(at=str(notes.at))
+        return (
+            notes.meter.total * notes.meter.weight / 20
+            + isinstance(notes.meter, LatePhase)
+            + notes.random.random()
+        )
+
+    def renew():
+        notes.at, notes.random = datetime.datetime.now(), np.random.default_rng(job.done)
+        notes.meter.weight = 1 / job.done
+        if job.done == when:
+            notes.meter, notes.bar, job.model[3] = LatePhase(), tqdm(disable=True), torch.nn.Dropout(0.05)
+
+    job.shift(shift)
+    job.after(renew)
+
+
+@counted
+def a_carried_state_that_the_loop_detaches(job, when):
+    carried = {"state": (torch.zeros(16),)}
+
+    def shift():
+        carried["state"] = (carried["state"][0] / 2 + job.model[0].bias,)
+        return carried["state"][0].mean()
+
+    job.shift(shift)
+    job.after(lambda: carried.update(state=tuple(each.detach() for each in carried["state"])))
+
+
+@counted
+def autocast_switched_by_the_loop(job, when):
+    def switch():
+        torch.set_autocast_enabled("cpu", job.done == when)
+
+    job.after(switch)
+    job.in_step(lambda: torch.set_autocast_enabled("cpu", False))
+
+
+@doubtful
+def a_layer_with_weights_added_by_the_loop(job, when):
+    job.after(lambda: job.done == when and job.model.insert(5, torch.nn.Linear(1, 1)))
+
+
+@doubtful
+def a_hook_with_state_added_by_the_loop(job, when):
+    def add():
+        calls = []
+        job.model[2].register_forward_hook(lambda *call: call[2] * 0.9 ** len(calls.append(0) or calls))
+
+    job.after(lambda: job.done == when and add())
+
+
+@doubtful
+def rows_of_data_changed_late(job, when):
+    rows = [{"weight": torch.ones(1), "uses": 0} for _ in range(1500)]
+
+    def shift():
+        row = rows[job.done % 2]
+        row["uses"] += job.done >= when
+        return row["weight"].mul_(0.5 if job.done >= when else 1).item() + row["uses"] / 10
+
+    job.shift(shift)
+    job.show(lambda: rows[:2])
+
+
 @doubtful
 def weights_shrunk_through_data(job, when):
     job.after(lambda: job.done == when and job.model[0].weight.data[3].mul_(0.5))
@@ -474,6 +580,27 @@ def checkpoints_by_open(job, when):
 
 
 @counted
+def checkpoints_to_open_and_temporary_files(job, when):
+    def write(weights, folder):
+        file.seek(0)
+        torch.save(weights, file)
+        file.flush()
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as partial:
+            torch.save(weights, partial)
+        Path(partial.name).replace(folder / f"loss-{job.last_loss:.6f}.pt")
+
+    file = (job.folder / "open.pt").open("wb")
+    saves(job, write)
+
+
+@doubtful
+def a_step_that_goes_back_to_a_checkpoint(job, when):
+    path = job.folder / "good.pt"
+    job.in_step(lambda: job.done == when and job.model.load_state_dict(torch.load(path)))
+    job.in_step(lambda: job.done in (0, when + 1) and torch.save(job.model.state_dict(), path))
+
+
+@counted
 def checkpoints_from_other_threads(job, when):
     def write(weights, folder):
         thread = threading.Thread(target=torch.save, args=(weights, folder / "thread.pt"))
@@ -481,14 +608,14 @@ def checkpoints_from_other_threads(job, when):
         thread.join()
         pool.submit(torch.save, weights, folder / "pool.pt").result()
 
-        waiting.put((weights, folder / "worker.pt"))
-        waiting.join()
+        saver.waiting.put((weights, folder / "worker.pt"))
+        saver.waiting.join()
 
     def work():
         while True:
-            torch.save(*waiting.get())
-            waiting.task_done()
+            torch.save(*saver.waiting.get())
+            saver.waiting.task_done()
 
-    pool, waiting = ThreadPoolExecutor(1), queue.Queue()
+    pool, saver = ThreadPoolExecutor(1), SimpleNamespace(waiting=queue.Queue())
     threading.Thread(target=work, daemon=True).start()
     saves(job, write)

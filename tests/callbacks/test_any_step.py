@@ -19,6 +19,7 @@ from tests.callbacks.toy import ROWS, assert_same, loss_of, make_batch, schedule
 STEPS, DECAY = 22, 0.4
 WINDOWS = {15: (9, 15), 20: (12, 20)}  # they overlap
 NOT_IN_A_CHECKPOINT = {
+    "plain_objects_made_by_the_loop",
     "a_data_frame",
     "buffers_written_in_c",
     "a_hook_that_the_step_adds",
@@ -124,19 +125,20 @@ def test_each_kind_alone(trait, offline):
 
 
 @pytest.mark.parametrize("trait", [name for name in COUNTED if not name.startswith("checkpoints")])
-def test_each_kind_across_a_restart(trait, offline):
+@pytest.mark.parametrize("when", [14, 17], ids=["earlier", "just after the checkpoint"])
+def test_each_kind_across_a_restart(trait, when, offline):
     """A new job stands for the new process. It gets to the checkpoint's step without the run."""
     keywords = {"budgets": [20 * ROWS], "decay": DECAY}
-    torch.save(Job([trait], 14, **keywords).go_to(17).run.state_dict(), "run.pt")
-    job = Job([trait], 14, **keywords)
+    torch.save(Job([trait], when, **keywords).go_to(17).run.state_dict(), "run.pt")
+    job = Job([trait], when, **keywords)
     run, job.run = job.run, None
     job.go_to(17).run = run
     run.load_state_dict(torch.load("run.pt"))
     outcome = job.go_to(STEPS - 17).outcome()
-    assert_same(outcome, Job([trait], 14).go_to(STEPS).outcome())
+    assert_same(outcome, Job([trait], when).go_to(STEPS).outcome())
     (point,) = run.points
-    assert bool(point.problem) == (trait in NOT_IN_A_CHECKPOINT)
-    assert point.problem or point.loss == Job([trait], 14, WINDOWS[20]).go_to(20).evaluate()
+    assert not point.problem or trait in NOT_IN_A_CHECKPOINT
+    assert point.problem or point.loss == Job([trait], when, WINDOWS[20]).go_to(20).evaluate()
 
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -698,6 +698,22 @@ def test_a_badly_behaved_evaluate_leaves_no_trace(offline):
     assert [log["step"] for log in offline.logs if "loss" in log] == [5, 10, 15, 20]
 
 
+def test_evaluate_keeps_its_own_files_and_leaves_the_programs(offline):
+    job = toy.Job()
+
+    def evaluate():
+        for name in ("best.pt", "own.pt"):
+            torch.save(weights_of(job.model), name)
+        return 1.0
+
+    run = job.run(evaluate=evaluate, budgets=[160], evaluate_every=6)
+    torch.save(best := weights_of(job.train(8, run).model), "best.pt")
+    job.train(12, run)
+    assert_same(
+        [torch.load("best.pt"), torch.load("own.pt")], [best, weights_of(toy.alone(20, WINDOW).model)]
+    )
+
+
 def test_a_history_shared_with_evaluate_keeps_its_notes_and_only_the_trunks_steps(offline):
     job, history = toy.Job(), {"train": [], "valid": []}
 

@@ -7,13 +7,14 @@ ones, and reads back from there. Lines that are appended to a log, and new text 
 
 import builtins
 import io
+import math
 import os
 import shutil
 import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial, wraps
@@ -23,7 +24,8 @@ from typing import Any
 import torch
 
 from sl_tracker.callbacks.settings import Folder
-from sl_tracker.callbacks.state.containers import Container, replace_everywhere
+from sl_tracker.callbacks.state.containers import replace_everywhere
+from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.object_kinds import is_machinery
 from sl_tracker.callbacks.torch_internals import FILE_WRITER
 
@@ -32,34 +34,50 @@ _CACHES = ("torch._inductor", "torch._dynamo", "torch._functorch", "triton", "im
 
 _thread = threading.local()  # its `scratch` is set in a branch's thread, and in those that work for it
 _lock = threading.Lock()
-_users: list["_Scratch"] = []  # one entry for each thread or task that is diverted
+_users: list["Scratch"] = []  # one entry for each thread or task that is diverted
 _originals: list[tuple[Any, str, Any]] = []
 
 
 @contextmanager
-def files_diverted(folder: Folder | None, variables: Iterable[Container]) -> Iterator[None]:
-    """Divert this thread's writes, and those of threads that it hands work to, into a folder in `folder`.
+def files_diverted(scratch: "Scratch", found: Found) -> Iterator[None]:
+    """Divert this thread's writes, and those of threads that it hands work to.
 
-    The `variables` may hold the functions under names of their own, as after `from os import remove`. Those
-    are replaced too, and it is left to the caller's snapshot to put them back.
+    The program may hold the functions under names of its own, as after `from os import remove`, and it may
+    hold open files. Those are replaced too, and it is left to the caller's snapshot to put them back.
     """
-    with _enlist(_Scratch(folder))():
-        replace_everywhere(variables, {id(real): getattr(owner, name) for owner, name, real in _originals})
+    with _enlist(scratch)():
+        replacements = {id(real): getattr(owner, name) for owner, name, real in _originals}
+        replacements |= {
+            id(file): io.BytesIO() for file in found.binary_outputs if scratch.diverts_open_files
+        }
+        replace_everywhere(found.containers.values(), replacements)
         yield
 
 
-class _Scratch:
-    """Each method stands in for the function that it is given first, which it may call."""
+def works_for_a_branch() -> bool:
+    return getattr(_thread, "scratch", None) is not None
 
-    def __init__(self, parent: Folder | None) -> None:
+
+class Scratch:
+    """Each public method stands in for the function that it is given first, which it may call."""
+
+    diverts_open_files = True
+
+    def __init__(self, parent: Folder | None, forked_at: float = math.inf) -> None:
+        self.problem = ""  # set if a branch has loaded a checkpoint that the trunk saved after the fork
+        self._forked_at = forked_at
         self._parent = parent
         self._root: Path | None = None
         self._made: set[Path] = set()  # real files and folders that did not exist before the branch
 
     def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         path = _absolute(file)
-        if path is None or kwargs.get("opener") or not set(mode) & set("wxa+"):
-            return real(self._current(file), mode, *args, **kwargs)
+        if kwargs.get("opener"):  # as for a temporary file; the opener's own call is the one to divert
+            _thread.scratch = self
+            return real(file, mode, *args, **kwargs)
+        if path is None or not set(mode) & set("wxa+"):
+            loads = sys._getframe(2).f_globals.get("__name__") == torch.serialization.__name__
+            return (self.load if loads else self.read)(real, file, mode, *args, **kwargs)
         if not self._diverts(path, appends="a" in mode, binary="b" in mode):
             return real(file, mode, *args, **kwargs)
         return real(self._target(path, keep="r" in mode), mode.replace("x", "w"), *args, **kwargs)
@@ -82,6 +100,12 @@ class _Scratch:
     def read(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         return real(self._current(path), *args, **kwargs)
 
+    def load(self, real: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        path = _absolute(file)
+        if path and self._mirror(path) is None and path.is_file() and path.stat().st_mtime > self._forked_at:
+            self.problem = f"the step loads {file}, which the trunk has saved since the fork"
+        return self.read(real, file, *args, **kwargs)
+
     def alter(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         """Deleting or altering reaches only the branch's own files. For the trunk's it seems to succeed."""
         if (absolute := _absolute(path)) is None or kwargs.get("dir_fd") is not None:
@@ -96,12 +120,6 @@ class _Scratch:
             if place.is_dir():
                 shutil.copytree(place, self._target(destination), symlinks=True, dirs_exist_ok=True)
                 shutil.rmtree(place)
-            elif (
-                place == source
-                and destination.parent.is_dir()
-                and not self._diverts(destination, False, False)
-            ):
-                shutil.move(place, destination)
             else:
                 shutil.move(place, self._target(destination))
 
@@ -170,6 +188,58 @@ class _Scratch:
         return target
 
 
+class EvaluationScratch(Scratch):
+    """A user's `evaluate` may write files of its own. Only those that the rest of the program has saved are
+    kept from it, such as the best model so far."""
+
+    diverts_open_files = False
+
+    def __init__(self, parent: Folder | None, written: dict[Path, int], since: float) -> None:
+        """`written` has the times of the files that earlier evaluations wrote, and is added to."""
+        super().__init__(parent)
+        self._written_at = written
+        self._since = since
+
+    def alter(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        absolute = _absolute(path)
+        is_kept = absolute is not None and kwargs.get("dir_fd") is None and self._is_programs(absolute)
+        return None if is_kept else real(path, *args, **kwargs)
+
+    def move(self, real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        source, destination = Path(os.fsdecode(src)).absolute(), Path(os.fsdecode(dst)).absolute()
+        if self._is_programs(source) or self._diverts(destination, appends=False, binary=True):
+            super().move(real, src, dst, **kwargs)
+        else:
+            real(src, dst, **kwargs)
+
+    def link(self, real: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(FileExistsError):
+            real(*args, **kwargs)
+
+    def mkdir(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        real(path, *args, **kwargs)
+
+    def discard(self) -> None:
+        self._written_at |= {path: path.stat().st_mtime_ns for path in self._made if path.is_file()}
+        super().discard()
+
+    def _diverts(self, path: Path, appends: bool, binary: bool) -> bool:
+        if self._is_programs(path):
+            return not appends
+        self._made.add(path)
+        return False
+
+    def _written(self, file: Any) -> Any:
+        path = _absolute(file)
+        return super()._written(file) if path and self._diverts(path, appends=False, binary=True) else file
+
+    def _is_programs(self, path: Path) -> bool:
+        if path in self._made or not path.is_file():
+            return False
+        status = path.stat()
+        return status.st_mtime >= self._since and status.st_mtime_ns != self._written_at.get(path)
+
+
 def _absolute(file: Any) -> Path | None:
     """None for a descriptor or an open file."""
     is_path = isinstance(file, str | bytes | os.PathLike)
@@ -177,26 +247,26 @@ def _absolute(file: Any) -> Path | None:
 
 
 def _patches() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    yield from ((owner, "open", _Scratch.open) for owner in (builtins, io))
-    yield os, "open", _Scratch.open_descriptor
-    yield from ((os, name, _Scratch.read) for name in ("stat", "lstat"))
+    yield from ((owner, "open", Scratch.open) for owner in (builtins, io))
+    yield os, "open", Scratch.open_descriptor
+    yield from ((os, name, Scratch.read) for name in ("stat", "lstat"))
     yield from (
-        (os, name, _Scratch.alter) for name in ("remove", "unlink", "rmdir", "chmod", "truncate", "utime")
+        (os, name, Scratch.alter) for name in ("remove", "unlink", "rmdir", "chmod", "truncate", "utime")
     )
-    yield from ((shutil, name, _Scratch.alter) for name in ("rmtree",))
-    yield from ((os, name, _Scratch.move) for name in ("rename", "replace"))
-    yield from ((os, name, _Scratch.link) for name in ("symlink", "link"))
-    yield shutil, "copystat", _Scratch.link
-    yield os, "mkdir", _Scratch.mkdir
-    yield threading.Thread, "start", _Scratch.start_thread
-    yield ThreadPoolExecutor, "submit", _Scratch.submit
-    yield torch.serialization, FILE_WRITER, _Scratch.torch_save
+    yield from ((shutil, name, Scratch.alter) for name in ("rmtree",))
+    yield from ((os, name, Scratch.move) for name in ("rename", "replace"))
+    yield from ((os, name, Scratch.link) for name in ("symlink", "link"))
+    yield shutil, "copystat", Scratch.link
+    yield os, "mkdir", Scratch.mkdir
+    yield threading.Thread, "start", Scratch.start_thread
+    yield ThreadPoolExecutor, "submit", Scratch.submit
+    yield torch.serialization, FILE_WRITER, Scratch.torch_save
     for module in filter(
         None, map(sys.modules.get, ("safetensors", "safetensors.torch", "safetensors.numpy"))
     ):
-        yield module, "serialize_file", _Scratch.safetensors_save
+        yield module, "serialize_file", Scratch.safetensors_save
         if module.__name__ != "safetensors":
-            yield module, "safe_open", _Scratch.read
+            yield module, "safe_open", Scratch.load
 
 
 def _patched(real: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,7 +277,7 @@ def _patched(real: Callable[..., Any], method: Callable[..., Any]) -> Callable[.
             return real(*args, **kwargs)
         _thread.scratch = None  # the method's own calls are real
         try:
-            return method(scratch, real, *args, **kwargs)
+            return getattr(scratch, method.__name__)(real, *args, **kwargs)
         finally:
             _thread.scratch = scratch
 
@@ -225,19 +295,21 @@ def _called_by_a_cache() -> bool:
     return False
 
 
-def _enlist(scratch: _Scratch) -> Callable[[], Any]:
+def _enlist(scratch: Scratch) -> Callable[[], Any]:
     """The functions stay patched until every thread and task that was enlisted has ended."""
     with _lock:
-        for owner, name, method in () if _users else _patches():
-            _originals.append((owner, name, getattr(owner, name)))
-            setattr(owner, name, _patched(getattr(owner, name), method))
+        patched = {(id(owner), name) for owner, name, _ in _originals}
+        for owner, name, method in _patches():
+            if (id(owner), name) not in patched:
+                _originals.append((owner, name, getattr(owner, name)))
+                setattr(owner, name, _patched(getattr(owner, name), method))
         _users.append(scratch)
     return partial(_working_for, scratch)
 
 
 @contextmanager
-def _working_for(scratch: _Scratch) -> Iterator[None]:
-    _thread.scratch = scratch
+def _working_for(scratch: Scratch) -> Iterator[None]:
+    outer, _thread.scratch = getattr(_thread, "scratch", None), scratch
     try:
         yield
     finally:
@@ -248,6 +320,7 @@ def _working_for(scratch: _Scratch) -> Iterator[None]:
                 setattr(*_originals.pop())
             if scratch not in _users:
                 scratch.discard()
+        _thread.scratch = outer
 
 
 def _diverted(work: Callable[..., Any], context: Callable[[], Any]) -> Callable[..., Any]:
