@@ -92,7 +92,8 @@ class Replayer:
         for path in written:
             return (
                 f"{readable(path)} changed inside the window, but it is so large that it had been taken for "
-                "data and was not copied; later branches will copy it, and so will all if it is in state="
+                "data and was not copied; later branches will copy it, and a tensor that is passed in state= "
+                "is copied from the start"
             )
         return ""
 

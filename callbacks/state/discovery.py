@@ -303,9 +303,7 @@ class _Walk:
 
     def _visit_file(self, path: str, file: Any, scope: Scope) -> None:
         if is_output(file):
-            # Logs are text, or are appended to. Anything else that is written may be a checkpoint.
-            mode = str(getattr(file, "mode", ""))
-            self.found.binary_outputs += [file] * ("b" in mode and "a" not in mode and file.seekable())
+            self.found.outputs.append(file)
         elif not file.closed:
             position = Attributes(FilePosition(file), ["position"])
             if file.seekable() and position.read():

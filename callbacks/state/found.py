@@ -35,7 +35,7 @@ class Found:
     tensors: dict[str, Tensor] = field(default_factory=dict)  # NumPy's arrays too, as views
     opaque: dict[str, Any] = field(default_factory=dict)
     rows: dict[str, Any] = field(default_factory=dict)  # long containers whose items were not looked into
-    binary_outputs: list[Any] = field(default_factory=list)  # open files
+    outputs: list[Any] = field(default_factory=list)  # files that were open for writing
     packages: frozenset[str] = frozenset()  # the user's own, though they may be installed
     iterators: dict[str, Any] = field(default_factory=dict)
     generators: dict[str, Any] = field(default_factory=global_generators)

@@ -15,6 +15,7 @@ import numpy as np
 from sl_tracker.callbacks.state.containers import ABSENT, BOUND_METHODS, SCALARS, Attributes
 from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.object_kinds import Kind, is_output, is_service, kind_of, slots_of
+from sl_tracker.callbacks.state.scratch_files import sink_for
 from sl_tracker.callbacks.state.user_code import Author, author_of, names_in
 
 _MOST_PARTS = 2000
@@ -33,7 +34,9 @@ def copy_if_plain(value: Any, found: Found) -> Any:
         kind = kind_of(each, found.packages)
         if kind is Kind.ITERATOR or len(seen) > _MOST_PARTS:
             return ABSENT
-        if id(each) in found.paths or is_shared(each, kind):
+        if kind is Kind.FILE and each.closed:  # a log that the loop has closed since it was recorded
+            shared[id(each)] = sink_for(each)
+        elif id(each) in found.paths or is_shared(each, kind):
             shared[id(each)] = each
         elif (parts := _parts(each, kind, found)) is None:
             return ABSENT

@@ -47,11 +47,21 @@ def files_diverted(scratch: "Scratch", found: Found) -> Iterator[None]:
     """
     with _enlist(scratch)():
         replacements = {id(real): getattr(owner, name) for owner, name, real in _originals}
-        replacements |= {
-            id(file): io.BytesIO() for file in found.binary_outputs if scratch.diverts_open_files
-        }
+        files = filter(_is_out_of_bounds, found.outputs) if scratch.diverts_open_files else ()
+        replacements |= {id(file): sink_for(file) for file in files}
         replace_everywhere(found.containers.values(), replacements)
         yield
+
+
+def sink_for(file: Any) -> Any:
+    """A file in memory that takes what a branch would have written to this one."""
+    return io.StringIO() if isinstance(file, io.TextIOBase) else io.BytesIO()
+
+
+def _is_out_of_bounds(file: Any) -> bool:
+    """Logs are text or are appended to, and the rest may be checkpoints. The loop may have closed either."""
+    mode = str(getattr(file, "mode", ""))
+    return bool(file.closed or ("b" in mode and "a" not in mode and file.seekable()))
 
 
 def works_for_a_branch() -> bool:

@@ -24,7 +24,7 @@ from sl_tracker.callbacks.state.tensor_store import StoredTensor, TensorStore, t
 from sl_tracker.callbacks.torch_internals import local
 
 # Loose tensors are copied until they fill this room. Further ones are presumed to be data until they change.
-_ROOM_BYTES = 16 << 20
+_ROOM_BYTES = 64 << 20
 _SMALL_BYTES = 16 << 10  # these are always copied
 _SAMPLED_ROWS = 1000
 # Hashing this much takes about 20 ms. Of larger data the rest is covered by its version or made read-only.

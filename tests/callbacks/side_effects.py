@@ -416,6 +416,18 @@ def a_carried_state_that_the_loop_detaches(job, when):
 
 
 @counted
+def a_log_that_the_loop_reopens(job, when):
+    logs = [tempfile.TemporaryFile("w")]  # noqa: SIM115
+
+    def reopen():
+        logs[0].close()
+        logs[0] = tempfile.TemporaryFile("w")  # noqa: SIM115
+
+    job.in_step(lambda: print(job.last_loss, file=logs[0]))
+    job.after(lambda: job.done in (when, when + 2) and reopen())
+
+
+@counted
 def autocast_switched_by_the_loop(job, when):
     def switch():
         torch.set_autocast_enabled("cpu", job.done == when)

@@ -19,12 +19,19 @@ from tests.callbacks.toy import ROWS, assert_same, loss_of, make_batch, schedule
 STEPS, DECAY = 22, 0.4
 WINDOWS = {15: (9, 15), 20: (12, 20)}  # they overlap
 NOT_IN_A_CHECKPOINT = {
+    "a_log_that_the_loop_reopens",
     "plain_objects_made_by_the_loop",
     "a_data_frame",
     "buffers_written_in_c",
     "a_hook_that_the_step_adds",
     "a_large_shard_that_is_replaced",
 }
+
+
+@pytest.fixture(autouse=True)
+def little_room(monkeypatch):
+    """An array of a few megabytes is then large, and is presumed to be data."""
+    monkeypatch.setattr("sl_tracker.callbacks.state.snapshot._ROOM_BYTES", 1 << 20)
 
 
 class Job:
