@@ -9,11 +9,23 @@ from sl_tracker.fitting.fit_settings import COUNTS, RESIDUALS, FitSettings
 from sl_tracker.laws.published import PUBLISHED
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second one, which argparse would let replace the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if (earlier := getattr(args, self.dest)) is not self.default and earlier != value:
+            parser.error(f"{flag} takes one value, but was given {earlier!r} and {value!r}")
+        setattr(args, self.dest, value)
+
+
 class Flag:
     """The arguments of one call to argparse's `add_argument`."""
 
     def __init__(self, name: str, metavar: str | tuple[str, str] | None, text: str, **options: Any) -> None:
-        self.name, self.options = name, {"metavar": metavar, "help": text, **options}
+        action = "extend" if options.get("nargs") == "+" else _Once
+        self.name, self.options = name, {"metavar": metavar, "help": text, "action": action, **options}
 
     @property
     def keyword(self) -> str:
@@ -46,9 +58,12 @@ def _named_target(text: str) -> dict[str, float]:
         raise argparse.ArgumentTypeError(f"takes NAME=VALUE, such as mmlu=0.6, not {text!r}") from None
 
 
-_TABLE = "a table: CSV, TSV, xlsx, Parquet or JSON Lines"
+_TABLE = "a table: CSV, TSV, xlsx, Parquet, JSON, JSON Lines or Markdown"
 _STORE = Flag("--tracking-uri", "URI", "default: $MLFLOW_TRACKING_URI")
-_COLUMN = Flag("--column", "OURS=THEIRS", "where to find params, tokens or loss; repeatable", action="append")
+_COLUMNS = [
+    Flag("--column", "OURS=THEIRS", "a column, a formula or a constant; repeatable", action="append"),
+    Flag("--ignore", "COLUMN", "read as if this column were absent; repeatable", action="append"),
+]
 _EXPERIMENT = Flag("--experiment", "NAME", "MLflow experiment; repeatable", action="append")
 _POINTS = [_EXPERIMENT, Flag("--csv", "FILE", _TABLE)]
 _FIXED_LAWS = [
@@ -75,7 +90,7 @@ FITTING: Sections = {
     ]
 }
 _READING = {
-    "reading": [_STORE, Flag("--study", "NAME", "the study, if there are several"), _COLUMN],
+    "reading": [_STORE, Flag("--study", "NAME", "the study, if there are several"), *_COLUMNS],
     **FITTING,
 }
 _ANY_POINTS = {"source": _POINTS, **_READING}
@@ -91,7 +106,7 @@ TRAINING_DATA: Sections = {"data": [_UNIQUE_TOKENS, *_WORTH_OF_TOKENS]}
 PREDICT: Sections = {
     "run": [
         Flag("--params", "N", "model size, such as 7B", required=True),
-        Flag("--tokens", "D", "training tokens, such as 2T", required=True),
+        Flag("--tokens", "D", "training tokens, such as 2T; a law in N alone needs none"),
     ],
     **TRAINING_DATA,
     "scores": [
@@ -182,7 +197,7 @@ IMPORT: Sections = {
         Flag("--experiment", "NAME", "created if it does not exist", required=True),
         Flag("--study", "NAME", "the study of the rows that name none"),
         _STORE,
-        _COLUMN,
+        *_COLUMNS,
     ]
 }
 DEMO: Sections = {

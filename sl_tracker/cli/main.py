@@ -7,31 +7,32 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 from typing import NamedTuple
 
-from sl_tracker.cli import flags, jobs, questions
+from sl_tracker.cli import flags
 from sl_tracker.errors import SlTrackerError
-from sl_tracker.tracking.spool.files import stand_in_home
 from sl_tracker.version import __version__
 
 
 class Command(NamedTuple):
     summary: str
-    run: Callable[[argparse.Namespace], int | None]
+    # This module of the package `cli` holds the function run_COMMAND.
+    module: str
     sections: flags.Sections
 
 
 COMMANDS = {
-    "demo": Command("train a small ladder of real models and analyze it", jobs.run_demo, flags.DEMO),
-    "import": Command("bring results from a table into MLflow", jobs.run_import, flags.IMPORT),
-    "fit": Command("fit the law and write the analysis to MLflow or to a folder", jobs.run_fit, flags.FIT),
-    "predict": Command("forecast the loss or a score of a run", questions.run_predict, flags.PREDICT),
-    "plan": Command("choose the run to launch for a budget or a goal", questions.run_plan, flags.PLAN),
-    "suggest": Command("design a ladder, or name the runs to do next", questions.run_suggest, flags.SUGGEST),
-    "compare": Command("compare recipes by the compute they need", questions.run_compare, flags.COMPARE),
-    "refit": Command("fit for a scheduler: acts only when the inputs changed", jobs.run_refit, flags.REFIT),
-    "sync": Command("upload what is left in the spool", jobs.run_sync, flags.SYNC),
+    "demo": Command("train a small ladder of real models and analyze it", "jobs", flags.DEMO),
+    "import": Command("bring results from a table into MLflow", "jobs", flags.IMPORT),
+    "fit": Command("fit the law and write the analysis to MLflow or to a folder", "jobs", flags.FIT),
+    "predict": Command("forecast the loss or a score of a run", "questions", flags.PREDICT),
+    "plan": Command("choose the run to launch for a budget or a goal", "questions", flags.PLAN),
+    "suggest": Command("design a ladder, or name the runs to do next", "questions", flags.SUGGEST),
+    "compare": Command("compare recipes by the compute they need", "questions", flags.COMPARE),
+    "refit": Command("fit for a scheduler: acts only when the inputs changed", "jobs", flags.REFIT),
+    "sync": Command("upload what is left in the spool", "jobs", flags.SYNC),
 }
 # The other commands need no source, or can take it from a settings file.
 _NEED_A_SOURCE = ("predict", "plan", "compare")
@@ -40,26 +41,28 @@ _NEED_A_SOURCE = ("predict", "plan", "compare")
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="sl-tracker", description="Scaling laws for MLflow.")
     parser.add_argument("--version", action="version", version=f"sl-tracker {__version__}")
-    parsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    parsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, command in COMMANDS.items():
         sub = parsers.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
         flags.add_flags(sub, command.sections, needs_source=name in _NEED_A_SOURCE)
         sub.add_argument("--json", action="store_true", help="print one JSON object")
-        sub.set_defaults(run=command.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.update(stand_in_home())
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe with a narrow encoding must not turn a finished answer into a traceback.
         sys.stdout.reconfigure(errors="replace")
     args = build_parser().parse_args(argv)
+    from sl_tracker.tracking.spool.files import stand_in_home
+
+    os.environ.update(stand_in_home())
+    module = import_module(f"sl_tracker.cli.{COMMANDS[args.command].module}")
     if hasattr(args, "tracking_uri") and sys.stderr.isatty() and getattr(args, "experiment", True):
         # Importing MLflow takes two seconds, before any progress bar can start.
         print("Loading MLflow…", file=sys.stderr)
     try:
-        return int(args.run(args) or 0)
+        return int(getattr(module, f"run_{args.command}")(args) or 0)
     except (SlTrackerError, OSError) as error:
         print(f"sl-tracker: {error}", file=sys.stderr)
         return 1

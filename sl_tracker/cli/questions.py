@@ -1,12 +1,20 @@
 """The commands that ask a law a question: predict, plan, suggest and compare."""
 
 import argparse
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sl_tracker.cli.flags import PLANNING, SUGGEST_REQUEST, TRAINING_DATA, values_of
 from sl_tracker.cli.inputs import fit_of, points_of, refuse_fitting_flags, settings_of
 from sl_tracker.cli.output import emit
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
+
+if TYPE_CHECKING:
+    from sl_tracker.comparison.compare import Comparison
+    from sl_tracker.design.suggestion import Suggestion
+    from sl_tracker.fitting.result import Fit
 
 # This is the code with which `refit` says that something needs a look.
 _FAILED_CHECKS = 3
@@ -34,7 +42,7 @@ def run_predict(args: argparse.Namespace) -> None:
         from sl_tracker.scores.score_curve import describe_score, fit_score
 
         curve = fit_score(fit, args.score, chance=args.chance, ceiling=args.score_ceiling, steps=args.steps)
-        size, fresh = data.worth(forecast["params"], forecast["tokens"])
+        size, fresh = data.worth(forecast["params"], forecast["tokens"] if args.tokens else 1.0)
         keys, text = describe_score(curve, size.flat[0], fresh.flat[0])
         record |= keys
         parts.append(text)
@@ -45,6 +53,8 @@ def run_predict(args: argparse.Namespace) -> None:
             raise InputError(
                 f"--sampling assumes the ladder's own data, so it takes no {next(iter(asked.given))}"
             )
+        if args.tokens is None:
+            raise InputError("--sampling needs the run's training tokens; give --tokens")
         sampling = fit_sampling(fit, None if args.sampling is True else args.sampling)
         record["sampling"] = comparison = sampling.against(args.params, args.tokens)
         parts.append(str(comparison))
@@ -75,8 +85,9 @@ def run_suggest(args: argparse.Namespace) -> None:
     has_source = args.experiment or args.csv or args.fit or args.published or args.coefficients
     if not has_source:
         refuse_fitting_flags(args, "neither was given")
-    result = suggest(fit_of(args) if has_source else None, **values_of(args, SUGGEST_REQUEST))
-    emit(args, vars(result), str(result))
+    fit = fit_of(args) if has_source else None
+    result = suggest(fit, **values_of(args, SUGGEST_REQUEST))
+    _emit_with_evidence(args, result, {"": fit} if fit else {})
 
 
 def run_compare(args: argparse.Namespace) -> None:
@@ -95,5 +106,26 @@ def run_compare(args: argparse.Namespace) -> None:
             points = pd.concat(table.assign(study=name) for name, table in tables.items())
     else:
         points = points_of(args, settings, None)
-    result = compare_fits(fit_studies(points, settings, args.studies), args.baseline, args.flops)
-    emit(args, vars(result), str(result))
+    fits = fit_studies(points, settings, args.studies)
+    _emit_with_evidence(args, compare_fits(fits, args.baseline, args.flops), fits)
+
+
+def _emit_with_evidence(
+    args: argparse.Namespace, result: "Suggestion | Comparison", fits: "Mapping[str, Fit]"
+) -> None:
+    """Print an answer between the doubts about its laws, by study, and the columns that they came from."""
+    from sl_tracker.fitting.findings import Findings
+    from sl_tracker.points.origins import describe_origins
+
+    doubts = Findings(
+        replace(found, finding=f"In {study}: {found.finding}") if study else found
+        for study, fit in fits.items()
+        for found in fit.findings.doubts
+    )
+    # The answer's own notes hold the serious ones too, for those who print it from Python.
+    told = tuple(str(found) for fit in fits.values() for found in fit.findings.doubts)
+    answer = replace(result, notes=tuple(note for note in result.notes if not note.endswith(told)))
+    origins = dict.fromkeys(describe_origins(fit.columns) for fit in fits.values())
+    columns = next((fit.columns for fit in fits.values()), {})
+    text = "\n".join(filter(None, [doubts.around(str(answer)), *origins]))
+    emit(args, vars(result) | doubts.record() | {"columns": columns}, text)

@@ -18,7 +18,7 @@ from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.fitting.run_findings import reach_columns as reach_columns
 from sl_tracker.fitting.summary import fit_as_html, fit_as_text
 from sl_tracker.fitting.surface import Surface
-from sl_tracker.laws.forms import law_named
+from sl_tracker.laws.forms import PARAMS, law_named
 from sl_tracker.laws.published import PUBLISHED
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.numerics import Array, interval, interval_columns
@@ -84,6 +84,9 @@ class Fit(FittedLaw):
         Args:
             name: besiroglu, hoffmann, kaplan, kaplan-params or muennighoff.
 
+        Returns:
+            The law.
+
         Raises:
             InputError: There is no such law.
 
@@ -104,6 +107,9 @@ class Fit(FittedLaw):
         Args:
             E, A, B, alpha, beta: The coefficients. E may be zero, and the others are positive.
             k: The coupling, which is 1 unless given.
+
+        Returns:
+            The law.
 
         Raises:
             InputError: A coefficient is out of range.
@@ -133,6 +139,12 @@ class Fit(FittedLaw):
     def load(cls, path: str | os.PathLike[str]) -> "Fit":
         """Give the fit that `save` or an analysis wrote to `path`. Nothing is fitted again.
 
+        Args:
+            path: The fit file.
+
+        Returns:
+            The law, with its draws, its points and its findings.
+
         Raises:
             InputError: The file is missing, damaged, too large, or from a newer release.
 
@@ -145,6 +157,9 @@ class Fit(FittedLaw):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the law, its draws and its points to `path` as JSON, replacing any file there.
 
+        Args:
+            path: The file to write.
+
         Raises:
             OSError: The file cannot be written. An earlier file is then left as it was.
 
@@ -156,7 +171,7 @@ class Fit(FittedLaw):
     def predict(
         self,
         params: Sizes,
-        tokens: Sizes,
+        tokens: Sizes | None = None,
         *,
         unique_tokens: float | str | None = None,
         repetition: str | None = None,
@@ -166,7 +181,7 @@ class Fit(FittedLaw):
 
         Args:
             params: One model size or several, as numbers or as text such as "7B".
-            tokens: One token count, or one for each size.
+            tokens: One token count, or one for each size. A law in N alone needs none.
             unique_tokens, repetition, quality: The size of the corpus, the constants for its repeats, and the
                 worth of one token, as for `sl_tracker.plan`.
 
@@ -237,12 +252,16 @@ class Fit(FittedLaw):
         return fit_as_html(self)
 
 
-def forecast_runs(fit: FittedLaw, params: Sizes, tokens: Sizes, data: TrainingData) -> pd.DataFrame:
+def forecast_runs(fit: FittedLaw, params: Sizes, tokens: Sizes | None, data: TrainingData) -> pd.DataFrame:
     """Give the table of `Fit.predict`."""
-    size, length = read_sizes(params=params, tokens=tokens)
+    if tokens is None and fit.law.scales != (PARAMS,):
+        raise InputError(f"the {fit.law.name} law needs the run's training tokens (--tokens, or tokens=)")
+    size, length = read_sizes(params=params, tokens=1 if tokens is None else tokens)
     stride = max(1, _BATCH // fit.surface.size)
     batches = [slice(first, first + stride) for first in range(0, len(size), stride)]
     losses = np.hstack([interval(data.loss(fit.surface, size[at], length[at])) for at in batches])
+    if tokens is None:
+        length = np.full_like(size, np.nan)
     runs = {"params": size, "tokens": length, "flops": fit.cost(size) * length}
     columns = runs | dict(zip(("loss", "low", "high"), losses, strict=True))
     if (ceiling := fit.settings.ceiling) is not None:
@@ -255,7 +274,8 @@ def forecast_runs(fit: FittedLaw, params: Sizes, tokens: Sizes, data: TrainingDa
 def require_fit(fit: object) -> None:
     if not isinstance(fit, Fit):
         raise InputError(
-            f"a law comes from sl_tracker.fit or Fit.published, and this is a {type(fit).__name__}"
+            f"a law comes from sl_tracker.fit or Fit.published, and this is a {type(fit).__name__}; "
+            "call sl_tracker.fit on the table first"
         )
 
 

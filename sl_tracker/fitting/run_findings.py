@@ -24,6 +24,9 @@ def reach_columns(
     """Say how far runs lie beyond the data, and whether each is a bet. A NaN makes no run a bet."""
     if not len(fit.sample):
         return dict.fromkeys(REACHES, params * np.nan) | {"bet": np.ones(params.shape, dtype=bool)}
+    if fit.points["tokens"].isna().all():
+        # A table of size and loss alone has no D or C to set a run against.
+        tokens = flops = params * np.nan
     outside = [
         (values < low) | (values > high)
         for values, (low, high) in zip((params, tokens, flops), fit.trusted_range.values(), strict=True)
@@ -43,7 +46,8 @@ def _on_reach(fit: FittedLaw, run: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield Diagnostic("given_law", False, finding, "It holds only for its own data and recipe.")
         return
     ranges = fit.trusted_range
-    if above := [scale for scale in SCALES if run[scale.column] > ranges[scale.column][1]]:
+    known = [scale for scale in SCALES if not np.isnan(run[f"reach_{scale.column}"])]
+    if above := [scale for scale in known if run[scale.column] > ranges[scale.column][1]]:
         reaches = {scale.symbol: f"reach_{scale.column}" for scale in above}
         taken = listed([f"{format_ratio(run[name], 3)} the largest {of}" for of, name in reaches.items()])
         yield Diagnostic(
@@ -52,7 +56,7 @@ def _on_reach(fit: FittedLaw, run: Mapping[str, Any]) -> Iterator[Diagnostic]:
             f"This is a bet: it takes {taken}, but {_support(fit, reaches)}.",
             "Train a run part of the way there before paying for this one.",
         )
-    if below := [scale.symbol for scale in SCALES if run[scale.column] < ranges[scale.column][0]]:
+    if below := [scale.symbol for scale in known if run[scale.column] < ranges[scale.column][0]]:
         finding = f"This is a bet: no fitted run is like it. It has under half the smallest {listed(below)}."
         yield Diagnostic(BET, False, finding, "Add a run of that kind.")
 

@@ -1,5 +1,6 @@
 """A fit and its forecasts in words, the same in a terminal, a notebook and the report."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -11,11 +12,11 @@ from sl_tracker.fitting.findings import labelled
 from sl_tracker.fitting.fit_settings import COUNTS, size_unit
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.repeated_data import TrainingData
-from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
+from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
 from sl_tracker.points.origins import describe_origins
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
-from sl_tracker.wording import format_flops, format_ratio, format_rough
+from sl_tracker.wording import format_flops, format_ratio, format_rough, listed
 
 _REASONS_SHOWN = 5
 # A law in one variable is fitted to the best runs at each value of it.
@@ -27,7 +28,8 @@ _BLIND_SPOTS = {
 
 
 def describe_run(params: float, tokens: float, count: str, unit: str) -> str:
-    return f"{format_size(params)} {size_unit(count)} on {format_size(tokens)} {unit}"
+    model = f"{format_size(params)} {size_unit(count)}"
+    return model if math.isnan(tokens) else f"{model} on {format_size(tokens)} {unit}"
 
 
 def describe_left_out(points: pd.DataFrame) -> list[str]:
@@ -90,7 +92,8 @@ def _facts(fit: FittedLaw) -> list[str]:
         for name, values in sample.inputs.items()
     ]
     study = f" of study {fit.study!r}" if fit.study else ""
-    facts.append(f"Fitted to {len(sample):,} points{study}: N {spans[0]}, D {spans[1]}, C {spans[2]} FLOPs.")
+    training = f", D {spans[1]}, C {spans[2]} FLOPs" if fit.points["tokens"].notna().any() else ""
+    facts.append(f"Fitted to {len(sample):,} points{study}: N {spans[0]}{training}.")
     facts += [f"{name} is held at {value:g}." for name, value in fit.surface.held.items()]
     facts.append(
         "Standard errors: " + ", ".join(f"{name} {error:.2g}" for name, error in fit.errors.items()) + "."
@@ -121,8 +124,9 @@ def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any], data: Trainin
     run = describe_run(forecast["params"], forecast["tokens"], fit.settings.count, fit.data_unit)
     names = ("loss", "low", "high") if fit.settings.ceiling is None else ("score", "score_low", "score_high")
     value, low, high = (forecast[name] for name in names)
+    cost = "" if math.isnan(forecast["flops"]) else f" ({format_flops(forecast['flops'])} FLOPs)"
     lines = [
-        f"{run} ({format_flops(forecast['flops'])} FLOPs): {fit.settings.metric} {value:.4g}",
+        f"{run}{cost}: {fit.settings.metric} {value:.4g}",
         describe_conditions(list(describe_data(data, forecast["tokens"], fit.data_unit))),
     ]
     if not fit.law.has_optimum:
@@ -134,5 +138,7 @@ def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any], data: Trainin
 
 
 def describe_reach(reach: Mapping[str, Any]) -> str:
-    params, tokens, flops = (format_ratio(reach[name]) for name in REACHES)
-    return f"{params} in N, {tokens} in D and {flops} in C"
+    reaches = {scale.symbol: reach[name] for scale, name in zip(SCALES, REACHES, strict=True)}
+    return listed(
+        [f"{format_ratio(ratio)} in {of}" for of, ratio in reaches.items() if not math.isnan(ratio)]
+    )

@@ -77,3 +77,7 @@ def test_the_largest_gemstones_raise_no_false_alarm_and_a_3_percent_excess_is_ca
     for big, smaller in pairs:
         assert not expected_band(big, smaller)["off_track"].any()
         assert evaluations_until_caught(big, smaller, 100) <= 3
+
+
+def test_a_trunk_past_the_smaller_trunks_tokens_is_not_judged():
+    assert trunk_status(expected_band(BIG, SMALL[SMALL["tokens"] < 2e10])).name == "not judged"
