@@ -141,7 +141,10 @@ def _plan_figures(plan: Plan, request: PlanRequest) -> Iterator[KeyFigure]:
 
 def _no_optimum(fit: FittedLaw, request: PlanRequest) -> Diagnostic:
     finding = f"The {fit.settings.law} law has one variable, so it cannot trade model size against tokens."
-    advice = "For a plan, fit the default law."
+    step = (
+        "fit the default law" if fit.points["tokens"].notna().any() else "add each run's tokens to the table"
+    )
+    advice = f"For a plan, {step}."
     if ignored := [name for name in request.given if name not in (*BUDGET_KEYWORDS, *HARDWARE_KEYWORDS)]:
         return Diagnostic("ignored_request", False, f"{finding} It ignores {listed(ignored)}.", advice)
     return Diagnostic("no_optimum", False, finding, advice)

@@ -123,7 +123,7 @@ def failed_backtests(backtests: pd.DataFrame) -> Iterator[Diagnostic]:
     # Every law fails at some distance. A failure beyond all the successes only shows where that is.
     if trusted.any() and (trusted | misses).all():
         reach = format_ratio(backtests["reach_flops"][trusted].max())
-        yield Diagnostic("far_backtest", False, finding, f"The others held, up to {reach}; stay within that.")
+        yield Diagnostic("far_backtest", False, finding, f"The others held, up to {reach} the compute.")
     else:
         advice = "Train a run beyond the largest, and see whether the law forecasts it."
         yield Diagnostic("failed_backtest", False, finding, advice)

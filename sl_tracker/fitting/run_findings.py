@@ -49,11 +49,16 @@ def _on_reach(fit: FittedLaw, run: Mapping[str, Any]) -> Iterator[Diagnostic]:
     known = [scale for scale in SCALES if not np.isnan(run[f"reach_{scale.column}"])]
     if above := [scale for scale in known if run[scale.column] > ranges[scale.column][1]]:
         reaches = {scale.symbol: f"reach_{scale.column}" for scale in above}
-        taken = listed([f"{format_ratio(run[name], 3)} the largest {of}" for of, name in reaches.items()])
+        limits = fit.supported_reach
+        # A third digit is shown only where two would make a reach look the same as its limit.
+        digits = 2 + any(format_ratio(run[name]) == format_ratio(limits[name]) for name in reaches.values())
+        taken = listed(
+            [f"{format_ratio(run[name], digits)} the largest {of}" for of, name in reaches.items()]
+        )
         yield Diagnostic(
             BET,
             False,
-            f"This is a bet: it takes {taken}, but {_support(fit, reaches)}.",
+            f"This is a bet: it takes {taken}, but {_support(fit, reaches, digits)}.",
             "Train a run part of the way there before paying for this one.",
         )
     if below := [scale.symbol for scale in known if run[scale.column] < ranges[scale.column][0]]:
@@ -61,20 +66,23 @@ def _on_reach(fit: FittedLaw, run: Mapping[str, Any]) -> Iterator[Diagnostic]:
         yield Diagnostic(BET, False, finding, "Add a run of that kind.")
 
 
-def _support(fit: FittedLaw, reaches: Mapping[str, str]) -> str:
+def _support(fit: FittedLaw, reaches: Mapping[str, str], digits: int) -> str:
     """Say how far the backtests vouch for the law in these directions, and what stopped them."""
     if fit.backtests.empty:
         return "there are too few points for any backtest"
     limits, parts = fit.supported_reach, []
     if held := {symbol: limits[name] for symbol, name in reaches.items() if limits[name] > 1.01}:
-        distances = [f"{format_ratio(limit, 3)} in {symbol}" for symbol, limit in held.items()]
+        distances = [f"{format_ratio(limit, digits)} in {symbol}" for symbol, limit in held.items()]
         parts.append(f"backtests held only to {listed(distances)}")
     misses = fit.backtests[failed(fit.backtests)].sort_values("reach_flops").to_dict("records")
-    if misses:
+    # A failure far out in compute does not explain a run that is too large or too long for nearer tests.
+    if misses and ("C" in reaches or max(limits.values()) <= 1):
         reach, error = format_ratio(misses[0]["reach_flops"]), format_percent(misses[0]["error"])
         parts.append(f"{'one' if held else 'a backtest'} at {reach} in C missed by {error}")
     elif untested := [symbol for symbol in reaches if symbol not in held]:
-        parts.append(f"{'none' if held else 'no backtest'} went beyond the data in {listed(untested, 'or')}")
+        parts.append(
+            f"{'none' if held else 'no backtest'} vouches for going beyond the data in {listed(untested, 'or')}"
+        )
     return ", and ".join(parts)
 
 
