@@ -85,7 +85,8 @@ FITTING: Sections = {
         Flag("--ceiling", None, "the metric's upper bound, when higher is better", type=float),
         Flag("--pin", "NAME=VALUE", "hold a coefficient; repeatable", action="append"),
         Flag("--residuals", None, "default: log", choices=RESIDUALS),
-        Flag("--draws", None, f"resamples (default: {FitSettings.draws})", type=int),
+        # This changes only the precision of an answer, so a later value may override a script's own.
+        Flag("--draws", None, f"resamples (default: {FitSettings.draws})", type=int, action="store"),
         Flag("--seed", None, f"default: {FitSettings.seed}", type=int),
     ]
 }

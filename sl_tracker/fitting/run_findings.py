@@ -81,7 +81,7 @@ def _support(fit: FittedLaw, reaches: Mapping[str, str], digits: int) -> str:
         parts.append(f"{'one' if held else 'a backtest'} at {reach} in C missed by {error}")
     elif untested := [symbol for symbol in reaches if symbol not in held]:
         parts.append(
-            f"{'none' if held else 'no backtest'} vouches for going beyond the data in {listed(untested, 'or')}"
+            f"{'none' if held else 'no backtest'} vouches for more in {listed(untested, 'or')}"
         )
     return ", and ".join(parts)
 
