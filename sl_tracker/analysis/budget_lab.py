@@ -21,7 +21,7 @@ _FIRST, _LAST = -1, 31
 # The best fit is cheap to tabulate, and its knots are close, since the floor of a valley is very flat.
 _LAW_KNOTS = np.linspace(_FIRST, _LAST, 6 * (_LAST - _FIRST) + 1)
 # Intervals need every draw. Their knots are this close near the data, and spread out away from it.
-_NEAR_STEP, _SPREADING, _FAR_STEP = 0.25, 1.15, 1.5
+_NEAR_STEP, _SPREADING, _FAR_STEP = 0.125, 1.07, 1.0
 _NUDGE = 1.01
 # This many losses are computed at a time, which bounds memory however many draws there are.
 _BATCH = 50_000
@@ -76,7 +76,7 @@ def _knots(measured: Array, planned: float, corpus: float | None = None) -> Arra
         step = min(_NEAR_STEP + (_SPREADING - 1) * away, _FAR_STEP)
         # Repeats lose their worth within two decades of the corpus's size.
         repeating = corpus and -0.25 < knots[-1] - np.log10(corpus) < 2.25
-        knots.append(knots[-1] + (step / 3 if repeating else step))
+        knots.append(knots[-1] + (step / 2 if repeating else step))
     return np.round(knots, 3)
 
 

@@ -60,7 +60,9 @@ def charts_of(analysis: Analysis) -> dict[str, Chart]:
     charts = {"forecast": _forecast_chart(analysis)}
     if analysis.optimum:
         charts |= {"surface": _surface_chart(analysis), "isoflop": _isoflop_chart(analysis)}
-    charts |= {f"residuals_{column}": _residuals_chart(fit, column) for column in ("params", "tokens")}
+    for column in ("flops",) if analysis.axes == ("flops",) else ("params", "tokens"):
+        if fit.residuals[column].notna().any():
+            charts[f"residuals_{column}"] = _residuals_chart(fit, column)
     if analysis.optimum:
         charts["trunks"] = _trunks_chart(analysis)
     if len(analysis.watch):
@@ -91,6 +93,7 @@ def _forecast_chart(analysis: Analysis) -> Chart:
     shown = path[path[column].between(x.low, x.high)]
     y = axis_of(fit, "loss", rows["loss"], shown["low"], run["low"], run["high"])
     law = "Best loss for the budget" if analysis.optimum else "Law"
+    law += "" if path is analysis.ridge else ", as constrained"
     layers: list[Layer] = [
         Area([top, x.high, x.high, top], [y.low, y.low, y.high, y.high], "Beyond the data", GREY, 0.1),
         band(path[column], path["low"], path["high"], "95% interval"),
@@ -107,7 +110,7 @@ def _forecast_chart(analysis: Analysis) -> Chart:
 
 
 def _surface_chart(analysis: Analysis) -> Chart:
-    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.by_budget
+    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.ridge
     x, y = (
         axis_of(fit, name, rows[name], run[name], 1.6 * run[name], margin=0.07)
         for name in ("params", "tokens")
@@ -124,13 +127,14 @@ def _surface_chart(analysis: Analysis) -> Chart:
         measured_dots(rows, "params", rows["tokens"], "loss"),
         Line(ridge["params"], ridge["tokens"], "Compute-optimal ridge", BLUE, 2.2),
         *labels,
+        *_cap(analysis, y),
         star(run["params"], run["tokens"]),
     ]
-    return Chart("Loss surface and its ridge", x, y, layers, scale)
+    return Chart("Loss surface and its ridge", x, y, layers, scale, _unconstrained(analysis))
 
 
 def _isoflop_chart(analysis: Analysis) -> Chart:
-    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.by_budget
+    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.ridge
     budgets = _busiest_budgets(fit.sample.flops)
     near = rows[np.abs(np.log(rows["flops"].to_numpy()[:, None] / budgets)).min(axis=1) <= _NEAR]
     x = axis_of(fit, "params", rows["params"], run["params"] / 4, run["params"] * 6, margin=0.03)
@@ -153,9 +157,20 @@ def _isoflop_chart(analysis: Analysis) -> Chart:
         ),
         Line(ridge["params"], ridge["loss"], "Best size for each budget", INK, 1.2, "dot"),
         measured_dots(near, "params", near["loss"], "flops", f"Measured, within {_NEAR:.0%} of a budget"),
+        *_cap(analysis, y),
         star(run["params"], run["loss"]),
     ]
-    return Chart("IsoFLOP curves", x, y, layers, scale)
+    return Chart("IsoFLOP curves", x, y, layers, scale, _unconstrained(analysis))
+
+
+def _cap(analysis: Analysis, y: Axis) -> list[Line]:
+    cap = analysis.request.max_params
+    return [Line([cap, cap], [y.low, y.high], "Cap on size", GREY, 1.2, "dash")] if cap else []
+
+
+def _unconstrained(analysis: Analysis) -> str:
+    differs = analysis.by_budget is not analysis.ridge
+    return "The lines are the law as fitted. Only the star keeps to the constraints." if differs else ""
 
 
 def _best_fit_loss(fit: FittedLaw, params: ArrayLike, tokens: ArrayLike) -> Array:
@@ -199,7 +214,8 @@ def _busiest_budgets(flops: Array) -> Array:
 
 def _residuals_chart(fit: FittedLaw, column: str) -> Chart:
     rows = fit.residuals
-    shade, words = ("tokens", "model size") if column == "params" else ("params", fit.data_unit)
+    shade = "tokens" if column == "params" else "params"
+    words = {"params": "model size", "tokens": fit.data_unit, "flops": "compute"}[column]
     x = axis_of(fit, column, rows[column])
     room = max(rows["error"].abs().max() / 4, 0.001)
     y = Axis.around("Law / measured − 1", rows["error"], [-room, room], log=False, text=percent_tick)

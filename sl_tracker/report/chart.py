@@ -30,7 +30,7 @@ GRID = "#e9ecef"
 BLUE = "#1d64c2"
 ORANGE = "#d9480f"
 # These lighten as viridis does, but stop short of its ends, which are lost on a dark or a white page.
-SHADES = ("#7440ad", "#4f63c9", "#2b88b8", "#1fa58f", "#55bd5a", "#b3cc2e")
+SHADES = ("#8450c0", "#566bd0", "#2b88b8", "#1fa58f", "#55bd5a", "#b3cc2e")
 COLORMAP = LinearSegmentedColormap.from_list("shades", SHADES)
 # For each side that a note can be on, how its text is anchored and how many points it is moved.
 NOTE_ANCHORS = {"center": ("center", 0), "left": ("right", -9), "right": ("left", 9)}

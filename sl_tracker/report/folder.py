@@ -21,6 +21,7 @@ _OCCASIONAL = (
     *(f"tables/{name}_by_budget.csv" for name in ("optimum", "forecast")),
     *(f"tables/{name}.csv" for name in ("backtests", "next_runs", "ledger", "watch", "scores")),
     *(f"figures/{name}.png" for name in ("surface", "isoflop", "trunks")),
+    *(f"figures/residuals_{name}.png" for name in ("params", "tokens", "flops")),
     *(f"figures/{name}_[1-9].png" for name in ("on_track", "score", "emergence", "sampling")),
 )
 

@@ -25,13 +25,12 @@ def render_page(analysis: Analysis, charts: Mapping[str, Chart]) -> str:
     cards = Cards(analysis.ui)
     data: dict[str, Any] = {
         "figures": {name: plotly_figure(chart, cards) for name, chart in charts.items()},
-        "lab": analysis.plans and lab_json(analysis, analysis.plans.plan, cards),
+        "lab": analysis.plans and lab_json(analysis.fit, analysis.plans, cards),
         "cards": cards.as_json(),
     }
     return render(
         "report.html",
         **{name: getattr(analysis, name) for name in _SHOWN},
-        serious=[found for found in analysis.verdict.warnings if found.serious],
         lab=data["lab"],
         charts=charts,
         page_color=page_color,

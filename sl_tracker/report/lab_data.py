@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.alternatives import PlanAlternatives
 from sl_tracker.analysis.budget_lab import BUDGETS, Tables, build_lab
-from sl_tracker.fitting.backtests import REACHES
 from sl_tracker.fitting.repeated_data import Corpus, corpus_size
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import CustomLaw
 from sl_tracker.planning.cluster import Cluster, cluster_for
 from sl_tracker.planning.hardware import ACCELERATORS, find_accelerator
 from sl_tracker.planning.planner import NEGLIGIBLE
-from sl_tracker.planning.plans import Plan
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.sizes import format_size
 from sl_tracker.report.chart import BLUE, INK, Area, Axis, Chart, Dots, Line, axis_of, power_of_ten, star
@@ -28,8 +26,8 @@ _KEPT = {
 }
 
 
-def lab_json(analysis: Analysis, plan: Plan, cards: Cards) -> Json:
-    fit, request, sample = analysis.fit, replace(analysis.request, flops=analysis.flops), analysis.fit.sample
+def lab_json(fit: Fit, plans: PlanAlternatives, cards: Cards) -> Json:
+    request, plan, sample = plans.request, plans.plan, fit.sample
     lab = build_lab(fit, request, plan)
     devices = [
         _device(plan.hardware),
@@ -52,13 +50,12 @@ def lab_json(analysis: Analysis, plan: Plan, cards: Cards) -> Json:
         "kept": ", ".join(kept),
         "run": {"params": plan.params, "tokens": plan.tokens},
         "largest": [values.max() for values in (sample.params, sample.tokens, sample.flops)],
-        "smallest": [values.min() for values in (sample.params, sample.tokens)],
-        "supported": [fit.supported_reach[name] for name in REACHES],
+        "trusted": list(fit.trusted_range.values()),
+        "supported": list(fit.supported_reach.values()),
         "safeEpochs": plan.repetition.safe_epochs if plan.repetition else None,
         "corpus": _finite(corpus_size(fit.points)),
         "sizeUnit": fit.settings.size_unit,
         "dataUnit": fit.data_unit,
-        "metric": fit.settings.metric,
         "ceiling": fit.settings.ceiling,
     } | {name: plotly_figure(chart, cards) for name, chart in _charts(fit).items()}
 

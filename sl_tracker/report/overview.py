@@ -1,19 +1,22 @@
 """Renders one small page for several studies: a link to each report, and their comparison on one budget."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from sl_tracker.analysis.forecasts import default_target, runs_by_budget
+from sl_tracker.analysis.forecasts import along_own_variable, runs_by_budget, target_flops
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import Outcome
-from sl_tracker.comparison.compare import Comparison, compare_fits
+from sl_tracker.comparison.compare import compare_fits
 from sl_tracker.errors import InputError
+from sl_tracker.fitting.findings import NOTE, SERIOUS, Badge
 from sl_tracker.fitting.result import Fit
+from sl_tracker.laws.forms import FLOPS
 from sl_tracker.planning.planner import make_plan
+from sl_tracker.planning.request import PlanRequest
 from sl_tracker.report.templates import render
 
 OVERVIEW_FILE = "overview.html"
@@ -42,48 +45,60 @@ class ListedStudy:
         warnings = [found.finding for found in analysis.verdict.warnings if found.serious]
         return cls(outcome.study, analysis.fit, link, warnings)
 
+    @property
+    def badge(self) -> Badge:
+        if self.fit is None:
+            return Badge("No law", NOTE)
+        # Drift and running trunks raise warnings that the fit itself knows nothing of.
+        from_outside = self.warnings and not self.fit.findings.failed
+        return Badge("Needs a look", SERIOUS) if from_outside else self.fit.findings.badge
+
+    @property
+    def doubts(self) -> list[str]:
+        own = [found.finding for found in self.fit.findings.doubts] if self.fit else []
+        return list(dict.fromkeys([*self.warnings, *own]))
+
 
 def render_overview(studies: Sequence[ListedStudy], options: AnalysisOptions, title: str) -> str:
     """Give the page. At least one study must have a fit.
 
-    The common budget is that of `options`, or else the lowest of the studies' own targets.
+    The common budget is the lowest of the studies' own targets, which agree if `options` has a budget. So far
+    out the data often cannot tell studies apart, so they are also compared where all of them have runs.
     """
     studies = sorted(studies, key=lambda study: study.name)
     fits = {study.name: study.fit for study in studies if study.fit is not None}
-    flops = options.flops or min(map(default_target, fits.values()))
-    comparison: Comparison | None
+    flops = min(target_flops(fit, options.flops, options.plan) for fit in fits.values())
+    measured = float(f"{min(fit.sample.flops.max() for fit in fits.values()):.2g}")
     try:
-        comparison, refusal = compare_fits(fits, None, flops), ""
+        # Each budget is asked for alone, so that the page and `compare --flops` agree to the last digit.
+        comparisons = [compare_fits(fits, None, each) for each in sorted({flops, min(flops, measured)})[::-1]]
+        refusal = ""
     except InputError as error:
-        comparison, refusal = None, str(error)
+        comparisons, refusal = [], str(error)
     return render(
         "overview.html",
         title=title,
         studies=studies,
         flops=flops,
         settings=next(iter(fits.values())).settings,
-        request=options.plan,
-        runs={name: _run_for(fit, flops, options) for name, fit in fits.items()},
-        comparison=comparison,
+        runs={name: _run_for(fit, options.plan.at_budget(flops)) for name, fit in fits.items()},
+        comparisons=[(each, _with_bars(each.table)) for each in comparisons],
         refusal=refusal,
-        rows=_with_bars(comparison.table) if comparison else [],
     )
 
 
-def _run_for(fit: Fit, flops: float, options: AnalysisOptions) -> Mapping[Any, Any] | str | None:
+def _run_for(fit: Fit, request: PlanRequest) -> Mapping[Any, Any] | str | None:
     """Give the study's run for the budget, the reason why it has none, or None if its law ignores compute."""
-    if not fit.law.has_optimum:
-        by_compute = fit.law.scales[0].column == "flops"
-        row = runs_by_budget(fit, pd.Series([flops]).to_numpy()).iloc[0]
-        return dict(row[["loss", "low", "high", "bet"]]) if by_compute else None
+    if fit.law.scales == (FLOPS,):
+        return dict(along_own_variable(fit, runs_by_budget(fit, np.array([request.flops]))).iloc[0].dropna())
     try:
-        return vars(make_plan(fit, replace(options.plan, flops=flops)))
+        return vars(make_plan(fit, request)) if fit.law.has_optimum else None
     except InputError as error:
         return str(error)
 
 
 def _with_bars(table: pd.DataFrame) -> list[dict[Any, Any]]:
     """Add where each multiplier and its interval lie, in percent of a log scale that has 1 in its middle."""
-    ends = table[["multiplier_low", "multiplier", "multiplier_high"]].clip(1 / 100, 100).map(math.log)
+    ends = table[["multiplier_low", "multiplier", "multiplier_high"]].clip(1 / 100, 100).apply(np.log)
     places = 50 + 47 * ends / max(0.2, ends.abs().max().max())
     return table.assign(bar=places.round(1).to_numpy().tolist()).to_dict("records")

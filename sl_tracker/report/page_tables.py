@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from math import nan
 from typing import Any
 
 import pandas as pd
@@ -10,8 +11,9 @@ from sl_tracker.analysis.alternatives import PlanAlternatives
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.forecasts import ScoreForecasts
 from sl_tracker.analysis.study import MlflowUi
-from sl_tracker.fitting.backtests import TOLERATED_ERROR
+from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.laws.forms import FLOPS, SCALES, Input
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
 from sl_tracker.report.plotly_figures import TableRow, link_to, name_of
@@ -25,7 +27,7 @@ from sl_tracker.wording import (
 )
 
 _MOST_ROWS = 100
-
+_UNKNOWN = "–"
 _WORST = 10
 _METHODS = {"surface": "This surface", "envelope": "Envelope of the runs", "isoflop": "IsoFLOP parabolas"}
 
@@ -47,15 +49,18 @@ TableColumn = Callable[[TableRow], Cell]
 @dataclass(frozen=True)
 class PageTable:
     headers: list[str]
-    rows: list[list[Cell]]
+    rows: list[tuple[Cell, ...]]
     omitted: int
 
     @classmethod
     def of(
         cls, frame: pd.DataFrame, columns: Mapping[str, TableColumn], most: int = _MOST_ROWS
     ) -> "PageTable":
-        rows = [[cell(row) for cell in columns.values()] for row in frame[:most].to_dict("records")]
-        return cls(list(columns), rows, len(frame) - len(rows))
+        """Make the table, without any column in which nothing is known."""
+        records = frame[:most].to_dict("records")
+        cells = {header: [cell(row) for row in records] for header, cell in columns.items()}
+        known = {header: each for header, each in cells.items() if any(c.text != _UNKNOWN for c in each)}
+        return cls(list(known), list(zip(*known.values(), strict=True)), len(frame) - len(records))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -78,8 +83,19 @@ def _with_interval(
     return cell
 
 
-def _loss(name: str = "loss") -> TableColumn:
-    return _with_interval(name, format_number, ends="")
+def _metric(fit: FittedLaw, name: str = "loss") -> TableColumn:
+    """Show a loss as the metric that was fitted, over its interval if the row has one."""
+    column = _with_interval("value", format_number, ends="")
+
+    def cell(row: TableRow) -> Cell:
+        values = fit.settings.in_metric(row[name], row.get("low", nan), row.get("high", nan))
+        return column(dict(zip(("value", "low", "high"), values, strict=True)))
+
+    return cell
+
+
+def _metric_header(fit: FittedLaw) -> str:
+    return "L" if fit.settings.ceiling is None else shorten(fit.settings.metric, 30)
 
 
 def _words(name: str) -> TableColumn:
@@ -91,13 +107,13 @@ def _run_name(ui: MlflowUi) -> TableColumn:
 
 
 def _shown(show: Callable[[Any], str], figure: Any) -> str:
-    return "–" if pd.isna(figure) else show(figure)
+    return _UNKNOWN if pd.isna(figure) else show(figure)
 
 
 def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
     fit, changes = analysis.fit, analysis.changes
     point = {"Run": _run_name(analysis.ui), "N": _value("params"), "D": _value("tokens")}
-    measured = point | {"L": _value("loss", format_number)}
+    measured = point | {_metric_header(fit): _metric(fit)}
     left_out = left_out_rows(fit.points)
     reasons = left_out["left_out"].value_counts()
     # Rare reasons come first, so that one diverged run is not lost among a thousand evaluations.
@@ -112,7 +128,7 @@ def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
         ),
         "worst": PageTable.of(
             worst,
-            measured | {"Law": _value("fitted", format_number), "Error": _value("error", format_change)},
+            measured | {"Law": _metric(fit, "fitted"), "Error": _value("error", format_change)},
         ),
         "reasons": PageTable.of(
             reasons.reset_index(),
@@ -132,24 +148,33 @@ def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
     return tables
 
 
+def _main_scale(fit: FittedLaw) -> Input:
+    """Choose the quantity in which a reach is stated."""
+    return FLOPS if fit.law.has_optimum else fit.law.scales[0]
+
+
 def _backtests(fit: FittedLaw) -> PageTable:
+    main = _main_scale(fit)
+
+    def reach(row: TableRow) -> Cell:
+        ratios = {scale: format_ratio(row[f"reach_{scale.column}"]) for scale in SCALES}
+        others = [f"{scale.symbol}\xa0{ratios[scale]}" for scale in fit.law.scales if scale != main]
+        return Cell(ratios[main], ", ".join(others))
+
     def error(row: TableRow) -> Cell:
         return Cell(
             format_percent(row["error"]),
             f"bias {format_change(row['bias'])}",
-            flagged=row["error"] > TOLERATED_ERROR,
+            flagged=row["failed"],
         )
 
     return PageTable.of(
-        fit.backtests,
+        fit.backtests.assign(failed=failed(fit.backtests)),
         {
             "Test": lambda row: Cell(
                 row["test"], f"{row['fitted']:,} fitted, {row['hidden']:,} hidden", words=True
             ),
-            "Reach in C": lambda row: Cell(
-                format_ratio(row["reach_flops"]),
-                f"N\xa0{format_ratio(row['reach_params'])}, D\xa0{format_ratio(row['reach_tokens'])}",
-            ),
+            f"Reach in {main.symbol}": reach,
             "Error": error,
             "Baseline": _value("baseline_error", format_percent),
         },
@@ -177,9 +202,9 @@ def _ledger(analysis: Analysis) -> PageTable:
         analysis.ledger[::-1],
         {
             "Run": _run_name(analysis.ui),
-            "Forecast": _loss("forecast"),
+            "Forecast": _metric(analysis.fit, "forecast"),
             "Measured": lambda row: Cell(
-                format_number(row["loss"]),
+                _metric(analysis.fit)(row).text,
                 "inside" if row["inside"] else "outside",
                 flagged=not row["inside"],
             ),
@@ -192,8 +217,7 @@ def _ledger(analysis: Analysis) -> PageTable:
 
 def _watch(analysis: Analysis) -> PageTable:
     def status(row: TableRow) -> Cell:
-        known: str = "cannot tell yet" if pd.isna(row["high"]) else "on track"
-        return Cell("off track" if row["off_track"] else known, words=True, flagged=row["off_track"])
+        return Cell(row["status"], words=True, flagged=row["off_track"])
 
     latest = analysis.watch
     if len(latest):
@@ -206,19 +230,23 @@ def _watch(analysis: Analysis) -> PageTable:
             "N": _value("params"),
             "D so far": _value("tokens"),
             "Loss": _value("loss", format_number),
-            "Expected": _loss("expected"),
+            "Expected": _with_interval("expected", format_number, ends=""),
         },
     )
 
 
 def plan_tables(analysis: Analysis) -> dict[str, PageTable]:
-    run = {"N": _value("params"), "D": _value("tokens")}
-    optimum = {"N": _with_interval("params"), "D": _with_interval("tokens")} if analysis.optimum else run
-    forecast = {"L": _loss(), "Reach in C": _reach}
-    budgets = analysis.by_budget
-    budgets = budgets[budgets["flops"] >= min(analysis.fit.sample.flops.max(), analysis.flops)]
+    fit, budgets, main = analysis.fit, analysis.by_budget, _main_scale(analysis.fit)
+    forecast = {_metric_header(fit): _metric(fit), f"Reach in {main.symbol}": _reach(main)}
+    # A law in one variable leaves the other quantities unknown, so their columns are dropped.
+    run = {"FLOPs": _value("flops", format_flops), "N": _value("params"), "D": _value("tokens")}
+    best = {"Budget": _value("budget", format_flops)} | {
+        "N": _with_interval("params"),
+        "D": _with_interval("tokens"),
+    }
+    budgets = budgets[budgets["budget"] >= min(fit.sample.flops.max(), analysis.flops)]
     tables = {
-        "by_budget": PageTable.of(budgets, {"FLOPs": _value("flops", format_flops)} | optimum | forecast),
+        "by_budget": PageTable.of(budgets, (best if analysis.optimum else run) | forecast),
         "extrapolations": PageTable.of(analysis.extrapolations, run | forecast),
     }
     return tables | _scores(analysis.scores) | (_plans(analysis.plans) if analysis.plans else {})
@@ -245,8 +273,8 @@ def _scores(scores: ScoreForecasts) -> dict[str, PageTable]:
     return {"scores": PageTable.of(scores.forecasts, columns)} | by_task
 
 
-def _reach(row: TableRow) -> Cell:
-    return Cell(format_ratio(row["reach_flops"]), "a bet" if row["bet"] else "")
+def _reach(scale: Input) -> TableColumn:
+    return lambda row: Cell(format_ratio(row[f"reach_{scale.column}"]), "a bet" if row["bet"] else "")
 
 
 def _plans(plans: PlanAlternatives) -> dict[str, PageTable]:
@@ -280,7 +308,7 @@ def _plans(plans: PlanAlternatives) -> dict[str, PageTable]:
             "N": _with_interval("params"),
             "D": _with_interval("tokens"),
             "FLOPs saved": _with_interval("saved", "{:.0%}".format),
-            "Reach in C": _reach,
+            "Reach in C": _reach(FLOPS),
         },
     )
     return tables

@@ -100,7 +100,9 @@ class Cards:
 
 
 def _numbers(row: TableRow) -> str:
-    text = f"N {format_size(row['params'])}, D {format_size(row['tokens'])}, L {format_number(row['loss'])}"
+    sizes = {"N": row["params"], "D": row["tokens"]}
+    known = [f"{symbol} {format_size(size)}" for symbol, size in sizes.items() if pd.notna(size)]
+    text = ", ".join([*known, f"L {format_number(row['loss'])}"])
     return f"{text}; the law is {format_change(row['error'])} off" if "error" in row else text
 
 

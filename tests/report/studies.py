@@ -30,6 +30,12 @@ def grid(sizes=6, budgets=5, noise=0.003, seed=0):
     return pd.DataFrame({"run": runs, "params": params, "tokens": tokens, "loss": loss})
 
 
+def two_recipes(first, second):
+    """Two studies on one grid, of which the second has lower losses."""
+    better = grid(seed=1).assign(study=second, loss=lambda rows: 0.98 * rows["loss"])
+    return pd.concat([grid().assign(study=first), better], ignore_index=True)
+
+
 def scored():
     """A study with a plain score, one at chance, one of five steps, one on two scales, and pass@k."""
     points, rng = grid(), np.random.default_rng(1)

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from html import unescape
 
 import matplotlib
 import pandas as pd
@@ -166,3 +167,41 @@ def test_a_table_is_read_once_and_fitted_once_on_its_way_to_the_report(cli, ladd
     monkeypatch.setattr(png, "write_png", lambda *_: None)
     assert cli("fit", "--csv", ladder_csv, "--draws", 20, "--out", "analysis").code == 0
     assert calls == ["parse", "find_columns", "Estimate"]
+
+
+def text_of(page, section):
+    """Give the words of one section of a page."""
+    markup = re.search(f'<section id="{section}">(.*?)</section>', page, re.DOTALL)[1]
+    return " ".join(unescape(re.sub("<[^>]+>", " ", markup)).split())
+
+
+def test_the_first_screen_leads_with_a_failure_and_names_the_constraints_and_columns():
+    points = grid(noise=0.2).rename(columns={"params": "n_params", "loss": "val_loss"})
+    analysis = Analysis(sl_tracker.fit(points, draws=DRAWS), request=PlanRequest(max_params=1e8, quality=0.5))
+    page, verdict = html_of(analysis), analysis.verdict
+    text = text_of(page, "recommendation")
+    assert "failed its checks" in verdict.caveat
+    assert f"{verdict.caveat} {verdict.headline} {verdict.given} Failed its checks" in text
+    assert "at most 100M parameters" in verdict.given
+    places = [text.index(found.finding) for found in verdict.warnings]
+    assert places == sorted(places)
+    assert "N from 'n_params'" in text
+    assert "loss from 'val_loss'" in text
+    assert verdict.caveat in text_of(page, "lab")
+
+
+def test_a_law_in_compute_forecasts_no_sizes():
+    page = html_of(Analysis(sl_tracker.fit(grid(), law="flops", draws=DRAWS)))
+    assert "FLOPs L Reach in C" in text_of(page, "plans")
+    assert not re.search(r"\b[ND]\b|\d[kMBT]\b", text_of(page, "plans"))
+
+
+def test_where_higher_is_better_the_tables_hold_the_metric():
+    points = grid().assign(accuracy=lambda rows: 1 - rows["loss"] / 20).drop(columns="loss")
+    analysis = Analysis(sl_tracker.fit(points, metric="accuracy", ceiling=1, draws=DRAWS))
+    assert list(analysis.tables["points"]["accuracy"]) == pytest.approx(list(points["accuracy"]))
+    assert "loss" not in analysis.tables["points"]
+    page = html_of(analysis)
+    assert "D accuracy Reach in C" in text_of(page, "plans")
+    assert f" {analysis.verdict.facts[0].value} " in text_of(page, "plans")
+    assert any(f"{value:.4f}" in text_of(page, "residuals") for value in points["accuracy"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import sl_tracker
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.watch import expected_band
+from sl_tracker.analysis.watch import Watch, expected_band
 from sl_tracker.points.sizes import format_size
 from sl_tracker.report.analysis_charts import charts_of
 from sl_tracker.report.chart import Axis, Dots, Line, Note, plain_tick, power_of_ten
@@ -82,12 +82,12 @@ def test_a_running_trunk_is_shown_against_its_band(ladder_fit, ladder_analysis):
     largest = curves[curves["params"] == curves["params"].max()]
     drifting = largest.assign(loss=largest["loss"] * np.where(largest["tokens"] > 4e7, 1.1, 1))
     smallest = curves[curves["params"] == curves["params"].min()]
-    watch = pd.concat([expected_band(drifting, curves), expected_band(smallest, curves)], ignore_index=True)
+    watch = Watch({"a": expected_band(drifting, curves), "b": expected_band(smallest, curves)}).table
     analysis = Analysis(ladder_fit, watch=watch)
     charts = charts_of(analysis)
     assert min(layer(charts["on_track_1"], "Off track").x) > 4e7
     assert "on_track_2" not in charts
-    assert re.search("Running now.*d384.*off track.*d32.*cannot tell yet", html_of(analysis), re.DOTALL)
+    assert re.search("Running now.*d384.*off track.*d32.*not judged", html_of(analysis), re.DOTALL)
 
 
 def test_of_too_many_points_the_largest_and_the_worst_are_drawn():

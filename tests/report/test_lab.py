@@ -201,7 +201,7 @@ def test_bad_typing_is_explained_and_leaves_no_answer_on_show(show, ladder_repor
 def test_the_reason_for_a_bet_and_both_walls_of_the_valley_are_shown(show, ladder_report, ladder_fit):
     page = show(ladder_report)
     page.evaluate(_TYPE, {"flops": "1e16", "params": "200k"})
-    assert re.fullmatch(r"A bet\s+It takes [\d.]+× the largest D \(.*\)\.", page.inner_text("#lab-bet"))
+    assert re.fullmatch(r"A bet\s+It takes [\d.]+× the largest D, but [^NC]*", page.inner_text("#lab-bet"))
     shown = page.evaluate(_TYPE, {"flops": "1e21", "params": "", "served_tokens": "10T"})
     plan = sl_tracker.plan(ladder_fit, flops=1e21, served_tokens="10T")
     assert steps_off(re.search(f"serving adds ({_NUMBER})", shown["cost"])[1], plan.serving_flops, 3) <= 0.52

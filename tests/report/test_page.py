@@ -1,6 +1,11 @@
 """The report as a file, in Chromium with no network."""
 
+from io import BytesIO
+from itertools import pairwise
+
+import numpy as np
 import pytest
+from PIL import Image
 
 import sl_tracker
 from sl_tracker.analysis.analysis import Analysis
@@ -71,3 +76,68 @@ def test_names_stay_text_on_the_page(show, tmp_path):
         )
         page.keyboard.press("Escape")
     assert page.locator("img").count() == 0
+
+
+# Gives the labels of every axis, each with the edges of its box.
+_TICKS = """() => [...document.querySelectorAll(".xaxislayer-above, .yaxislayer-above")].map((axis) =>
+  [...axis.querySelectorAll("text")].map((label) => {
+    const { left, right, top, bottom } = label.getBoundingClientRect();
+    return { text: label.textContent, left, right, top, bottom };
+  }))"""
+_DRAWN_TO_FIT = """() => [...document.querySelectorAll(".chart")].every(
+  (chart) => +chart.querySelector("svg").getAttribute("width") === chart.clientWidth)"""
+
+
+def readable_ticks(page):
+    axes = page.evaluate(_TICKS)
+    for labels in axes:
+        assert len({label["text"] for label in labels}) == len(labels) >= 2, labels
+        for one, other in pairwise(labels):
+            assert one["right"] < other["left"] or other["bottom"] < one["top"], labels
+    return [[label["text"] for label in labels] for labels in axes]
+
+
+def test_ticks_stay_readable_when_a_chart_is_zoomed_or_a_phone_is_turned(show, ladder_report):
+    page = show(ladder_report, width=800)
+    for width in (340, 800):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.wait_for_function(_DRAWN_TO_FIT)
+        whole = readable_ticks(page)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+
+    plot = page.locator("[data-figure=residuals_params] .nsewdrag")
+    plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    box = plot.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 3
+    seen = [whole]
+    for _ in range(2):
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x + 60, y + 40, steps=4)
+        page.mouse.up()
+        # Two drags any closer together would count as a double click.
+        page.wait_for_timeout(600)
+        seen.append(readable_ticks(page))
+        assert sum(now != before for now, before in zip(*seen[-2:], strict=True)) == 2
+    page.mouse.dblclick(x, y)
+    page.wait_for_timeout(600)
+    assert readable_ticks(page) == whole
+
+
+def test_the_theme_follows_the_system_and_the_switch_with_its_charts(show, ladder_report):
+    page = show(ladder_report, theme="dark")
+
+    def is_dark():
+        """Judge by the pixels of the page, of a chart and of the lab."""
+        shots = [page.locator(part).first.screenshot() for part in ("h1", ".chart", "#lab-valley", "form")]
+        greys = [Image.open(BytesIO(shot)).convert("L") for shot in shots]
+        assert all(np.ptp(np.asarray(grey)) > 150 for grey in greys)
+        (dark,) = {np.median(grey) < 128 for grey in greys}
+        return dark
+
+    assert is_dark()
+    page.emulate_media(color_scheme="light")
+    page.wait_for_selector("[data-theme=light]")
+    assert not is_dark()
+    page.get_by_role("button", name="Dark theme").click()
+    assert is_dark()

@@ -20,7 +20,7 @@ function ticks({ type, range, format }, pixels, isAcross) {
   const [low, high] = range.map((end) => (log ? 10 ** end : end));
   const place = (value) => (pixels * ((log ? Math.log10(value) : value) - range[0])) / (range[1] - range[0]);
   const text = tickTexts[format];
-  const room = (a, b) => (isAcross ? 3.7 * (text(a).length + text(b).length) + 22 : 30);
+  const room = (a, b) => (isAcross ? 3.7 * (text(a).length + text(b).length) + Math.max(18, pixels / 18) : Math.max(24, pixels / 16));
   const densest = (choices) =>
     choices
       .map((values) => values.filter((value) => value >= low && value <= high))
@@ -31,8 +31,10 @@ function ticks({ type, range, format }, pixels, isAcross) {
   let values = densest([1, 2, 5, 10, 20, 50, 100].map((factor) => multiples(factor * unit)));
   if (log) {
     const decades = sequence(Math.floor(range[0]), Math.ceil(range[1]));
+    // Losses span less than a decade, so they are read in finer steps than sizes are.
+    const fine = format === "plain" && values.length < 5 ? [[1, 1.5, 2, 3, 4, 6, 8], [1, 2, 3, 5, 7]] : [];
     const powers = densest([
-      ...[[1, 2, 5], [1, 3]].map((factors) => decades.flatMap((decade) => factors.map((factor) => factor * 10 ** decade))),
+      ...[...fine, [1, 2, 5], [1, 3]].map((factors) => decades.flatMap((decade) => factors.map((factor) => factor * 10 ** decade))),
       ...[1, 2, 3, 5, 10].map((every) => decades.filter((decade) => decade % every === 0).map((decade) => 10 ** decade)),
     ]);
     if (powers.length >= Math.min(values.length, 4)) values = powers;
@@ -94,7 +96,11 @@ async function showFigure(element, figure) {
   new ResizeObserver(refresh).observe(element);
   addEventListener("themechange", refresh);
   await drawn;
-  element.on("plotly_relayout", () => zoomTo({ xaxis: { range: element.layout.xaxis.range }, yaxis: { range: element.layout.yaxis.range } }));
+  element.on("plotly_relayout", (changes) => {
+    const { xaxis, yaxis } = element.layout;
+    // A double click is followed by this event too, with no changes.
+    if (Object.keys(changes).length) zoomTo({ xaxis: { range: xaxis.range }, yaxis: { range: yaxis.range } });
+  });
   element.on("plotly_doubleclick", () => zoomTo(null));
 }
 

@@ -1,16 +1,16 @@
 // The budget lab's form, its answer in words and charts, and the command that gives the same answer.
 const BUDGETS = ["flops", "days", "dollars"];
 const COUNT = { least: 100, most: 1e30, suffix: true };
-// What each field takes. Those that are named here may be left empty, unless they are `needed`.
+// What each field takes. A field may be left empty unless it is `needed`.
 const FIELDS = {
   flops: { least: 1, most: 1e60, suffix: true, example: "1e21 or 5.76e23" },
   gpus: { least: 1, most: 1e9, suffix: true, whole: true, needed: true, example: "8 or 1,024" },
-  days: { least: 1e-9, most: 1e6, example: "0.5 or 30" },
+  days: { least: 1e-9, most: 1e15, example: "0.5 or 30" },
   dollars: { least: 1e-9, most: 1e15, suffix: true, example: "50,000 or 2M" },
   max_params: { ...COUNT, example: "7B or 7e9" },
   params: { ...COUNT, several: true, example: "7B, or 7B 13B to choose among" },
   served_tokens: { least: 0, most: 1e30, suffix: true, example: "10T or 1e13" },
-  quality: { least: 0.1, most: 10, needed: true, example: "0.5 or 2" },
+  quality: { least: 0.01, most: 100, needed: true, example: "0.5 or 2" },
   mfu: { least: 1e-9, most: 1, needed: true, example: "0.4 or 40%" },
   price: { least: 1e-9, most: 1e6, needed: true, example: "2.5" },
 };
@@ -30,7 +30,7 @@ function readField(input) {
     const text = ["dollars", "price"].includes(input.name) ? word.replace(/^\$/, "") : word;
     const value = input.name === "mfu" && text.endsWith("%") ? readNumber(text.slice(0, -1)) / 100 : readNumber(text, suffix);
     if (Number.isNaN(value)) throw refuse(`takes a positive number${suffix ? "" : " with no unit"}`);
-    if (value < least) throw refuse(least < 0.1 ? "must be above zero" : `must be at least ${least}`);
+    if (value < least) throw refuse(least < 0.01 ? "must be above zero" : `must be at least ${least}`);
     if (value > most) throw refuse(`must be at most ${formatFlops(most)}`);
     if (whole && value % 1) throw refuse("must be a whole number");
     return value;
@@ -74,19 +74,23 @@ function commandFor(lab, asked) {
   return ["sl-tracker plan --fit fit.json", ...flags].join(" ");
 }
 
+// Gives the sentences that say why a run is a bet, which are none if it is not.
 function reasonsForBet(lab, plan) {
-  const beyond = [..."NDC"].flatMap((symbol, at) => {
-    const [reach, held] = [plan.reach[at], lab.supported[at]];
-    const tested = held > 1 ? `backtests held to ${formatRough(held)}×` : "no backtest supports going beyond it";
-    return reach > 1.01 * held ? [`${formatRough(reach)}× the largest ${symbol} (${tested})`] : [];
+  const listed = (parts) => new Intl.ListFormat("en-GB").format(parts);
+  const scales = [plan.params, plan.tokens, plan.flops].map((amount, at) => {
+    const [low, high] = lab.trusted[at];
+    return { symbol: "NDC"[at], reach: amount / lab.largest[at], held: lab.supported[at], isAbove: amount > high, isBelow: amount < low };
   });
-  const below = [..."ND"].filter((_, at) => [plan.params, plan.tokens][at] < lab.smallest[at] / 2);
-  const repeats = plan.epochs > 1.001 * lab.safeEpochs;
+  const above = scales.filter(({ isAbove }) => isAbove);
+  const below = scales.filter(({ isBelow }) => isBelow).map(({ symbol }) => symbol);
+  const taken = listed(above.map(({ reach, symbol }) => `${formatRough(reach)}× the largest ${symbol}`));
+  const held = listed(above.map(({ held, symbol }) => `${formatRough(held)}× in ${symbol}`));
   return [
-    ...beyond,
-    ...below.map((symbol) => `under half the smallest ${symbol} that was fitted`),
-    ...(repeats ? [`${formatRough(plan.epochs)} epochs (the law of repeats is supported up to ${formatRough(lab.safeEpochs)})`] : []),
-  ];
+    above.length && `It takes ${taken}, but backtests vouch only for ${held}.`,
+    below.length && `No fitted run is like it: it has under half the smallest ${listed(below)}.`,
+    plan.epochs > 1.001 * lab.safeEpochs &&
+      `It takes ${formatRough(plan.epochs)} epochs, and the law of repeats is supported up to ${formatRough(lab.safeEpochs)}.`,
+  ].filter(Boolean);
 }
 
 function tilesOf(lab, asked, plan) {
@@ -94,13 +98,16 @@ function tilesOf(lab, asked, plan) {
   const hours = plan.flops / asked.perGpuHour;
   const [least, most] = plan.sizes;
   const atCap = plan.params >= 0.9999 * plan.tradeoff.cap;
-  const interval = most > 1.01 * least ? `95%: ${between(plan.sizes, (size) => formatSize(size, 2))}` : "";
+  const interval = most > 1.01 * least ? `95%: about ${between(plan.sizes, (size) => formatSize(size, 2))}` : "";
   const serving = `; serving adds ${formatFlops(plan.serving)} FLOPs, ${formatDollars((plan.serving / asked.perGpuHour) * asked.price)}`;
-  const score = lab.ceiling === null ? "" : `; ${lab.metric} ${(lab.ceiling - plan.loss).toPrecision(4)}`;
+  const [value, ends, inLoss] =
+    lab.ceiling === null
+      ? [plan.loss, plan.losses, ""]
+      : [lab.ceiling - plan.loss, plan.losses.map((loss) => lab.ceiling - loss).reverse(), `; L is ${plan.loss.toPrecision(4)}`];
   return {
     size: [formatSize(plan.params), [asked.params ? "as asked" : atCap && "at the cap", interval].filter(Boolean).join("; ") || "set by the constraints"],
     run: [formatSize(plan.tokens), `${formatRough(plan.tokens / plan.params)} times N${plan.epochs ? `, ${formatRough(plan.epochs)} epochs` : ""}`],
-    loss: [plan.loss.toPrecision(4), `95%: ${between(plan.losses, (loss) => loss.toPrecision(3))}${score}`],
+    loss: [value.toPrecision(4), `95%: about ${between(ends, (end) => end.toPrecision(3))}${inLoss}`],
     price: [
       `${(100 * plan.wasted).toFixed(1)}%`,
       plan.isHeld
@@ -113,15 +120,15 @@ function tilesOf(lab, asked, plan) {
 
 function showAnswer(lab, asked, plan) {
   const model = `${formatSize(plan.params)} ${lab.sizeUnit} on ${formatSize(plan.tokens)} ${lab.dataUnit}`;
-  byId("lab-answer").textContent = `With ${formatFlops(asked.budget)} FLOPs, train ${model}.`;
+  const serving = plan.serving ? `, keeping ${formatFlops(plan.serving)} FLOPs for serving` : "";
+  byId("lab-answer").textContent = `With ${formatFlops(plan.spent)} FLOPs, train ${model}${serving}.`;
   for (const [name, [value, detail]] of Object.entries(tilesOf(lab, asked, plan))) {
     byId(`lab-${name}`).querySelector("strong").textContent = value;
     byId(`lab-${name}`).querySelector("span").textContent = detail;
   }
-  const reasons = reasonsForBet(lab, plan);
   const remarks = {
-    bet: reasons.length && `It takes ${reasons.join(" and ")}.`,
-    idle: plan.spent < 0.99 * asked.budget && `The limits on size or data bind, not the budget: this run needs only ${formatFlops(plan.spent)} FLOPs.`,
+    bet: reasonsForBet(lab, plan).join(" "),
+    idle: plan.spent < 0.99 * asked.budget && `The limits on size or data bind, not the budget: this run uses ${formatRough((100 * plan.spent) / asked.budget, 2)}% of it.`,
     corpus: !asked.unique_tokens && lab.corpus && plan.tokens > lab.corpus &&
       `Every token is taken to be fresh, but the largest corpus that the runs recorded has ${formatSize(lab.corpus)}.`,
   };
@@ -129,7 +136,9 @@ function showAnswer(lab, asked, plan) {
     byId(`lab-${name}`).hidden = !text;
     byId(`lab-${name}`).querySelector("p").textContent = text || "";
   }
-  byId("lab-command").textContent = commandFor(lab, asked);
+  // Each word is kept whole, or a line would break after the dashes of a flag.
+  const words = commandFor(lab, asked).split(" ").map((word) => Object.assign(document.createElement("span"), { textContent: word }));
+  byId("lab-command").replaceChildren(...words.flatMap((word) => [" ", word]).slice(1));
   byId("lab-copy").textContent = "Copy";
 }
 
@@ -169,7 +178,7 @@ function showCharts(lab, asked, plan) {
   const [x, y] = ["budget", "params"].map((name) => runs.map((run) => run[name]));
   const ends = runs.map((run) => plan.tradeoff.sizeInterval(run, run.budget));
   const ridge = [
-    [[...x, ...x.toReversed()], [...ends.map(([low]) => low), ...ends.map(([, high]) => high).reverse()]],
+    [[...x, ...[...x].reverse()], [...ends.map(([low]) => low), ...ends.map(([, high]) => high).reverse()]],
     [x, y],
     unheld(spent, best.params),
     [[plan.budget], [plan.params]],
@@ -204,7 +213,7 @@ function startLab(lab) {
       if (!run) throw new Refusal(`No allowed model fits in this budget${asked.served_tokens ? " once its serving is paid for" : ""}.`);
       if (!(run.loss > 0)) throw new Refusal("The law has no value for a run like this one.");
       const plan = describe(lab, asked, run);
-      for (const [slider, place] of showBudget(asked, plan)) if (slider !== changed) slider.value = place;
+      for (const [slider, place] of showBudget(asked, plan)) if (slider !== changed) slider.value = place.toFixed(2);
       showAnswer(lab, asked, plan);
       showCharts(lab, asked, plan);
     } catch (error) {
@@ -216,6 +225,7 @@ function startLab(lab) {
     // An earlier answer must not stand under a question that it does not answer. Its space is kept, so that
     // the page does not jump while a number is half typed.
     byId("lab-result").style.visibility = refusal ? "hidden" : "";
+    byId("lab-answer").hidden = Boolean(refusal);
     byId("lab-problem").hidden = !refusal;
     byId("lab-problem").textContent = refusal?.message ?? "";
   };

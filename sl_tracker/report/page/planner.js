@@ -3,7 +3,8 @@
 
 // Reads a table at a point, by a polynomial through the `order` nearest knots on each axis.
 function interpolate({ params, tokens }, rows, order, size, data) {
-  const weigh = (knots, at) => {
+  const weigh = (knots, place) => {
+    const at = Math.min(Math.max(place, knots[0]), knots.at(-1));
     const above = knots.findIndex((knot) => knot > at);
     const first = Math.min(Math.max((above < 0 ? knots.length : above) - order / 2, 0), knots.length - order);
     const near = knots.slice(first, first + order);
@@ -176,6 +177,5 @@ function describe(lab, asked, run) {
     extraLoss: isHeld ? Math.max(loss - best.loss, 0) : 0,
     wasted: isHeld ? 1 - free.enough(loss, spent) / spent : 0,
     epochs: asked.unique_tokens && tokens / asked.unique_tokens,
-    reach: lab.largest.map((largest, at) => [params, tokens, flops][at] / largest),
   };
 }
