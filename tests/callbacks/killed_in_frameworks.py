@@ -1,8 +1,10 @@
 """Lightning and Transformers jobs that are killed and resumed until they finish.
 
 Each life is a fork of this process, which saves loading the frameworks for each.
+The set-ups run side by side.
 """
 
+import importlib
 import io
 import os
 import signal
@@ -55,15 +57,20 @@ def live(set_up, experiment, uri, death):
     torch.save(job.train(front).weights, "final.pt")
 
 
+def live_all(number, experiment, uri):
+    set_up = list(SET_UPS)[number]
+    Path(set_up).mkdir()
+    os.chdir(set_up)
+    for death in SET_UPS[set_up]:
+        if not (child := os.fork()):
+            live(set_up, f"{experiment}-{set_up}", uri, death)
+            os._exit(0)
+        with Path("exits").open("a") as exits:
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=exits)
+
+
 if __name__ == "__main__":
-    experiment, uri = sys.argv[1:]
     for set_up in ("lightning", "transformers"):
         fronts.Job.train(*make_job(set_up, 1))  # This loads all that the frameworks import late.
-    for set_up, deaths in SET_UPS.items():
-        Path(set_up).mkdir()
-        for death in deaths:
-            if not (child := os.fork()):
-                os.chdir(set_up)
-                live(set_up, f"{experiment}-{set_up}", uri, death)
-                os._exit(0)
-            print("exit", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    importlib.import_module("mlflow.tracking")
+    torch.multiprocessing.start_processes(live_all, tuple(sys.argv[1:]), len(SET_UPS), start_method="fork")

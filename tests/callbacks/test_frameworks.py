@@ -73,6 +73,16 @@ def test_a_logger_with_other_names_starts_a_new_run_from_a_checkpoint(front, sto
         assert {run.info.status for run in points} == {"FINISHED"}
 
 
+def test_autolog_in_another_experiment_starts_a_new_run_from_a_checkpoint(store, fluent):
+    mlflow.pytorch.autolog(log_models=False, checkpoint=False)
+    Job("gpt2", 4, {"budgets": [400]}, save_at=4).train("lightning")
+    other = mlflow.set_experiment(f"{store.experiment}-other").name
+    Job("gpt2", 12, {"budgets": [400]}, resume=True).train("lightning")
+    (parent,), (trunk,) = store.runs("trunk"), store.runs("trunk", other)
+    assert trunk.data.tags["sl.forked_from_run"] == parent.info.run_id
+    assert list(store.points(other).left_out) == [""]
+
+
 def test_a_logger_on_another_store_takes_the_run_to_its_experiment(store, fluent, monkeypatch, tmp_path):
     elsewhere = Store(f"sqlite:///{tmp_path}/elsewhere.db", store.experiment)
     shutil.copy(store.uri.removeprefix("sqlite:///"), tmp_path / "elsewhere.db")

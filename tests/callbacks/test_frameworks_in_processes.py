@@ -1,25 +1,26 @@
 """Lightning and Transformers in real processes: on two ranks, and killed with kill -9."""
 
-import re
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.callbacks import killed_in_frameworks as killed
 from tests.callbacks.fronts import tokens_after, true_loss, window_of
-from tests.callbacks.launch import python, torchrun
+from tests.callbacks.launch import python
 from tests.callbacks.toy import assert_same, schedule
 from tests.stores import Store
 
 
 def test_two_ranks_score_each_example_once(tmp_path, store):
-    finished = torchrun(tmp_path, "-m", "tests.callbacks.validating_on_ranks", store.uri)
+    finished = python(tmp_path, "-m", "tests.callbacks.validating_on_ranks", store.uri)
     assert finished.returncode == 0, finished.stderr[-6000:]
 
 
 def test_jobs_that_are_killed_end_as_if_they_never_were(served_store, tmp_path, cli):
     finished = python(tmp_path, "-m", killed.__name__, served_store.experiment, served_store.uri)
-    exits = re.findall(r"exit (\S+)", finished.stdout)
+    assert finished.returncode == 0, finished.stderr[-6000:]
+    exits = [code for set_up in killed.SET_UPS for code in Path(set_up, "exits").read_text().split()]
     expected = ["-9" if death else "0" for deaths in killed.SET_UPS.values() for death in deaths]
     assert exits == expected, finished.stderr[-6000:]
     assert cli("sync").code == 0

@@ -1,6 +1,7 @@
-"""Framework validation on two ranks, run under torchrun by test_frameworks_in_processes.py."""
+"""Framework validation on two ranks, which are forks of this process so that the frameworks load once."""
 
 import math
+import os
 import sys
 
 import lightning
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from tests.callbacks import fronts, toy
 from tests.callbacks.fronts import ForLightning, ForTransformers, true_loss
 from tests.callbacks.test_lightning_validation import Module, rows
+from tests.stores import free_port
 
 PLACE = {"experiment": "ranks", "tracking_uri": sys.argv[1]}
 
@@ -74,7 +76,8 @@ def transformers_scores_each_example_once():
     assert {name: point.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
-if __name__ == "__main__":
+def run_rank(rank):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     dist.init_process_group("gloo")
     transformers.logging.set_verbosity_error()
     # The second rank's repeated example is its only one, a whole batch, part of a batch, or not there.
@@ -82,3 +85,11 @@ if __name__ == "__main__":
         lightning_scores_each_example_once(count)
     transformers_scores_each_example_once()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # These are the variables that torchrun sets.
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GROUP_RANK": "0"}
+    os.environ |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "validating"}
+    fronts.make_lm("llama")  # Transformers imports its models late.
+    torch.multiprocessing.start_processes(run_rank, nprocs=2, start_method="fork")
