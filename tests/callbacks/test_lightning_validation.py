@@ -288,13 +288,13 @@ def test_an_average_that_is_updated_between_epochs_marks_the_point():
     assert point.problem.endswith("all other hooks are the loop")
 
 
-def test_a_callback_that_scores_an_average_which_no_branch_updates_marks_the_point():
+def test_a_callback_that_scores_an_average_which_no_branch_updates_is_refused():
     class OnceAnEpoch(ScoresItsAverage):
         on_train_batch_end = lightning.Callback.on_train_batch_end
         on_train_epoch_end = Average.on_train_batch_end
 
-    point, _ = point_and_truth(callbacks=lambda: [OnceAnEpoch()], module=KeepsItsLosses)
-    assert "OnceAnEpoch.means" in point.problem
+    with pytest.raises(InputError, match=r"evaluate scores OnceAnEpoch\.means.*In Lightning the step is"):
+        point_and_truth(callbacks=lambda: [OnceAnEpoch()], module=KeepsItsLosses)
 
 
 def logging(*names):
