@@ -80,9 +80,7 @@ def _support(fit: FittedLaw, reaches: Mapping[str, str], digits: int) -> str:
         reach, error = format_ratio(misses[0]["reach_flops"]), format_percent(misses[0]["error"])
         parts.append(f"{'one' if held else 'a backtest'} at {reach} in C missed by {error}")
     elif untested := [symbol for symbol in reaches if symbol not in held]:
-        parts.append(
-            f"{'none' if held else 'no backtest'} vouches for more in {listed(untested, 'or')}"
-        )
+        parts.append(f"{'none' if held else 'no backtest'} vouches for more in {listed(untested, 'or')}")
     return ", and ".join(parts)
 
 
