@@ -168,7 +168,8 @@ def test_a_withdrawn_law_says_so_everywhere_until_its_points_return(ladder, cli,
     ):
         assert (text.lstrip("[*").startswith("Withdrawn"), text.count("Withdrawn")) == (True, 1)
     assert "train" not in description(ladder)
-    assert Path(first["report"]).read_text().count(">Withdrawn: 80%") == 1
+    page = Path(first["report"]).read_text()
+    assert (page.count(">Withdrawn: 80%"), "Passes its checks" in page) == (1, False)
     with pytest.warns(UserWarning, match="withdrawn"):
         mlflow.pyfunc.load_model("models:/ladder-law@current")
     with pytest.raises(sl_tracker.TooFewPoints, match="withdrawn"):

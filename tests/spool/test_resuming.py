@@ -185,5 +185,5 @@ def test_a_trunk_without_a_name_is_called_by_its_size_and_settings(store):
     recorder.describe({"params": 124_000_000, "seed": 1})
     recorder.describe({"lr": 0.003})
     state = finish(recorder, point(1000))
-    name = f"124M lr=0.003 seed=1 {state['trunk'][:6]}"
+    name = f"124M-{state['trunk'][:4]} lr=0.003 seed=1"
     assert sorted(run.info.run_name for run in store.runs()) == [name, f"{name} @ 1k"]

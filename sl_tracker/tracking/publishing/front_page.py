@@ -1,15 +1,18 @@
 """What an experiment's page shows: one link for each study, and an overview if there are several."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import time_ns
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Param, Run
+from mlflow.exceptions import MlflowException
 
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.analysis.study import MlflowUi, digest
+from sl_tracker.errors import SlTrackerError
 from sl_tracker.fitting.result import Fit
 from sl_tracker.report.folder import FIT_FILE, REPORT_FILE
 from sl_tracker.report.overview import OVERVIEW_FILE, ListedStudy, render_overview
@@ -103,13 +106,16 @@ def publish_overview(
     }
     has_several = sum(keys.WITHDRAWN not in run.data.tags for run in latest.values()) > 1
     for spare in own[has_several:]:
-        client.delete_run(spare.info.run_id)
+        with suppress(MlflowException):  # This user may not be allowed to delete.
+            client.delete_run(spare.info.run_id)
     if not has_several:
         return None, others
     state = digest({study: (run.info.run_id, caveat_of(run)) for study, run in latest.items()})
     run = own[0] if own else None
     if run is None or run.data.tags.get(keys.SHOWN) != state:
         listed = [_listed(lineage, study, each, outcomes.get(study), ui) for study, each in latest.items()]
+        if all(study.fit is None for study in listed):
+            return None, others
         page = render_overview(listed, lineage.options, lineage.title)
         run = _upload(client, lineage, run, page, state)
     return run, sorted([run, *others], key=metric_of)
@@ -122,7 +128,10 @@ def _listed(lineage: Lineage, study: str, run: Run, outcome: Outcome | None, ui:
     if outcome and outcome.analysis:
         return ListedStudy.of(outcome, link)
     warnings = [caveat_of(run)] if keys.WARNINGS in run.data.tags else []
-    return ListedStudy(study, lineage.download(run, FIT_FILE, Fit.load), link, warnings)
+    try:
+        return ListedStudy(study, lineage.download(run, FIT_FILE, Fit.load), link, warnings)
+    except SlTrackerError as error:
+        return ListedStudy(study, None, link, problem=str(error))
 
 
 def _upload(client: MlflowClient, lineage: Lineage, run: Run | None, page: str, state: str) -> Run:

@@ -22,6 +22,7 @@ from sl_tracker.tracking.reading.registry import RegistryRefusal
 from sl_tracker.tracking.reading.series import Series
 
 _BODY = re.compile(r'(</head>\s*<body[^>]*>)(?:<p id="withdrawn".*?</p>)?')
+_BADGES = re.compile(r'<p class="badges">.*?</p>', re.DOTALL)
 _BANNER = (
     '<p id="withdrawn" role="alert" style="position:sticky;top:0;z-index:99;margin:0;padding:1em;'
     'background:#a11;color:#fff;font-weight:bold">Withdrawn: {} Do not plan on this report.</p>'
@@ -81,6 +82,7 @@ def _mark_files(client: MlflowClient, run: Run, reason: str) -> None:
         # A report that is lost misleads nobody, and must not keep the other marks from being made.
         with suppress(MlflowException, OSError):
             report = Path(files.download_artifacts(REPORT_FILE, folder))
-            banner, page = _BANNER.format(html.escape(reason)), report.read_text(encoding="utf-8")
+            banner = _BANNER.format(html.escape(reason))
+            page = _BADGES.sub("", report.read_text(encoding="utf-8"), count=1)
             report.write_text(_BODY.sub(lambda body: body[1] + banner, page, count=1), encoding="utf-8")
         files.log_artifacts(folder)

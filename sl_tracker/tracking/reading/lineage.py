@@ -102,6 +102,10 @@ class Lineage:
         with self.experiments.connect() as client:
             for key, runs in self._runs.items():
                 if filled := sorted(filter(is_filled, runs.values()), key=order_of, reverse=True):
+                    # Drafts and runs that the registry refused cannot lead to the model, so they go last.
+                    filled.sort(
+                        key=lambda run: (keys.UNREGISTERED in run.data.tags, run.info.status != "FINISHED")
+                    )
                     name, ids = filled[0].data.tags[keys.MODEL], [run.info.run_id for run in filled]
                     found[key] = Series(key, runs, RegisteredLaw.find(client, name, ids))
         return found

@@ -153,14 +153,14 @@ class Destination:
         return run
 
     def _made_up_name(self, params: Mapping[str, str]) -> str:
-        """Name a trunk by what tells it from the others: its size, learning rate, seed and id."""
+        """Name a trunk by its size, id, learning rate and seed. The runs table cuts off the end."""
         size, rate = (to_float(params.get(keys.FACT + name)) for name in ("params", "lr"))
         parts = [
-            format_size(size) if size > 0 else "trunk",
+            f"{format_size(size) if size > 0 else 'trunk'}-{self._header.trunk[:4]}",
             f"lr={rate:.3g}" if rate > 0 else "",
             f"seed={seed[:20]}" if (seed := params.get(keys.FACT + "seed")) else "",
         ]
-        return " ".join(filter(None, [*parts, self._header.trunk[:6]]))
+        return " ".join(filter(None, parts))
 
     def _parent_tags(self) -> dict[str, str]:
         if not self._header.forked_from:
