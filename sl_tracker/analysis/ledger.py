@@ -56,9 +56,9 @@ class Results:
         self._losses = rows["loss"].to_numpy(float)
 
     def at_size_of(self, point: Mapping[Any, Any]) -> np.ndarray:
-        """Mark the results that have the point's N and D."""
+        """Mark the results that have the point's N and D. A law in N alone has no D."""
         size = np.array([point["params"], point["tokens"]], float)
-        return np.asarray((np.abs(self._sizes - size) <= _SAME_SIZE * size).all(axis=1))
+        return np.asarray(np.isclose(self._sizes, size, _SAME_SIZE, equal_nan=True).all(axis=1))
 
     def copies_of(self, point: Mapping[Any, Any]) -> np.ndarray:
         """Mark those whose loss is also the point's, or would be if one of the two were rounded."""

@@ -351,3 +351,14 @@ def test_any_sequence_of_imports_tags_renames_and_deletions(store, refit, seed):
         "too few points",
     }
     assert ([run.to_dictionary() for run in store.runs()], description(store)) == before
+
+
+def test_a_law_in_size_alone_keeps_a_ledger_of_real_forecasts(store, refit):
+    def rows(sizes, digits=12):
+        return [{"params": size, "loss": round(true_loss(size, 1e10), digits)} for size in sizes]
+
+    load(store, rows([*SIZES, 5e7]))
+    refit(store)
+    load(store, rows(SIZES, 4) + rows([2e9]))
+    result = refit(store).json
+    assert [entry["params"] for entry in ledger_of(store, result["run_id"])] == [2e9]
