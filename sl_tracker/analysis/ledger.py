@@ -122,7 +122,8 @@ def _scored(unseen: pd.DataFrame, publication: Publication, fit: Fit) -> pd.Data
     if unseen.empty:
         return empty_ledger()
     entries = unseen[_OF_POINT].reset_index(drop=True)
-    forecast = fit.predict(entries["params"], entries["tokens"])
+    # Points without tokens feed a law in N, which ignores D.
+    forecast = fit.predict(entries["params"], entries["tokens"].fillna(1))
     return entries.assign(
         forecast=forecast["loss"],
         low=forecast["low"],
@@ -198,7 +199,8 @@ def _standing_misses(ledger: pd.DataFrame, present: pd.DataFrame) -> list[Diagno
     for age, analysis_id in enumerate(reversed(entries["analysis_id"].unique())):
         batch = entries[entries["analysis_id"] == analysis_id]
         missed, later = batch[~batch["inside"].astype(bool)], entries.iloc[batch.index[-1] + 1 :]
-        if (later["inside"].astype(bool) & (later["flops"] >= missed["flops"].min())).sum() >= len(missed):
+        scale = "flops" if batch["flops"].notna().all() else "params"
+        if (later["inside"].astype(bool) & (later[scale] >= missed[scale].min())).sum() >= len(missed):
             continue
         (alert,) = drift_of_points(batch)
         if alert.serious:

@@ -56,7 +56,7 @@ def test_the_description_has_the_verdict_and_the_experiment_keeps_its_own_words(
     tags = ladder.client.get_experiment(experiment).tags
     address = f"#/experiments/{experiment}/runs/{second.run_id}?workflowType=machine_learning"
     verdict = second.only.analysis.verdict
-    answer = verdict.headline
+    answer = f"{verdict.caveat} {verdict.headline}".strip()
     assert tags[NOTE] == f"[{answer} · Latest analysis of ladder-law]({address})\n\nOur *ladder*. \\1 (Mo)"
     assert tags["sl.latest_analysis.ladder-law"] == second.run_id
     note = html.unescape(ladder.client.get_run(second.run_id).data.tags[NOTE])

@@ -360,5 +360,7 @@ def test_a_law_in_size_alone_keeps_a_ledger_of_real_forecasts(store, refit):
     load(store, rows([*SIZES, 5e7]))
     refit(store)
     load(store, rows(SIZES, 4) + rows([2e9]))
-    result = refit(store).json
-    assert [entry["params"] for entry in ledger_of(store, result["run_id"])] == [2e9]
+    for seed in (1, 2):
+        result = refit(store, "--seed", seed)
+        assert result.json, result.err
+        assert [entry["params"] for entry in ledger_of(store, result.json["run_id"])] == [2e9]

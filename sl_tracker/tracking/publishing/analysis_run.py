@@ -41,7 +41,8 @@ def create_draft(client: MlflowClient, analysis: Analysis, study: TrackedStudy) 
         keys.FOLLOWS: str(series.head),
         keys.CHECKS: keys.FAILED if any(d.serious for d in analysis.fit.diagnostics) else keys.PASSED,
         keys.WARNINGS: ", ".join(sorted({d.name for d in verdict.warnings if d.serious})),
-        keys.CAVEAT: _caveat(analysis),
+        keys.CAVEAT: verdict.caveat,
+        keys.GIVEN: verdict.given,
         keys.SIZE_UNIT: analysis.fit.settings.size_unit,
     }
     return client.create_run(
@@ -49,12 +50,6 @@ def create_draft(client: MlflowClient, analysis: Analysis, study: TrackedStudy) 
         tags={key: keys.value(value) for key, value in tags.items() if value},
         run_name=_run_name(study),
     )
-
-
-def _caveat(analysis: Analysis) -> str:
-    if any(found.serious for found in analysis.fit.diagnostics):
-        return "This fit failed its checks."
-    return next((f"Warning: {found.name}." for found in analysis.verdict.warnings if found.serious), "")
 
 
 def _run_name(study: TrackedStudy) -> str:
@@ -138,7 +133,7 @@ def _description(analysis: Analysis, run: Run, previous: Run | None) -> str:
     The UI folds all but the first two lines, so those hold the link and the plan.
     """
     verdict = analysis.verdict
-    answer = " ".join(filter(None, [_caveat(analysis), verdict.headline]))
+    answer = " ".join(filter(None, [verdict.caveat, verdict.headline, verdict.given]))
     opening = [f"[Open the report]({address_of(run, REPORT_FILE)})", f"**{escape_markdown(answer)}**"]
     shown = verdict.urgent[:_WARNINGS_SHOWN]
     forecast, *rest = map(escape_markdown, verdict.lines)
