@@ -241,12 +241,13 @@ def _surest(sheet: Sheet, ours: str, ranks: Mapping[str, int]) -> str | None:
     sign = r"(?m)^[^\w[{]*\d" if ours in ("loss", *SIZES) else r"\w"
     filled = {header: ranks[header] for header in ranks if re.search(sign, "\n".join(cells[header]))} or ranks
     likeliest = [header for header in filled if filled[header] == min(filled.values())]
+    likeliest.sort(key=lambda header: unit_of(header) is not None)
     first, *others = loss_rivals(filled) if ours == "loss" else likeliest
     # For the other columns a wrong choice cannot change the law, so the first is taken.
     rivals = [
         header
         for header in (others if ours in ("loss", "study", *SIZES) else ())
-        if (cells[first] != cells[header]).any()
+        if (cells[first] != cells[header]).any() and not _is_rounded(sheet, header, first)
     ]
     if rivals:
         row = int(np.argmax(cells[first] != cells[rivals[0]]))
@@ -257,6 +258,14 @@ def _surest(sheet: Sheet, ours: str, ranks: Mapping[str, int]) -> str | None:
             + f"{more} Say which to use, as in {as_choice(ours, first)} (columns= in Python)"
         )
     return None if ours == "loss" and ranks[first] == LossRank.PERPLEXITY else first
+
+
+def _is_rounded(sheet: Sheet, header: str, exact: str) -> bool:
+    """Tell whether a column such as "Params (M)" only repeats an exact count to its own precision."""
+    if not (unit := unit_of(header)) or unit_of(exact):
+        return False
+    rounded, counts = (read_counts(sheet.cells[each], "").values for each in (header, exact))
+    return bool(np.allclose(rounded * unit, counts, rtol=0.05, equal_nan=True))
 
 
 def _refuse_chart(sheet: Sheet) -> None:
@@ -300,7 +309,8 @@ def likely_counts(sheet: Sheet, ours: str, headers: Collection[str]) -> list[str
     found = []
     for header in headers:
         words = " ".join(words_of(header))
-        if re.search(_COUNT_WORDS[ours], words) and not _NO_COUNT.search(words) and not match_header(header):
+        is_free = header == "name" or not match_header(header)
+        if re.search(_COUNT_WORDS[ours], words) and not _NO_COUNT.search(words) and is_free:
             counts = read_counts(sheet.cells[header], "")
             values = np.where(counts.bare, unit_of(header) or 1, 1) * counts.values
             if not counts.problems and (values >= _LEAST_COUNT).any():

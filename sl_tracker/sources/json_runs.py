@@ -49,7 +49,9 @@ def _runs(
         # A run that crashed may lack its loss, but it has some of the others' keys, unlike a "config".
         usual = {key for each in sampled if _is_run(each, needed, chosen) for key in each}
         for key, run in objects.items():
-            if isinstance(node, list) or usual & run.keys():
+            if needed and _holds_runs(run, chosen):
+                yield from _runs(run, needed, chosen, (*path, str(key)), shared)
+            elif isinstance(node, list) or usual & run.keys():
                 name = {"key" if "name" in run else "name": key} if isinstance(node, dict) else {}
                 yield path, shared | name | flatten(run)
         return
@@ -57,9 +59,14 @@ def _runs(
         yield from _runs(member, needed, chosen, (*path, key) if isinstance(key, str) else path, shared)
 
 
-def _is_run(node: Record, needed: int, chosen: Collection[str]) -> bool:
+def _holds_runs(node: Record, chosen: Collection[str]) -> bool:
+    """Tell a group of runs from one run with parts, such as its config and its summary."""
     inner = islice((value for value in node.values() if isinstance(value, dict)), _SAMPLED)
-    if needed and sum(_score(flatten(value), chosen) >= 2 for value in inner) > 1:
+    return sum(_score(flatten(value), chosen) >= 2 for value in inner) >= min(2, len(node) or 1)
+
+
+def _is_run(node: Record, needed: int, chosen: Collection[str]) -> bool:
+    if needed and _holds_runs(node, chosen):
         return False
     plain = [key for key, value in flatten(node).items() if not isinstance(value, list)]
     return _score(plain, chosen) >= needed

@@ -55,6 +55,7 @@ def advice_in(error):
         {"N": N, "D": D, "test_loss": L + 0.1, "valloss": L, "best_val_loss": L - 0.01},
         {"N": N, "token_num": D, "flops": 9 * N * D, "loss": L},
         {"model_size": N * 1.1, "n_params": N, "token_budget": D * 1.01, "tokens_seen": D, "loss": L},
+        {"Params (M)": N / 1.01e6, "params": N, "D": D, "loss": L},
         {"N": 1e9, "N_active": N, "D": D, "loss": L},
         {"tokens": D, "flops": 6 * N * D, "loss": L},
     ],
@@ -76,6 +77,7 @@ def test_the_surest_columns_are_taken(columns):
         {"params": N, "tokens": D, "flops": 6 * N * 1e7, "loss": L},
         {"params": N, "max_steps": D / 1e5, "batch_size": 100, "seq_len": 1000, "loss": L},
         {"params": N, "tokens_in_run": D, "flops": 9 * N * D, "loss": L},
+        {"name": [f"{size / 1e6:g}M" for size in N], "tokens": D, "loss": L},
         {"model": [f"{size / 1e6:g}M" for size in N], "tokens": D, "loss": L},
     ],
 )
@@ -217,6 +219,7 @@ KEYED = {f"r{number}": run for number, run in enumerate(RUNS)}
     [
         KEYED,
         {"config": {"seed": 1}, "results": KEYED},
+        {"a": dict(list(KEYED.items())[:19]), "b": {"r19": RUNS[19]}},
         {"note": "x", "runs": RUNS},
         GRID.to_dict("list"),
         json.loads(GRID.to_json(double_precision=15)),
