@@ -281,7 +281,7 @@ def _refuse_chart(sheet: Sheet) -> None:
 
 def _refuse_missing(sheet: Sheet, found: Mapping[str, str], ignored: Collection[str]) -> None:
     """Refuse a table without N or the loss, or one whose own count would be passed over for C = 6ND."""
-    unused = [header for header in sheet.headers if header not in found.values()]
+    unused = [header for header in sheet.headers if header not in found.values() or header == "name"]
     for ours, other in (("params", "tokens"), ("tokens", "params")):
         is_derived = ours not in (*found, *ignored) and {other, "flops", "loss"} <= found.keys()
         if is_derived and (counts := likely_counts(sheet, ours, unused)):

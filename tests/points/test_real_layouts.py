@@ -248,8 +248,16 @@ def test_size_and_loss_alone_give_a_law_in_n(cli):
     pd.DataFrame({"params": sizes, "val_loss": law(sizes, 1e9)}).to_csv("runs.csv", index=False)
     answer = cli("predict", "--csv", "runs.csv", "--params", "1B", "--tokens", "1B", "--draws", 20, "--json")
     assert answer.json["loss"] == pytest.approx(law(1e9, 1e9), rel=1e-3)
+    assert cli("fit", "--csv", "runs.csv", "--draws", 20, "--out", "out").code == 0
     with pytest.raises(InputError, match="no column for tokens"):
         sl_tracker.fit("runs.csv", law="chinchilla")
+
+
+def test_the_command_line_ignores_a_column_and_names_the_others(cli):
+    GRID.assign(flops=6 * N).to_csv("runs.csv", index=False)
+    ask = ("predict", "--csv", "runs.csv", "--params", "1B", "--tokens", "10B", "--draws", 20)
+    assert "--ignore flops" in cli(*ask).err
+    assert "D from 'tokens', FLOPs as 6ND" in cli(*ask, "--ignore", "flops").out
 
 
 def test_secrets_in_addresses_are_removed():
