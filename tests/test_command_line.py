@@ -4,7 +4,10 @@ import sys
 import pytest
 
 import sl_tracker
+from sl_tracker.cli import flags
 from sl_tracker.cli.main import COMMANDS
+from sl_tracker.fitting import fit_settings
+from sl_tracker.laws.published import PUBLISHED
 
 HEAVY = {"mlflow", "torch", "matplotlib", "scipy", "pandas", "numpy"}
 RUN = ("--params", "70B", "--tokens", "1.4T")
@@ -31,6 +34,12 @@ def test_a_saved_law_answers_without_the_slow_imports(ladder_csv):
     sl_tracker.fit(ladder_csv, draws=20).save("fit.json")
     commands = [["predict", "--fit", "fit.json", *RUN], ["plan", "--fit", "fit.json", "--flops", "1e18"]]
     assert loaded_by(*commands) == {"numpy", "pandas"}
+
+
+def test_help_gives_the_librarys_own_choices_and_defaults(cli):
+    assert (tuple(fit_settings.COUNTS), fit_settings.RESIDUALS) == (flags.COUNTS, flags.RESIDUALS)
+    assert set(flags.PUBLISHED) == set(PUBLISHED)
+    assert f"resamples (default: {fit_settings.FitSettings.draws})" in cli("fit", "--help").out
 
 
 def test_every_public_name_exists():

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sl_tracker.fitting.fit_settings import COUNTS, RESIDUALS, FitSettings
-from sl_tracker.laws.published import PUBLISHED
+# Importing these from their own modules would add a third to the time of --help. A test keeps them the same.
+COUNTS = ("params", "total_params", "non_embedding_params", "flops_per_token")
+RESIDUALS = ("log", "raw")
+PUBLISHED = ("besiroglu", "hoffmann", "kaplan", "kaplan-params", "muennighoff")
 
 
 class _Once(argparse.Action):
@@ -86,8 +88,8 @@ FITTING: Sections = {
         Flag("--pin", "NAME=VALUE", "hold a coefficient; repeatable", action="append"),
         Flag("--residuals", None, "default: log", choices=RESIDUALS),
         # This changes only the precision of an answer, so a later value may override a script's own.
-        Flag("--draws", None, f"resamples (default: {FitSettings.draws})", type=int, action="store"),
-        Flag("--seed", None, f"default: {FitSettings.seed}", type=int),
+        Flag("--draws", None, "resamples (default: 1000)", type=int, action="store"),
+        Flag("--seed", None, "default: 0", type=int),
     ]
 }
 _READING = {
