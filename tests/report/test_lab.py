@@ -123,7 +123,7 @@ def test_typed_questions_get_the_planners_answers(lab_of, law, limits):
         answered += bool(errors)
         for name, steps in errors.items():
             # Half a step is rounding alone. An interval's ends are interpolated more coarsely.
-            assert steps <= (1.5 if name.endswith("interval") else 0.52), (name, typed)
+            assert steps <= (1 if name.endswith("interval") else 0.52), (name, typed)
     assert answered >= 7
 
 
