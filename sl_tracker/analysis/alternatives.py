@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.design.suggest import suggest
-from sl_tracker.design.suggestion import Suggestion
+from sl_tracker.design.suggestion import Suggestion, round_down
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.repeated_data import corpus_size
 from sl_tracker.fitting.result import Fit
@@ -55,8 +55,13 @@ class PlanAlternatives:
             fit = replace(
                 fit, points=fit.points.assign(unique_tokens=np.fmin(unique, corpus_size(fit.points)))
             )
+        sizes, cap = None, self.request.max_params or np.inf
+        # Left to itself, `suggest` may start a model of up to twice the target or the largest so far.
+        if cap < 2 * max(self.plan.params, fit.sample.params.max()):
+            halvings = max(np.log2(cap / fit.sample.params.min()), 1)
+            sizes = round_down(cap / 2 ** np.arange(halvings)).tolist()
         return _or_reason(
-            lambda: suggest(fit, target_params=self.plan.params, target_tokens=self.plan.tokens)
+            lambda: suggest(fit, target_params=self.plan.params, target_tokens=self.plan.tokens, sizes=sizes)
         )
 
     @cached_property

@@ -10,6 +10,10 @@ COUNTS = ("params", "total_params", "non_embedding_params", "flops_per_token")
 RESIDUALS = ("log", "raw")
 PUBLISHED = ("besiroglu", "hoffmann", "kaplan", "kaplan-params", "muennighoff")
 
+# These name what an answer is about, so two of them ask for both. For any other flag of one value the last
+# holds, which lets a script's defaults be overridden.
+_SUBJECTS = ("--metric", "--score", "--sampling", "--csv", "--fit", "--published", "--study", "--experiment")
+
 
 class _Once(argparse.Action):
     """Stores a flag's value, and refuses a second one, which argparse would let replace the first."""
@@ -26,7 +30,7 @@ class Flag:
     """The arguments of one call to argparse's `add_argument`."""
 
     def __init__(self, name: str, metavar: str | tuple[str, str] | None, text: str, **options: Any) -> None:
-        action = "extend" if options.get("nargs") == "+" else _Once
+        action = "extend" if options.get("nargs") == "+" else _Once if name in _SUBJECTS else "store"
         self.name, self.options = name, {"metavar": metavar, "help": text, "action": action, **options}
 
     @property
@@ -87,8 +91,7 @@ FITTING: Sections = {
         Flag("--ceiling", None, "the metric's upper bound, when higher is better", type=float),
         Flag("--pin", "NAME=VALUE", "hold a coefficient; repeatable", action="append"),
         Flag("--residuals", None, "default: log", choices=RESIDUALS),
-        # This changes only the precision of an answer, so a later value may override a script's own.
-        Flag("--draws", None, "resamples (default: 1000)", type=int, action="store"),
+        Flag("--draws", None, "resamples (default: 1000)", type=int),
         Flag("--seed", None, "default: 0", type=int),
     ]
 }

@@ -62,6 +62,7 @@ def test_constraints_are_named_and_obeyed_by_every_table(fitted):
         assert table["params"].max() <= 1.0001e9
         assert table["tokens"].max() <= 1.6001e11
     assert plans.next_runs.runs["tokens"].max() <= 2e10
+    assert plans.next_runs.runs["params"].max() <= 1e9
     row = analysis.by_budget.set_index("budget").loc[1e20]
     assert row["loss"] == pytest.approx(sl_tracker.plan(fitted, flops=1e20, **limits).loss)
 
@@ -126,6 +127,11 @@ def test_a_flag_given_two_values_is_refused(cli, ladder_csv):
     answer = cli("fit", "--csv", ladder_csv, "--metric", "a", "--metric", "b")
     assert answer.code == 2
     assert "--metric takes one value, but was given 'a' and 'b'" in answer.err
+
+
+def test_a_later_number_overrides_an_earlier_one(cli):
+    run = ("predict", "--published", "hoffmann", "--params", "7B", "--tokens", "10B", "--tokens", "1B")
+    assert cli(*run, "--json").json["tokens"] == 1e9
 
 
 def test_progress_is_plain_lines_outside_a_terminal(capsys, monkeypatch):
