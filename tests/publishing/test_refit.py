@@ -161,8 +161,10 @@ def test_the_final_decay_of_smaller_trunks_is_no_yardstick(store, refit):
         trunk = Trunk(store, params, lr="0.001", decay="0.2")
         trunk.evaluate(EVALUATIONS[:12]).evaluate(EVALUATIONS[12:], 0.94).end()
         store.client.log_metric(trunk.run_id, "sl/trunk/lr", 0)
-    Trunk(store, 3e9).evaluate(EVALUATIONS)
-    assert [found["name"] for found in refit(store).json["watch"]] == ["on track"]
+    big = Trunk(store, 3e9)
+    for evaluations, status in ((EVALUATIONS[:12], "on track"), (EVALUATIONS[12:], "not judged")):
+        big.evaluate(evaluations)
+        assert [found["name"] for found in refit(store).json["watch"]] == [status]
 
 
 def test_trunks_are_watched_before_there_is_a_law(store, refit):
