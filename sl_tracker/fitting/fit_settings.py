@@ -1,4 +1,4 @@
-"""The choices that shape a fit. The command line's help reads this module, so it loads no heavy library."""
+"""The choices that shape a fit."""
 
 import math
 from collections.abc import Mapping
