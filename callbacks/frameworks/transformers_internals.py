@@ -64,9 +64,11 @@ def mean_loss(trainer: Any, model: Any, inputs: Any, items: Any = None) -> Any:
 
 def hidden(trainer: Any, callbacks: list[Any]) -> AbstractContextManager[None]:
     """Keep what happens inside from the Trainer's log, its checkpoints and all but these callbacks."""
+    silenced = dict.fromkeys(("log", "save_model", "save_metrics", "_save_checkpoint"), ignore)
+    if trainer.callback_handler.callbacks is callbacks and silenced.items() <= vars(trainer).items():
+        return nullcontext()  # It is hidden already, as on most steps of a branch.
     handler = copy.copy(trainer.callback_handler)
     handler.callbacks = callbacks
-    silenced = dict.fromkeys(("log", "save_model", "save_metrics", "_save_checkpoint"), ignore)
     return swapped(trainer, callback_handler=handler, control=copy.copy(trainer.control), **silenced)
 
 

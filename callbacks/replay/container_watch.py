@@ -1,17 +1,18 @@
 """Notices which variables, attributes, lists and dicts the loop has changed between two steps."""
 
+import gc
 import operator
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, compress, islice, repeat
+from itertools import accumulate, compress, islice, repeat
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from sl_tracker.callbacks.replay.loop_edits import LONGEST_RECORDED, Edit, Encoder
-from sl_tracker.callbacks.state.checksums import TensorChecksums, checksum
+from sl_tracker.callbacks.state.checksums import checksum
 from sl_tracker.callbacks.state.containers import ABSENT, SCALARS, Attributes, Entries, Items, same_items
 from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.object_kinds import is_machinery, kind_of
@@ -21,6 +22,7 @@ from sl_tracker.callbacks.torch_internals import local
 
 # Of a longer container only the length and the last item are looked at on each step.
 LONGEST_WATCHED = 256
+_SAMPLED = 4096  # the bytes of a new tensor, and the elements of a new array, that are looked at
 
 
 def differing(before: list[Any], now: list[Any]) -> set[int]:
@@ -119,25 +121,30 @@ class ContainerWatch:
         self._empty = {path: each for path, each in together.items() if path not in named and not each}
         self._filled = {path: each for path, each in together.items() if path not in named and each}
         self._lengths = list(map(len, self._filled.values()))
-        self._views = [self._containers[path].values() for path in self._filled]  # type: ignore[union-attr]
+        self._owners = list(self._filled.values())
         places = [(path, name) for path in named.keys() & together.keys() for name in named[path].names]
         self._holders = [together[path] for path, _ in places]
         self._attributes = [name for _, name in places]
         self._in_order = [*self._filled, *(path for path, _ in places)]
-        self._ends = list(accumulate([*self._lengths, *repeat(1, len(places))]))
+        self._ends = list(
+            accumulate([*(len(gc.get_referents(each)) for each in self._owners), *repeat(1, len(places))])
+        )
         self._values = self._read_values()
 
     def _read_values(self) -> list[Any]:
-        return [*chain.from_iterable(self._views), *map(getattr, self._holders, self._attributes)]
+        # The garbage collector lists what many containers hold far quicker than iterating over them does.
+        values = gc.get_referents(*self._owners)
+        values += map(getattr, self._holders, self._attributes)
+        return values
 
     def _changed(self) -> list[str]:
         """Paths whose contents may have changed since the last call."""
-        lengths = list(map(len, self._filled.values()))
+        lengths = list(map(len, self._owners))
         try:
             values = None if lengths != self._lengths or any(self._empty.values()) else self._read_values()
         except (AttributeError, ValueError, OSError):  # a variable was deleted, or a file was closed
             values = None
-        if values is None:
+        if values is None or len(values) != len(self._values):
             self._single.update(compress(self._filled, map(operator.ne, lengths, self._lengths)))
             self._single.update(compress(self._empty, self._empty.values()))
             self._arrange()
@@ -245,7 +252,9 @@ def _newest_first(owner: Any) -> Iterator[tuple[Any, Any]]:
 
 def _swaps_shards(container: Any) -> bool:
     """FSDP2 exchanges a module's shards for whole weights and back, also when the loop evaluates."""
-    values = container.values() if isinstance(container, Entries) and len(container.owner) < 10 else ()
+    values = (
+        dict.values(container.owner) if isinstance(container, Entries) and len(container.owner) < 10 else ()
+    )
     return any(issubclass(type(each), Tensor) and local(each) is not each for each in values)
 
 
@@ -262,9 +271,9 @@ def _signature(value: Any, depth: int = 2) -> Any:
     if type(value) in SCALARS:
         return value if value == value else "NaN"
     if isinstance(value, Tensor):
-        return id(value), checksum(local(value), TensorChecksums.SAMPLE_BYTES)
+        return id(value), checksum(local(value), _SAMPLED)
     if isinstance(value, np.ndarray):
-        return value.flat[: TensorChecksums.SAMPLE_BYTES].tobytes()
+        return value.flat[:_SAMPLED].tobytes()
     if isinstance(value, GENERATORS):
         return read_states({"": value})
     size = len(value) if isinstance(value, dict | list | deque | set) else 0

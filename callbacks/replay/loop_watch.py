@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from sl_tracker.callbacks.replay.container_watch import LONGEST_WATCHED, ContainerWatch, differing
 from sl_tracker.callbacks.replay.loop_edits import Edit, Encoder, extremes_of
-from sl_tracker.callbacks.state.checksums import TensorChecksums, has_values
+from sl_tracker.callbacks.state.checksums import TensorChecksums, checksum, has_values
 from sl_tracker.callbacks.state.containers import ABSENT, SCALARS, Attributes
 from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.snapshot import Snapshot, tensors_to_copy
 from sl_tracker.callbacks.state.tensor_store import TensorStore
-from sl_tracker.callbacks.torch_internals import local, norms_of, version_of
+from sl_tracker.callbacks.torch_internals import has_step_hooks, local, norms_of, versions_of
 
 # Switching a schedule-free optimizer to evaluation and back moves each weight by a rounding error.
 _ROUNDING = 1e-6
+_HASHED_IN_FULL = 4096  # bytes of a tensor that is neither a weight nor a buffer
+_SAMPLE = TensorChecksums.SAMPLE_BYTES
 _GRAD = operator.attrgetter("grad")
 _SAME_SUM = 1e-5
 _LENGTH, _IS_LEAF, _SUMS = "its length", "whether it is a leaf", "its sum, its least and its greatest"
@@ -29,8 +31,11 @@ _NO_GRADIENTS: Edit = ("clear_gradients", None)
 class _Gradients(NamedTuple):
     """The gradients that a step has left. Holding the tensors would keep them from being freed."""
 
-    marks: list[tuple[int, int] | None]  # the id and version of each weight's gradient, if it has one
-    norms: Tensor | None  # of the first and the last, which show an edit of them all through `data`
+    ids: list[int]  # of each weight's gradient, or of None
+    versions: list[int]  # of those that there are
+    # An edit of them all through `data` shows in the first and the last: in their hashes on the host, and
+    # in their norms on an accelerator.
+    ends: Any
 
 
 class LoopWatch:
@@ -40,7 +45,7 @@ class LoopWatch:
         self._store = store
         self._containers = ContainerWatch(fork.found, Encoder(fork.found, store))
         self._paths, tensors, whole = _watched_tensors(fork)
-        self._rounds = any(hasattr(optimizer, "eval") for optimizer in fork.found.optimizers)
+        self._rounds = any(hasattr(each, "eval") for each in fork.found.optimizers if has_step_hooks(each))
         self._checksums = TensorChecksums(tensors, whole, use_norms=self._rounds)
         self._tensors = tensors
         # One text for each group, which the edits of all steps share.
@@ -86,30 +91,44 @@ class LoopWatch:
 
     def _read_gradients(self) -> _Gradients | None:
         grads = list(map(_GRAD, self._trained.values()))
-        if not any(map(operator.is_not, grads, repeat(None))):
+        present = list(compress(grads, map(operator.is_not, grads, repeat(None))))
+        if not present:
             return None
-        present = [grad for grad in grads if grad is not None]
-        ends = [local(each) for each in (present[0], present[-1]) if each.layout is torch.strided]
-        ends = [each.to(ends[0].device) for each in ends if has_values(each)]
-        marks = [None if grad is None else (id(grad), version_of(grad)) for grad in grads]
-        return _Gradients(marks, norms_of(ends) if ends else None)
+        first, last = local(present[0]), local(present[-1])
+        ends = (
+            (checksum(first, _SAMPLE), checksum(last, _SAMPLE)) if first.is_cpu else _norms_of_ends(present)
+        )
+        return _Gradients(list(map(id, grads)), versions_of(present), ends)
 
     def _gradient_edits(self) -> list[Edit]:
         before, now = self._gradients, self._read_gradients()
         self._gradients = now
         if now is None:
             return [_NO_GRADIENTS]
-        missing = [path for path, mark in zip(self._trained, now.marks, strict=True) if mark is None]
-        edits: list[Edit] = [("clear_gradients", missing)] if missing else []
-        if now.norms is None:
-            return edits
-        if before is None or any(
-            new not in (None, old) for old, new in zip(before.marks, now.marks, strict=True)
-        ):
-            edits.append(("compare_gradients", None, self._store.put(now.norms)))
-        elif before.marks == now.marks and before.norms is not None:
-            edits.append(("compare_gradients", self._store.put(before.norms), self._store.put(now.norms)))
+        edits: list[Edit] = []
+        if id(None) in now.ids:
+            edits.append(("clear_gradients", [p for p, each in self._trained.items() if each.grad is None]))
+        if before is not None and before[:2] == now[:2] and isinstance(now.ends, Tensor):
+            edits.append(("compare_gradients", self._store.put(before.ends), self._store.put(now.ends)))
+        elif before is None or not _is_part_of(now, before):
+            present = [each.grad for each in self._trained.values() if each.grad is not None]
+            edits.append(("compare_gradients", None, self._store.put(_norms_of_ends(present))))
         return edits
+
+
+def _is_part_of(now: _Gradients, before: _Gradients) -> bool:
+    """Whether the loop has left the gradients alone, except perhaps for clearing some."""
+    if now.ids == before.ids:
+        return bool(now.versions == before.versions and now.ends == before.ends)
+    marks = [
+        set(zip(filter(id(None).__ne__, each.ids), each.versions, strict=True)) for each in (now, before)
+    ]
+    return marks[0] <= marks[1]
+
+
+def _norms_of_ends(grads: list[Tensor]) -> Tensor:
+    ends = [local(each).to_dense() for each in (grads[0], grads[-1])]
+    return norms_of([each.to(ends[0].device) if has_values(each) else ends[0].new_zeros(1) for each in ends])
 
 
 def summary_of(found: Found) -> dict[tuple[str, Any], Any]:
@@ -199,11 +218,16 @@ def _watched_tensors(fork: Snapshot) -> tuple[list[str], list[Tensor], list[bool
     )
     paths = [path for path in found.in_step(watched) if not found.scopes[path].in_bulk]
     tensors = [found.tensors[path] for path in paths]
+    moments = found.moment_paths()
     whole = [
         isinstance(each, nn.Parameter)
         or id(each) in buffers
-        or (each.is_cpu and each.numel() * each.element_size() <= TensorChecksums.SAMPLE_BYTES)
+        or (
+            not path.startswith(moments)
+            and each.is_cpu
+            and each.numel() * each.element_size() <= _HASHED_IN_FULL
+        )
         or (each.requires_grad and each.is_leaf)
-        for each in tensors
+        for path, each in zip(paths, tensors, strict=True)
     ]
     return paths, list(map(local, tensors)), whole

@@ -24,6 +24,8 @@ def freeze(batch: Any, store: TensorStore) -> Any:
     """A copy that later edits of the batch do not reach."""
     if type(batch) in SCALARS:
         return batch
+    if type(batch) is tuple and SCALARS.issuperset(map(type, batch)):
+        return ("shared", batch)
     if isinstance(batch, Tensor):
         return ("tensor", store.put(batch), str(batch.device), batch.requires_grad)
     if isinstance(batch, np.ndarray | np.generic) and batch.dtype.kind in "biuf":
@@ -47,6 +49,8 @@ def freeze(batch: Any, store: TensorStore) -> Any:
 def thaw(frozen: Any) -> Any:
     """A fresh batch, on the devices where it was."""
     match frozen:
+        case ("shared", value):
+            return value
         case ("tensor", stored, device, needs_grad):
             return take(stored).to(device, copy=True, non_blocking=True).requires_grad_(needs_grad)
         case ("array", stored, is_scalar):
@@ -63,8 +67,6 @@ def thaw(frozen: Any) -> Any:
             instance: Any = object.__new__(_CLASSES[name])
             vars(instance).update({key: thaw(item) for key, item in items.items()})
             return instance
-        case ("shared", value):
-            return value
         case ("other", value):
             return copy.deepcopy(value)
     return frozen

@@ -24,6 +24,7 @@ from sl_tracker.callbacks.torch_internals import is_wrapper, norms_of, version_o
 _LARGEST_PICKLE = 16 << 20
 _DEEPEST_ITERATOR = 6
 _DEEPEST_ROW = 4
+_SAMPLED_ELEMENTS = 1024
 _MOST_ROW_PARTS = 1_000_000  # of more, an even sample is taken
 _READ_ONLY = 0x100
 # `Tensor.numpy` would give the same view, but it also forbids resizing the tensor's memory from then on.
@@ -71,7 +72,7 @@ class TensorChecksums:
     the `whole` tensors; of the others only the version and, on the host, the first bytes are looked at.
     """
 
-    SAMPLE_BYTES = 1024
+    SAMPLE_BYTES = 128
 
     def __init__(self, tensors: Sequence[Tensor], whole: Sequence[bool], use_norms: bool = False) -> None:
         self._tensors = tensors
@@ -139,7 +140,7 @@ def checksum_of_rows(rows: list[Any]) -> int:
             elif issubclass(kind, Tensor):
                 sums += [tuple(map(id, group)), tuple(map(version_of, group))]
             elif issubclass(kind, np.ndarray):
-                sums.append(tuple(each.flat[: TensorChecksums.SAMPLE_BYTES].tobytes() for each in group))
+                sums.append(tuple(each.flat[:_SAMPLED_ELEMENTS].tobytes() for each in group))
             elif inside := _insides(kind, group):
                 sums.append(tuple(map(len, inside)))
                 parts += chain.from_iterable(inside)

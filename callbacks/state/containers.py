@@ -13,7 +13,6 @@ import torch
 
 ABSENT: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_DEVICES = ("cpu", "cuda")
 _LONGEST_SEARCHED = 20_000  # a longer container is a data set or a history
 BOUND_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 
@@ -31,10 +30,6 @@ class Entries:
         if self.names is not None:
             return {name: self.owner[name] for name in sorted(self.names.intersection(self.owner))}
         return self.owner.copy() if type(self.owner) is dict else dict(self._base.items(self.owner))
-
-    def values(self) -> Collection[Any]:
-        """A view that follows the dict's changes."""
-        return self._base.values(self.owner)  # type: ignore[no-any-return]
 
     def write(self, contents: dict[Any, Any]) -> None:
         now = self.read()
@@ -94,9 +89,6 @@ class Items:
 
     def read(self) -> list[Any]:
         return list(self.owner)
-
-    def values(self) -> Collection[Any]:
-        return self.owner
 
     def write(self, contents: list[Any]) -> None:
         if not same_items(self.owner, contents):
@@ -203,19 +195,20 @@ class TorchSwitches:
             precision = torch.get_float32_matmul_precision()
         except RuntimeError:  # the program sets it for each back end, which PyTorch cannot sum up in one word
             precision = ""
-        autocast = [
-            str(torch.get_autocast_dtype(each)) * torch.is_autocast_enabled(each) for each in _DEVICES
-        ]
+        cudnn = torch.backends.cudnn
         now = (
-            str(torch.get_default_dtype()),
+            torch.get_default_dtype(),
             torch.get_num_threads(),
             torch.get_deterministic_debug_mode(),
-            torch.backends.cudnn.benchmark,
-            torch.backends.cudnn.deterministic,
+            cudnn.benchmark,
+            cudnn.deterministic,
             precision,
-            *autocast,
+            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+            torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
         )
-        return self._known.setdefault(now, now)
+        if now not in self._known:
+            self._known[now] = tuple(str(each) if isinstance(each, torch.dtype) else each for each in now)
+        return self._known[now]
 
     @settings.setter
     def settings(self, settings: tuple[Any, ...]) -> None:
@@ -227,7 +220,7 @@ class TorchSwitches:
             partial(setattr, cudnn, "benchmark"),
             partial(setattr, cudnn, "deterministic"),
             lambda precision: precision and torch.set_float32_matmul_precision(precision),  # type: ignore[func-returns-value]
-            *(partial(_set_autocast, device) for device in _DEVICES),
+            *(partial(_set_autocast, device) for device in ("cpu", "cuda")),
         ]
         for set_to, wanted, now in zip(setters, settings, self.settings, strict=True):
             if wanted != now:
