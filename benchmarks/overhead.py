@@ -135,10 +135,11 @@ def logging_step(front):
     def timed(owner, name):
         method = getattr(owner, name)
 
-        def wrapper(*args):
+        def wrapper(*args, **keywords):
             started = time.perf_counter()
-            method(*args)
+            result = method(*args, **keywords)
             calls[name].append(time.perf_counter() - started)
+            return result
 
         return wrapper
 
