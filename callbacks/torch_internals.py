@@ -18,6 +18,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _PATHS = (
     "_C._current_graph_task_id",
     "_C._dispatch_key_for_device",
+    "_C._get_cudnn_benchmark",
+    "_C._get_cudnn_deterministic",
+    "_C._get_deterministic_algorithms",
+    "_C._get_deterministic_algorithms_warn_only",
     "_C._is_fwd_grad_enabled",
     "autograd._engine_run_backward",
     "autograd.graph._engine_run_backward",
@@ -298,6 +302,25 @@ def norms_of(tensors: list[Tensor]) -> Tensor:
     wide = torch.float64 if tensors[0].dtype is torch.float64 else torch.float32
     with torch.no_grad():
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+
+
+def determinism_flags() -> tuple[bool, bool, bool, bool]:
+    """Deterministic algorithms, only warning of others, cuDNN's benchmarking and its determinism.
+
+    The public getters are several times slower, and these are read twice on every step of a window.
+    """
+    flags = torch._C
+    return (
+        flags._get_deterministic_algorithms(),
+        flags._get_deterministic_algorithms_warn_only(),
+        flags._get_cudnn_benchmark(),
+        flags._get_cudnn_deterministic(),
+    )
+
+
+def own_buffers(module: nn.Module) -> Iterable[Tensor | None]:
+    """Unlike `buffers`, this does not look at the module's layers, which in a branch may be stand-ins."""
+    return module._buffers.values()
 
 
 def mps_generator() -> torch.Generator:

@@ -191,15 +191,14 @@ def _is_plain(value: Any) -> bool:
 def unwatched_paths(fork: Snapshot) -> list[str]:
     """What is too large to look at in full on every step. It is compared once, at the window's end."""
     found = fork.found
-    _, tensors, whole = _watched_tensors(fork)
-    moments = found.moment_paths()
-    covered = {id(each) for each, in_full in zip(tensors, whole, strict=True) if in_full}
+    moments, buffers = found.moment_paths(), found.buffer_ids()
     return [
         *found.in_step(fork.pickles),
         *(
             path
             for path in found.in_step(fork.copies)
-            if id(local(found.tensors[path])) not in covered and not path.startswith(moments)
+            if not path.startswith(moments)
+            if found.scopes[path].in_bulk or not _is_hashed_in_full(found.tensors[path], buffers)
         ),
         *(
             path
@@ -212,22 +211,20 @@ def unwatched_paths(fork: Snapshot) -> list[str]:
 def _watched_tensors(fork: Snapshot) -> tuple[list[str], list[Tensor], list[bool]]:
     """Their paths, this rank's parts of them, and whether each is checked in full."""
     found = fork.found
-    buffers = {id(each) for module in found.modules for each in module.buffers(recurse=False)}
-    watched = (
-        path for path, each in found.tensors.items() if path not in fork.checksums and has_values(local(each))
-    )
-    paths = [path for path in found.in_step(watched) if not found.scopes[path].in_bulk]
-    tensors = [found.tensors[path] for path in paths]
-    moments = found.moment_paths()
-    whole = [
-        isinstance(each, nn.Parameter)
-        or id(each) in buffers
-        or (
-            not path.startswith(moments)
-            and each.is_cpu
-            and each.numel() * each.element_size() <= _HASHED_IN_FULL
-        )
-        or (each.requires_grad and each.is_leaf)
-        for path, each in zip(paths, tensors, strict=True)
+    moments, buffers = found.moment_paths(), found.buffer_ids()
+    paths = [
+        path
+        for path in found.in_step(found.tensors)
+        if path not in fork.checksums and not found.scopes[path].in_bulk
+        if path in fork.copies or has_values(local(found.tensors[path]))
     ]
-    return paths, list(map(local, tensors)), whole
+    whole = [
+        not path.startswith(moments) and _is_hashed_in_full(found.tensors[path], buffers) for path in paths
+    ]
+    return paths, [local(found.tensors[path]) for path in paths], whole
+
+
+def _is_hashed_in_full(tensor: Tensor, buffers: set[int]) -> bool:
+    if isinstance(tensor, nn.Parameter) or id(tensor) in buffers or (tensor.requires_grad and tensor.is_leaf):
+        return True
+    return tensor.is_cpu and tensor.numel() * tensor.element_size() <= _HASHED_IN_FULL

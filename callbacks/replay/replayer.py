@@ -196,7 +196,8 @@ class Branch:
             progress(steps, "decay branch") if not ranks.rank and steps[2:] else steps
         ):
             problem = problem or self.aside.withholding.used
-            if ranks.size == 1 or index % _STEPS_BETWEEN_ASKING == 0:
+            must_stop = bool(problem or self.aside.signals.waiting)
+            if must_stop if ranks.size == 1 else index % _STEPS_BETWEEN_ASKING == 0:
                 signalled, problems = zip(
                     *ranks.gather((bool(self.aside.signals.waiting), problem)), strict=True
                 )
@@ -231,9 +232,10 @@ class Branch:
     def _prepare(self, call: Call) -> Any:
         """Make things as they were when the trunk made this call, and give its batch."""
         self._edits.apply(call["edits"])
-        moved = {name: state for name, state in call["random"].items() if self._random.get(name) is not state}
-        write_states(self.fork.found.generators, moved)
-        self._random = call["random"]
+        if (states := call["random"]) is not self._random:
+            moved = {name: state for name, state in states.items() if self._random.get(name) is not state}
+            write_states(self.fork.found.generators, moved)
+            self._random = states
         return thaw(call["batch"])
 
     def _poison(self) -> str:

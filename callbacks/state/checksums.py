@@ -91,7 +91,7 @@ class TensorChecksums:
         self.decided_by_values = {
             index
             for index, tensor in enumerate(tensors)
-            if index in normed or 0 < len(_memory_of(tensor, sys.maxsize)) <= self._limits[index]
+            if index in normed or (whole[index] and len(_memory_of(tensor, 1)))
         }
         self._addresses: list[int] = []
         self._views: list[Any] = []

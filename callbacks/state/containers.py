@@ -11,6 +11,8 @@ from typing import IO, Any, ClassVar
 
 import torch
 
+from sl_tracker.callbacks.torch_internals import determinism_flags
+
 ABSENT: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _LONGEST_SEARCHED = 20_000  # a longer container is a data set or a history
@@ -27,12 +29,16 @@ class Entries:
         self._base: Any = OrderedDict if isinstance(owner, OrderedDict) else dict
 
     def read(self) -> dict[Any, Any]:
+        if not self.owner:  # as most of a module's are
+            return {}
         if self.names is not None:
             return {name: self.owner[name] for name in sorted(self.names.intersection(self.owner))}
         return self.owner.copy() if type(self.owner) is dict else dict(self._base.items(self.owner))
 
     def write(self, contents: dict[Any, Any]) -> None:
         now = self.read()
+        if not now and not contents:
+            return
         if self.names is None and not same_items(now, contents):
             # The order of the keys matters, for example to the order in which hooks run.
             self._base.clear(self.owner)
@@ -195,13 +201,10 @@ class TorchSwitches:
             precision = torch.get_float32_matmul_precision()
         except RuntimeError:  # the program sets it for each back end, which PyTorch cannot sum up in one word
             precision = ""
-        cudnn = torch.backends.cudnn
         now = (
             torch.get_default_dtype(),
             torch.get_num_threads(),
-            torch.get_deterministic_debug_mode(),
-            cudnn.benchmark,
-            cudnn.deterministic,
+            *determinism_flags(),
             precision,
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
             torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
@@ -216,7 +219,8 @@ class TorchSwitches:
         setters: list[Callable[[Any], Any]] = [
             lambda name: torch.set_default_dtype(_dtype(name)),
             torch.set_num_threads,
-            torch.set_deterministic_debug_mode,
+            lambda wanted: torch.use_deterministic_algorithms(wanted, warn_only=settings[3]),
+            lambda wanted: torch.use_deterministic_algorithms(settings[2], warn_only=wanted),
             partial(setattr, cudnn, "benchmark"),
             partial(setattr, cudnn, "deterministic"),
             lambda precision: precision and torch.set_float32_matmul_precision(precision),  # type: ignore[func-returns-value]

@@ -12,7 +12,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import resolve_name
@@ -175,8 +174,10 @@ class _Walk:
             path, value, scope = self._queue.popleft()
             # An object that cannot be looked into must not stop the training. If a step depends on what is
             # in it, the check on the gradients shows that.
-            with suppress(Exception):
+            try:
                 self._visit[kind_of(value, self._packages)](path, value, scope)
+            except Exception:
+                continue
 
     def _author(self, module: str | None) -> Author:
         author = author_of(module, self._packages)
@@ -190,7 +191,7 @@ class _Walk:
         self._add_all(path, (each for each in inside if isinstance(each[1], nn.Module | Optimizer)), scope)
 
     def _visit_tensor(self, path: str, tensor: Tensor, scope: Scope) -> None:
-        if isinstance(tensor, nn.Parameter) or has_values(local(tensor)) or is_wrapper(local(tensor)):
+        if isinstance(tensor, nn.Parameter) or has_values(own := local(tensor)) or is_wrapper(own):
             self.found.tensors[path] = tensor
         if isinstance(tensor, nn.Parameter):
             self._hold(path, Attributes(tensor, ["requires_grad"]), scope)
@@ -234,8 +235,9 @@ class _Walk:
             self.found.rows[path] = owner
 
     def _visit_subclass(self, path: str, container: Any, scope: Scope) -> None:
-        if self._author(type(container).__module__) in (Author.USER, Author.LIBRARY):
-            self._add_classes(type(container), scope)
+        cls: type = type(container)
+        if _readable_bases(cls, self._packages):
+            self._add_classes(cls, scope)
             self._add(f"{path}.__dict__", getattr(container, "__dict__", None), scope)
 
     def _visit_generator(self, path: str, value: Any, scope: Scope) -> None:

@@ -13,6 +13,7 @@ from sl_tracker.callbacks.state.containers import (
     Container,
 )
 from sl_tracker.callbacks.state.randomness import global_generators
+from sl_tracker.callbacks.torch_internals import own_buffers
 
 
 class Scope(NamedTuple):
@@ -60,6 +61,9 @@ class Found:
             for path, each in tensors.items()
             if id(each) in optimized or (each.requires_grad and each.is_leaf)
         }
+
+    def buffer_ids(self) -> set[int]:
+        return {id(each) for module in self.modules for each in own_buffers(module)}
 
     def moment_paths(self) -> tuple[str, ...]:
         """How the paths of the optimizers' own state begin."""

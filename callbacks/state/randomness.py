@@ -24,15 +24,17 @@ class StateReader:
 
     def __init__(self, generators: Mapping[str, Any]) -> None:
         self._generators = generators
-        self._last: dict[str, tuple[Any, Any]] = {}
+        self._glances: dict[str, Any] = {}
+        self._states: dict[str, Any] = {}
 
     def read(self) -> dict[str, Any]:
         for name, generator in self._generators.items():
-            seen, state = self._last.get(name, (None, None))
-            now = _glance(generator, state)
-            if now != seen:
-                self._last[name] = now, (now if isinstance(generator, torch.Generator) else _read(generator))
-        return {name: state for name, (_, state) in self._last.items()}
+            now = _glance(generator, self._states.get(name))
+            if now != self._glances.get(name):
+                self._glances[name] = now
+                state = now if type(generator) is torch.Generator else _read(generator)
+                self._states = {**self._states, name: state}
+        return self._states
 
 
 def _glance(generator: Any, state: Any) -> Any:

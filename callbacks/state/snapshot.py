@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -69,9 +69,11 @@ class Snapshot:
                 # Only the values: holding the gradients would keep a second set on the GPU during a branch.
                 grad = None if tensor.grad is None else local(tensor.grad)
                 snapshot.grads[path] = store.put(grad) if grad is not None and has_values(grad) else None
-            if has_values(own) and path in copied:
+            if not has_values(own):
+                continue
+            if path in copied:
                 snapshot.copies[path] = Copy(store.put(own), own.device, own.data)
-            elif has_values(own):
+            else:
                 snapshot.checksums[path] = checksum(own, _HASHED_BYTES)
         return snapshot
 
@@ -146,7 +148,7 @@ def tensors_to_copy(found: Found, written: Collection[str], weights: bool = True
 
     Without `weights`, what is as large as the model is left out too.
     """
-    buffers = {id(each) for module in found.modules for each in module.buffers(recurse=False)}
+    buffers = found.buffer_ids()
     shapes = {each.shape for each in found.optimized()}
     # No trial shows beforehand whether an evaluation writes to its data, so more of that is copied.
     copied, room = set(), {True: _ROOM_BYTES, False: _HASHED_BYTES}
@@ -169,23 +171,25 @@ def tensors_to_copy(found: Found, written: Collection[str], weights: bool = True
 
 def _put_back(tensor: Tensor, copy: Copy) -> bool:
     """False if the tensor can no longer be written to, as an output of a CUDA graph that has run again."""
-    saved = take(copy.values)
-    if not has_values(tensor) and not isinstance(tensor, nn.Parameter):
+    saved, is_readable = take(copy.values), has_values(tensor)
+    if not is_readable and not isinstance(tensor, nn.Parameter):
         return False
     if tensor.layout is not torch.strided or tensor.is_nested:
         with torch.no_grad():
             tensor.copy_(saved)
         return True
-    memory = copy.memory if copy.memory is not None and has_values(copy.memory) else tensor.data
-    with torch.inference_mode(tensor.is_inference()):
-        if not has_values(tensor) or tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
-            tensor.data = memory
+    # Writing through an alias leaves the tensor's version alone, so a graph that the user holds sees no edit.
+    memory = tensor.data if copy.memory is None else copy.memory
+    with torch.inference_mode() if tensor.is_inference() else nullcontext():
+        if not is_readable or tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
+            tensor.data = memory = memory if has_values(memory) else tensor.data
         # Memory that PyTorch does not own may be a read-only file, where even an idle write is a crash.
-        if (memory.untyped_storage().resizable() and memory.is_contiguous()) or not _equal(memory, saved):
+        if memory.is_contiguous() and memory.untyped_storage().resizable():
+            memory.copy_(saved)
+        elif not _equal(memory, saved):
             # An expanded tensor holds each element once, however often it shows it.
             once = tuple(slice(1 if stride == 0 else None) for stride in memory.stride())
-            target, values = (memory[once], saved[once]) if 0 in memory.stride() else (memory, saved)
-            target.copy_(values)
+            memory[once].copy_(saved[once])
     return True
 
 

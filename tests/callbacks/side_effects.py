@@ -230,6 +230,8 @@ def a_hook_that_the_step_adds(job, when):
 @counted
 def a_setting_of_pytorch(job, when):
     job.in_step(lambda: setattr(torch.backends.cudnn, "benchmark", job.done % 2 == 0))
+    job.in_evaluation(lambda: job.run and torch.use_deterministic_algorithms(True, warn_only=True))
+    job.shift(torch.are_deterministic_algorithms_enabled)
     job.shift(lambda: float(job.done > 0 and torch.backends.cudnn.benchmark))
 
 
