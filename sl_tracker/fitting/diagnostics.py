@@ -14,7 +14,10 @@ from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import PARAMS, TOKENS, Law
 from sl_tracker.numerics import Array, group_close_values, interval
+from sl_tracker.points.origins import header_of
 from sl_tracker.points.sizes import format_size
+from sl_tracker.sources.checkpoints import possible_checkpoints
+from sl_tracker.sources.headers import column_flag
 from sl_tracker.wording import format_change
 
 # Two exponents that differ by this much put the best size a factor of 1.6 apart at 100 times the compute.
@@ -71,6 +74,7 @@ def diagnose(
         *_arc(plain),
         *_outliers(plain, fitted, rows["run"].tolist()),
         *_jump(plain, rows),
+        *_checkpoints(rows),
         *_seed_noise(sample),
     ]
     found += [*_poor_fit(sample, fitted), *_backtests(backtests)]
@@ -224,13 +228,28 @@ def _outliers(plain: Regression, fitted: Array, runs: Sequence[str]) -> Iterator
 
 def _jump(plain: Regression, rows: pd.DataFrame) -> Iterator[Diagnostic]:
     if jump := find_jump(plain, rows):
+        remedy = "give the two groups a study each"
+        if jump.formula:
+            remedy = f"fit the later ones alone with {column_flag('study', jump.formula)} --study 1"
         yield Diagnostic(
             "jump",
             not jump.follows_size,
             f"The loss jumps between earlier and later runs: {jump.later} are {abs(jump.change):.1%} "
             f"{'better' if jump.change < 0 else 'worse'} than the trend of the others, which bends the law.",
             "Look for a change of code, data or evaluation at that point. Train the earlier runs again, or "
-            "give the two groups a study each.",
+            f"{remedy}.",
+        )
+
+
+def _checkpoints(rows: pd.DataFrame) -> Iterator[Diagnostic]:
+    if step := possible_checkpoints(rows):
+        yield Diagnostic(
+            "checkpoints",
+            False,
+            f"Each run has rows at evenly spaced values of {step!r}. Are they checkpoints from the middle of "
+            "a schedule? They were fitted as final losses.",
+            f"If they are, {column_flag('name', header_of(rows, 'run'))} keeps only the last of each run. "
+            "If each had a decay of its own, say so with --column annealed=1.",
         )
 
 

@@ -17,12 +17,14 @@ from sl_tracker.fitting.solver import Problem, solve
 from sl_tracker.numerics import Array, evenly_spaced
 from sl_tracker.points.schema import words_of
 from sl_tracker.points.sizes import format_size
+from sl_tracker.sources.formulas import as_number
 
 _TIME = re.compile(r"(logged|created|started|finished)( at)?|(start|end) (time|date)|date|datetime|timestamp")
 _LEAST_JUMP = 0.025
 # The step must remove this share of the squared residuals, and be this many standard errors high.
 _EXPLAINED, _STANDARD_ERRORS = 0.5, 5
 _SIDE = 3
+_IMPORT_GAP = 0.005
 _MOST_PLACES, _REFITS = 64, 4
 
 
@@ -33,6 +35,8 @@ class Jump(NamedTuple):
     change: float
     # A step that follows size could also come from lucky trunks, or from a recipe that suits some sizes.
     follows_size: bool
+    # The formula that gives 1 for the later runs, or "" if they were told by their size.
+    formula: str
 
 
 def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
@@ -43,8 +47,8 @@ def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
         return None
     # One size that is out of line is an outlier or a failed backtest, so each side must have two.
     places = [
-        (words, later)
-        for words, later in _places(plain, rows)
+        (words, formula, later)
+        for words, formula, later in _places(plain, rows)
         if all(side.sum() >= _SIDE and np.ptp(sample.size[side]) for side in (later, ~later))
     ]
     if not places:
@@ -52,13 +56,13 @@ def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
     # A linear approximation picks the places that are worth a fit.
     jacobian = plain.form.curve(plain.best[None])[1][0].T
     basis = np.linalg.qr(jacobian)[0]
-    steps = np.array([later for _, later in places], dtype=float)
+    steps = np.array([later for *_, later in places], dtype=float)
     steps -= steps @ basis @ basis.T
     gains = (steps @ plain.errors) ** 2 / ((steps**2).sum(axis=1) + 1e-9)
     likely = [places[at] for at in np.argsort(-gains)[:_REFITS]]
-    fits = [_refit(plain, later[None].astype(float)) for _, later in likely]
+    fits = [_refit(plain, later[None].astype(float)) for *_, later in likely]
     best = int(np.argmin([squares for squares, _ in fits]))
-    (words, later), (squares, heights) = likely[best], fits[best]
+    (words, formula, later), (squares, heights) = likely[best], fits[best]
     if abs(heights[0]) < _LEAST_JUMP:
         return None
     # A form that does not quite suit the runs leaves a smooth bend, which a step must clearly beat.
@@ -68,26 +72,33 @@ def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
         squares < (1 - _EXPLAINED) * smooth and (smooth - squares) * freedom > _STANDARD_ERRORS**2 * squares
     )
     follows_size = not set(sample.size[later]) & set(sample.size[~later])
-    return Jump(words, float(np.expm1(heights[0])), follows_size) if is_clear else None
+    return Jump(words, float(np.expm1(heights[0])), follows_size, formula) if is_clear else None
 
 
-def _places(plain: Regression, rows: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
+def _places(plain: Regression, rows: pd.DataFrame) -> Iterator[tuple[str, str, np.ndarray]]:
     """Give each way to part the runs into earlier and later ones."""
     sample = plain.sample
     for size in evenly_spaced(sample.size.max(), _MOST_PLACES) + 1:
         later = sample.size >= size
-        yield f"those of {format_size(sample.params[later].min())} parameters and more", later
-    for name in rows:
-        if _TIME.fullmatch(" ".join(words_of(str(name)))):
-            times = rows[name]
-            if times.dtype.kind not in "fiu":
-                times = pd.to_datetime(times, errors="coerce", format="mixed", utc=True)
-            order = times.rank(method="dense").to_numpy(float, na_value=np.nan) - 1
-            for first in evenly_spaced(int(order.max()), _MOST_PLACES) + 1 if times.notna().all() else ():
-                yield (
-                    f"those from {rows['run'].iloc[np.argmax(order == first)]} on, by {name!r},",
-                    order >= first,
-                )
+        yield f"those of {format_size(sample.params[later].min())} parameters and more", "", later
+    for name in map(str, rows):
+        if not _TIME.fullmatch(" ".join(words_of(name))):
+            continue
+        times = np.array(
+            [as_number(x if isinstance(x, int | float) else str(x)) for x in rows[name].tolist()]
+        )
+        if not np.isfinite(times).all() or len(starts := np.unique(times)) < 2:
+            continue
+        gaps = np.diff(starts)
+        # An import spaces its rows a millisecond apart, which gives only their order in the table.
+        is_imported = name == "logged_at" and np.median(gaps) < _IMPORT_GAP
+        starts = starts[1:][gaps > 1] if is_imported else starts[1:]
+        for start in starts[evenly_spaced(len(starts), _MOST_PLACES)].tolist() if len(starts) else ():
+            first = int(np.argmax(times == start))
+            least = repr(start) if rows[name].dtype.kind in "fiu" else str(rows[name].iloc[first])
+            when = f"{pd.Timestamp(start, unit='s'):%Y-%m-%d %H:%M} UTC" if name == "logged_at" else least
+            words = f"those from {when} on by {name!r}, beginning with {rows['run'].iloc[first]},"
+            yield words, f"{name}>={least}", times >= start
 
 
 def _refit(plain: Regression, terms: Array) -> tuple[float, Array]:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from sl_tracker.numerics import Array, group_close_values, number_groups
 from sl_tracker.points.schema import CONDITIONS, SCHEMA, table_columns, words_of
-from sl_tracker.points.table import Arrays
+from sl_tracker.points.table import Arrays, one_spelling
 
 # These patterns are searched for in a header's words, joined by spaces.
 _NO_FACTOR = re.compile(
@@ -23,7 +23,7 @@ _NO_FACTOR = re.compile(
     r"time|timestamp|date|created|updated|duration|runtime|elapsed|wall|sec|seconds|minutes|hours|throughput|"
     r"mfu|flops?|memory|mem|cost|seeds?|rep|repeat|replica|replicate|rerun|trial|attempt|fold|index|idx|"
     r"unnamed|column|original|notes?|comments?|description|user|owner|author|host|hostname|nodes?|gpus?|"
-    r"device|cluster|job|commit|sha|hash|url|color|colour|marker)\b|^(id|run \w+)$"
+    r"device|cluster|job|(?<!git )(?<!commit )hash|url|color|colour|marker)\b|^(id|run \w+)$"
 )
 _CORPUS = re.compile(
     r"((train|training|pretrain|pretraining|eval|val|validation|test|config|params) )*"
@@ -63,7 +63,12 @@ def factor_columns(points: pd.DataFrame, inputs: Collection[str] = ()) -> list[s
 
 def may_split(name: str, is_text: bool) -> bool:
     """Tell whether a column is of a kind that can split a study: a condition, or the name of a recipe."""
-    return bool(_CONDITION.search(_words(name)) or (is_text and not _SETTING.search(_words(name))))
+    return bool(_CONDITION.search(_words(name)) or (is_text and not is_setting(name)))
+
+
+def is_setting(name: str) -> bool:
+    """Tell whether a column is named like something that is tuned, such as the weight decay."""
+    return bool(_SETTING.search(_words(name)))
 
 
 def levels_of(values: np.ndarray) -> np.ndarray:
@@ -78,7 +83,7 @@ def swept_columns(table: Arrays, candidates: Iterable[str], setting: np.ndarray)
     for name in candidates:
         level = levels_of(table[name])
         if number_groups(setting, level).max() > setting.max() and (
-            _SETTING.search(_words(name)) or _evidence(table, level) > 1
+            is_setting(name) or _evidence(table, level) > 1
         ):
             yield name
 
@@ -116,11 +121,21 @@ def _splitting(table: Arrays, factors: Collection[str]) -> list[str]:
         return corpora
     evidence = {}
     for name in factors:
-        if name not in _CONDITION_NAMES and may_split(name, _is_text(table[name])):
+        if name not in _CONDITION_NAMES and (
+            may_split(name, _is_text(table[name])) or _is_unswept(name, table)
+        ):
             level = levels_of(table[name])
             if 0 < level.max() < _MOST_STUDIES and _has_rival_ladders(table, level):
                 evidence[name] = _evidence(table, level)
     return [name for name in sorted(evidence, key=evidence.__getitem__)[-1:] if evidence[name] > 1]
+
+
+def _is_unswept(name: str, table: Arrays) -> bool:
+    """Tell whether a setting's values hardly ever meet at one N and D, so that no sweep can pick the best."""
+    if not is_setting(name):
+        return False
+    cell = number_groups(*(group_close_values(np.exp(logs)) for logs in _log_sizes(table)))
+    return bool((pd.Series(levels_of(table[name])).groupby(cell).nunique() > 1).mean() < 0.25)
 
 
 def _is_corpus(name: str, table: Arrays) -> bool:
@@ -199,7 +214,7 @@ def _log_sizes(table: Arrays) -> tuple[Array, Array]:
 def _labels(values: np.ndarray) -> np.ndarray:
     """Write values as text, alike whether a file or a tracker held them. Blanks become ""."""
     texts = (str(value).strip().removesuffix(".0") for value in values.tolist())
-    return np.array(["" if text.lower() in _BLANKS else text for text in texts], dtype=object)
+    return np.array(one_spelling("" if text.lower() in _BLANKS else text for text in texts), dtype=object)
 
 
 def _is_text(values: np.ndarray) -> bool:
@@ -209,7 +224,7 @@ def _is_text(values: np.ndarray) -> bool:
 
 
 def _is_named_factor(name: str) -> bool:
-    return bool(_SETTING.search(_words(name)) or _CORPUS.fullmatch(_words(name)))
+    return bool(is_setting(name) or _CORPUS.fullmatch(_words(name)))
 
 
 def _words(name: object) -> str:

@@ -13,6 +13,7 @@ from sl_tracker.points.schema import REQUIRED
 DERIVED = {"params": "FLOPs / 6D", "tokens": "FLOPs / 6N", "flops": "6ND"}
 _SYMBOLS = {"params": "N", "tokens": "D", "flops": "FLOPs", "loss": "loss"}
 _KEY = "sl_tracker.columns"
+_HEADERS_KEY = "sl_tracker.headers"
 
 
 def origins_of(points: pd.DataFrame) -> dict[str, str]:
@@ -25,6 +26,15 @@ def with_origins(points: pd.DataFrame, origins: Mapping[str, str]) -> pd.DataFra
     merged = origins_of(points) | dict(origins)
     points.attrs[_KEY] = {name: merged[name] for name in _SYMBOLS if merged.get(name)}
     return points
+
+
+def header_of(points: pd.DataFrame, name: str) -> str:
+    """Give the header that one of our columns has in the user's table, for advice that has to name it."""
+    return str(points.attrs.get(_HEADERS_KEY, {}).get(name, name))
+
+
+def keep_headers(points: pd.DataFrame, headers: Mapping[str, str]) -> None:
+    points.attrs[_HEADERS_KEY] = {name: header for name, header in headers.items() if name != header}
 
 
 def describe_origins(origins: Mapping[str, str]) -> str:

@@ -2,14 +2,17 @@
 
 import os
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import IO
 
 import numpy as np
 import pandas as pd
 
 from sl_tracker.errors import InputError
+from sl_tracker.points.origins import header_of
+from sl_tracker.points.schema import CONDITIONS
 
 # A table as one array for each column. Rules that run once for each study are much faster on these.
 Arrays = Mapping[str, np.ndarray]
@@ -36,11 +39,40 @@ def one_study(points: pd.DataFrame, study: str | None) -> pd.DataFrame:
     if study is None:
         raise InputError(
             f"the points come from {len(names)} studies, whose losses do not compare: {listed}. "
-            "Choose one with --study (study= in Python)"
+            f"Choose one with --study (study= in Python){_how_to_pool(points, names)}"
         )
     if study not in names:
         raise InputError(f"there is no study {study!r}; the points have {listed}")
     return points[points["study"] == study]
+
+
+def _how_to_pool(points: pd.DataFrame, studies: Sequence[str]) -> str:
+    """Name the columns that split the studies. Their names or their values stand in the studies' names."""
+    rows, conditions = usable(points), [column.name for column in CONDITIONS]
+    columns = [
+        header_of(points, name)
+        for name in map(str, points)
+        if any(f" {name}=" in f" {study}" for study in studies)
+        or (
+            name in conditions
+            and rows[name].nunique() > 1
+            and all(str(x).casefold() in y.casefold() for x, y in zip(rows[name], rows["study"], strict=True))
+        )
+    ]
+    if not columns:
+        return ""
+    flags = " ".join(f"--ignore {shlex.quote(name)}" for name in columns)
+    return (
+        f". They were told apart by {' and '.join(map(repr, columns))}; if their losses do compare, pool "
+        f"them with {flags}, which a table takes when it is read or imported"
+    )
+
+
+def one_spelling(texts: Iterable[str]) -> list[str]:
+    """Write alike the labels that differ only in their capitals, such as "FineWeb" and "fineweb"."""
+    texts = list(texts)
+    spellings = {text.casefold(): text for text in sorted(set(texts), reverse=True)}
+    return [spellings[text.casefold()] for text in texts]
 
 
 def left_out_rows(points: pd.DataFrame) -> pd.DataFrame:
@@ -67,6 +99,7 @@ def split_studies(
         feeds: Whether each row feeds the law. A row that is left out never splits a study.
         name: Names a row's study, from the given one and the row's values of the conditions that differ.
     """
+    conditions = {condition: one_spelling(values) for condition, values in conditions.items()}
     seen: dict[tuple[str, str], set[str]] = defaultdict(set)
     for condition, values in conditions.items():
         for study, value, is_usable in zip(studies, values, feeds, strict=True):

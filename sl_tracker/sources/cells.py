@@ -96,6 +96,12 @@ def cell_texts(column: pd.Series) -> np.ndarray:
     return np.array([cell_text(cell) for cell in column.tolist()], dtype=object)
 
 
+def last_of_lists(column: pd.Series) -> np.ndarray:
+    """Give the last number of each cell that holds a list, such as a loss curve, and NaN for other cells."""
+    ends = (re.search(r"[\[,\s](\d+\.?\d*(e[-+]?\d+)?)\s*]$", text[-60:]) for text in cell_texts(column))
+    return np.array([float(end[1]) if end else math.nan for end in ends])
+
+
 def read_texts(sheet: Sheet, header: str) -> np.ndarray:
     """Read a column as text, undoing what `write_csv` did to make it safe for spreadsheets."""
     found = cell_texts(sheet.cells[header])

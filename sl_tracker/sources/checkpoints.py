@@ -5,10 +5,11 @@ import re
 import numpy as np
 import pandas as pd
 
-from sl_tracker.numerics import Array, number_groups
+from sl_tracker.numerics import Array, group_close_values, number_groups
 from sl_tracker.points.exclusions import NOT_ANNEALED
 from sl_tracker.points.factors import levels_of
 from sl_tracker.points.schema import words_of
+from sl_tracker.sources.cells import cell_texts, parse_flag, read_measures
 from sl_tracker.sources.formulas import as_number
 from sl_tracker.sources.records import NEAR_THE_END
 
@@ -27,6 +28,14 @@ _PROGRESS = (
     (POSITION.pattern, rf"{_GROUP}(num|n)( train| training)? {_STEP}s"),
     ("tokens", rf"{_GROUP}((planned|target)( train| training)? tokens|tokens? (budget|planned|target))"),
 )
+_FINAL = rf"{_GROUP}(is )?(final|last)( (checkpoint|ckpt|step|eval))?"
+_NOT_FINAL = rf"{_GROUP}((is )?intermediate|is (checkpoint|ckpt))"
+_PART = "(frac|fraction|pct|percent)"
+_SHARE_DONE = rf"{_GROUP}(progress( {_PART})?|{_PART} (done|completed?|trained|of (run|training|schedule)))"
+# The end of a name such as "small/checkpoint-160".
+_SAVED_AT = re.compile(
+    r"(?i)([\W_]*(checkpoint|ckpt|global_step)|[/@](step|iter))[\W_]?(step)?\d+(\.\w+)?/?$"
+)
 # Few studies anneal this many budgets of one model, or this many evenly spaced ones.
 _MANY, _MANY_EVEN = 12, 5
 
@@ -44,7 +53,62 @@ def unfinished_schedules(rows: pd.DataFrame) -> np.ndarray:
                 early = (done < NEAR_THE_END * total) | (is_curve & _before_last(done, run) & (done < total))
                 reasons[early] = f"{CHECKPOINT}, as {now!r} is short of {end!r}"
                 break
+    for pattern, mark in ((_FINAL, 0), (_NOT_FINAL, 1)):
+        if name := _column(rows, pattern):
+            flags = [parse_flag(text) for text in cell_texts(rows[name])]
+            if None not in flags and 1 - mark in flags:
+                reasons[np.array(flags) == mark] = f"{CHECKPOINT}, going by {name!r}"
+    if name := _column(rows, _SHARE_DONE):
+        share = read_measures(rows[name]).values
+        # The share may be a fraction or a percentage.
+        whole = 100 if (share > 2).any() else 1
+        if (share >= NEAR_THE_END * whole).any():
+            reasons[share < NEAR_THE_END * whole] = f"{CHECKPOINT}, going by {name!r}"
     return reasons
+
+
+def _saved_on_the_way(points: pd.DataFrame) -> np.ndarray:
+    """Give a reason to each row that is named like a checkpoint, if its run has a later row."""
+    reasons = np.full(len(points), "", dtype=object)
+    for name in points.select_dtypes(["object", "string"]):
+        texts = cell_texts(points[name])
+        is_saved = np.array([bool(_SAVED_AT.search(text[-80:])) for text in texts])
+        if is_saved.any() and not re.fullmatch(POSITION.pattern, " ".join(words_of(str(name)))):
+            stems = [re.sub(r"[\W_](final|last)$", "", _SAVED_AT.sub("", text[-200:])) for text in texts]
+            run = number_groups(points["params"].to_numpy(), levels_of(np.array(stems, dtype=object)))
+            early = is_saved & _before_last(points["tokens"].to_numpy(float), run)
+            reasons[early] = f"{CHECKPOINT}, going by its {name!r}"
+    return reasons
+
+
+def _above_final_losses(points: pd.DataFrame, step: str) -> np.ndarray:
+    """Find the rows before the end of each run, if such rows lose to runs that ended at the same N and D.
+
+    Branches that were each annealed would reach the same loss.
+    """
+    run = number_groups(points["params"].to_numpy(), levels_of(points["run"].to_numpy()))
+    early = _before_last(_numbers(points[step]), run)
+    tokens = group_close_values(np.nan_to_num(points["tokens"].to_numpy(float), nan=1))
+    cell = number_groups(points["params"].to_numpy(), tokens)
+    loss = points["loss"].where(points["left_out"] == "")
+    ratios = (loss[early].groupby(cell[early]).min() / loss[~early].groupby(cell[~early]).min()).dropna()
+    return np.asarray(early & (len(ratios) >= 4 and ratios.quantile(0.1) > 1.01))
+
+
+def possible_checkpoints(rows: pd.DataFrame) -> str:
+    """Name the column of steps at which most runs have evenly spaced rows, unless they show a decay."""
+    step = _column(rows, POSITION.pattern)
+    if not step or _column(rows, r".*(anneal|cooldown|(?<!weight )decay|branch).*"):
+        return ""
+    done = _numbers(rows[step])
+    gaps = [np.diff(np.unique(done[at])) for at in rows.groupby("run").indices.values()]
+    even = sum(len(each) + 1 >= _MANY_EVEN and _is_even(each) for each in gaps)
+    return step if 2 * even > len(gaps) else ""
+
+
+def _is_even(gaps: Array) -> bool:
+    """The last gap may be shorter, where a run ends between two evaluations."""
+    return bool(len(gaps) >= 3 and np.ptp(gaps[:-1]) < 0.05 * gaps[0])
 
 
 def checkpoint_reasons(points: pd.DataFrame, has_trunks: bool) -> np.ndarray:
@@ -55,7 +119,14 @@ def checkpoint_reasons(points: pd.DataFrame, has_trunks: bool) -> np.ndarray:
     reasons = unfinished_schedules(points)
     if len(points) < 2 or (reasons != "").any():
         return reasons
+    if ((reasons := _saved_on_the_way(points)) != "").any():
+        return reasons
     step = _column(points, POSITION.pattern)
+    if step and has_trunks:
+        reasons[_above_final_losses(points, step)] = (
+            f"{CHECKPOINT}, as runs that ended at such a {step!r} have lower losses (if every row had a "
+            "decay of its own, say so with --column annealed=1)"
+        )
     if not step and "lr" not in points:
         return reasons
     done, model = _numbers(points[step or "tokens"]), _models(points)
@@ -68,8 +139,7 @@ def checkpoint_reasons(points: pd.DataFrame, has_trunks: bool) -> np.ndarray:
             is_named or _is_one_run(points.iloc[rows], len(gaps) + 1, has_trunks)
         ):
             continue
-        # The last gap may be shorter, where a run ends between two evaluations.
-        is_even = len(gaps) >= 3 and np.ptp(gaps[:-1]) < 0.05 * gaps[0]
+        is_even = _is_even(gaps)
         early = rows[done[rows] < done[rows[-1]]]
         if (is_even or len(rows) >= _MANY) and len(rows) == len(gaps) + 1 and _decays(rates[rows]):
             reasons[early] = f"{CHECKPOINT}, as its learning rate is still falling"

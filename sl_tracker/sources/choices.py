@@ -1,5 +1,6 @@
 """Applies the user's `--column` and `--ignore` to a table, before its other headers are matched."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from sl_tracker.errors import InputError
 from sl_tracker.points.schema import FIRST_COLUMNS, SCHEMA, column_of_fact, table_columns
-from sl_tracker.sources.cells import Sheet, decimal_mark, read_counts
-from sl_tracker.sources.formulas import evaluate, missing_key, quoted_text
+from sl_tracker.sources.cells import Sheet, cell_texts, decimal_mark, last_of_lists, read_counts
+from sl_tracker.sources.formulas import as_time, evaluate, missing_key, quoted_text
 from sl_tracker.sources.headers import header_called, is_points_table, list_headers, match_header
 
 
@@ -53,11 +54,15 @@ def _table_name(name: str) -> str:
 def _computed(sheet: Sheet, ours: str, formula: str) -> Any:
     def look_up(key: str) -> np.ndarray | None:
         if (header := header_called(sheet, key)) is None:
-            return None
+            call = re.fullmatch(r"last\((.*)\)", key)
+            lists = header_called(sheet, call[1]) if call else None
+            return last_of_lists(sheet.cells[lists]) if lists else None
         column = sheet.cells[header]
         numbers = read_counts(column, decimal_mark(column))
         # Notes and crashed runs may hold any text, and are left out for lacking a number.
         if 2 * len(numbers.problems) > len(column):
+            if np.isfinite(times := np.array([as_time(text) for text in cell_texts(column)])).any():
+                return times
             position, problem = next(iter(numbers.problems.items()))
             raise sheet.error(position, header, problem)
         return numbers.values

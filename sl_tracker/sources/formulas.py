@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_FORMULA_OPERATORS
@@ -42,6 +43,11 @@ def evaluate(formula: str, look_up: LookUp) -> Any:
         return whole
     if len(re.findall(r"[-+*/^(]", formula)) > MAX_FORMULA_OPERATORS:
         raise InputError(f"a formula may have {MAX_FORMULA_OPERATORS} operators, unlike {formula[:60]!r}…")
+    if formula.count(">=") == 1:
+        key, _, least = map(str.strip, formula.partition(">="))
+        left = evaluate(key, look_up)
+        right = evaluate(least, look_up) if math.isnan(as_time(least)) else as_time(least)
+        return None if left is None or right is None else np.heaviside(left - right, 1)
 
     @cache
     def value(text: str) -> Any:
@@ -67,7 +73,7 @@ def missing_key(formula: str, look_up: LookUp) -> str:
         None,
         map(
             str.strip,
-            re.split(r"(?<!\de)[+]|[*^()]|\b(?:log|exp)\(| [-/] |(?<=\))[-/]|[-/](?=[\d(])", formula),
+            re.split(r"(?<!\de)[+]|>=|[*^()]|\b(?:log|exp)\(| [-/] |(?<=\))[-/]|[-/](?=[\d(])", formula),
         ),
     )
     return next((part for part in parts if evaluate(part, look_up) is None), formula)
@@ -91,9 +97,18 @@ def constant(text: str) -> float | None:
 def as_number(value: object) -> float | None:
     """Read a run's value for a formula. It is NaN if it holds no number, and None if it is absent."""
     if isinstance(value, str):
-        parsed = constant(value)
+        parsed = constant(value) if math.isnan(as_time(value)) else as_time(value)
         return to_float(value) if parsed is None else parsed
     return None if value is None else float(value) if isinstance(value, int | float) else math.nan
+
+
+@lru_cache(maxsize=4096)
+def as_time(text: str) -> float:
+    """Read a date, with or without a time of day, as seconds since 1970. Any other text gives NaN."""
+    if re.match(r"\d{4}([-/])\d\d?\1\d|\d\d?([-/.])\d\d?\2\d{4}|(\w{3,9} \d\d?|\d\d? \w{3,9}),? \d{4}", text):
+        with suppress(ValueError):
+            return float(pd.to_datetime(text, format="mixed", utc=True).timestamp())
+    return math.nan
 
 
 def to_float(text: str | None) -> float:

@@ -3,7 +3,7 @@
 import re
 import shlex
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from functools import lru_cache
@@ -12,6 +12,7 @@ import numpy as np
 
 from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError
+from sl_tracker.numerics import Array
 from sl_tracker.points.schema import (
     FIRST_COLUMNS,
     GROUP_RATE,
@@ -22,7 +23,7 @@ from sl_tracker.points.schema import (
     table_columns,
     words_of,
 )
-from sl_tracker.sources.cells import Sheet, cell_texts, read_counts
+from sl_tracker.sources.cells import Sheet, cell_texts, last_of_lists, read_counts, read_measures
 
 # The prefix that a tracker's export adds to a key, followed by the prefix that the callback adds. "sl.params"
 # keeps its prefix, since it is the size of a trunk and not of a point.
@@ -36,7 +37,10 @@ _FILLER = {"in", "x", "nats", "bits"}
 _LISTED_HEADERS = 40
 _EXAMPLES = {"params": "params, N or model size", "loss": "loss or val_loss"}
 # Headers with these words may hold a count, unless they say that it is a rate or a part.
-_COUNT_WORDS = {"params": r"param|weights|^(model|name|key|scale|config)\b|^n ", "tokens": r"tok|^d |^data$"}
+_COUNT_WORDS = {
+    "params": r"param|weights|^(model|name|key|scale|config)\b|^n ",
+    "tokens": r"tok|^d |^data$|^trained on$",
+}
 _NO_COUNT = re.compile(
     r"\b(per|s|sec|batch|step|eval|val|test|valid|warmup|vocab|max|embeddings?|emb|ratio)\b"
 )
@@ -47,6 +51,7 @@ _LOSS = {"loss", "losses", "ce", "nll", "xent", "crossentropy", "entropy"}
 _BITS = {"bpb", "bpc", "bpd"}
 _PERPLEXITY = {"ppl", "perplexity"}
 _VALIDATION = {"val", "valid", "validation", "eval", "evaluation", "dev", "heldout", "holdout"}
+_HELD_OUT = {*_VALIDATION, "test", "vloss"}
 _TRAINING = {"train", "training", "tr"}
 _PLAIN = {"final", "last", "end", "epoch", "lm", "l", "cross", "nats", "bits", "in", "per", "token", "value"}
 _PLAIN |= {"params", "metrics", "summary", "results", "sl", "point"}
@@ -142,6 +147,57 @@ def loss_rivals(ranks: Mapping[str, int]) -> list[str]:
     return sorted(found, key=lambda header: (ranks[header] == LossRank.TRAINING, ranks[header]))
 
 
+def unnamed_losses(loss_key: str, keys: Collection[str], read: Callable[[str], Array]) -> list[str]:
+    """Find the columns that may hold a validation loss though their names do not say so, the likeliest first.
+
+    Beside a training loss, any column that follows it closely is one. Beside a loss that does not say what it
+    was measured on, the name must also hint at held-out data.
+    """
+    rank = _loss_rank(loss_key)
+    if rank is None or rank < LossRank.UNMARKED:
+        return []
+    found, loss = [], read(loss_key)
+    for header in keys:
+        words = set(words_of(header))
+        is_hinted = bool(words & _HELD_OUT)
+        if (
+            match_header(header)
+            or words & (_NO_LOSS | _TRAINING)
+            or not (is_hinted or rank >= LossRank.TRAINING)
+        ):
+            continue
+        values = read(header)
+        both = (values > 0) & (loss > 0) & np.isfinite(values) & np.isfinite(loss)
+        ours, theirs = np.log(loss[both]), np.log(values[both])
+        if np.array_equal(ours, theirs):
+            continue
+        is_near = abs(np.median(theirs - ours)) < np.log(2)
+        follows = len(ours) > 2 and np.ptp(ours) and np.ptp(theirs) and np.corrcoef(ours, theirs)[0, 1] > 0.9
+        is_bare = is_hinted and words <= _HELD_OUT | _PLAIN | {"best", "min"}
+        if (is_near and follows) or (is_bare and (is_near or follows)):
+            found.append((not is_bare, not is_hinted, header))
+    return [header for *_, header in sorted(found)]
+
+
+def _refuse_unnamed_loss(sheet: Sheet, loss: str, unused: Collection[str]) -> None:
+    rank = _loss_rank(loss)
+    if rank is None or rank < LossRank.UNMARKED:
+        return
+    rivals = [
+        f"last({header})"
+        for header in unused
+        if (_loss_rank(header) or rank) < LossRank.UNMARKED
+        and np.isfinite(last_of_lists(sheet.cells[header])).any()
+    ]
+    rivals += unnamed_losses(loss, unused, lambda header: read_measures(sheet.cells[header]).values)
+    if rivals:
+        raise InputError(
+            f"{sheet.origin}: {loss!r} may be a training loss, and the validation loss could be "
+            f"{' or '.join(map(repr, rivals[:_LISTED_HEADERS]))}. Say which is the loss, as in "
+            f"{as_choice('loss', rivals[0])} (columns= in Python), or choose {loss!r} in the same way"
+        )
+
+
 def as_choice(ours: str, header: str) -> str:
     """Give the flag that reads our column from this header. A loss is the log of a perplexity."""
     is_perplexity = ours == "loss" and _loss_rank(header) is LossRank.PERPLEXITY
@@ -215,6 +271,8 @@ def find_columns(sheet: Sheet, picked: Mapping[str, str], ignored: Collection[st
         if count in found:
             found.setdefault("params", found[count])
     _refuse_missing(sheet, found, ignored)
+    if "loss" not in picked:
+        _refuse_unnamed_loss(sheet, found["loss"], [h for h in sheet.headers if h not in found.values()])
     return found
 
 
@@ -284,7 +342,9 @@ def _refuse_missing(sheet: Sheet, found: Mapping[str, str], ignored: Collection[
     unused = [header for header in sheet.headers if header not in found.values() or header == "name"]
     for ours, other in (("params", "tokens"), ("tokens", "params")):
         is_derived = ours not in (*found, *ignored) and {other, "flops", "loss"} <= found.keys()
-        if is_derived and (counts := likely_counts(sheet, ours, unused)):
+        if is_derived and (
+            counts := likely_counts(sheet, ours, unused) or _near_derived(sheet, found, other, unused)
+        ):
             raise InputError(
                 f"{sheet.origin}: column {counts[0]!r} could be the {ours}. Use it with "
                 f"{as_choice(ours, counts[0])}, or else ignore it, and the FLOPs will give them"
@@ -302,6 +362,19 @@ def _refuse_missing(sheet: Sheet, found: Mapping[str, str], ignored: Collection[
     if "params" in missing and not likely["params"] and {"step", "epoch"} & set(map(_folded, unused)):
         advice += ". If this is the curve of one run, make a table with a row for each run's final loss"
     raise InputError(f"{sheet.origin} has {lacks}. {list_headers(sheet)}. {advice}")
+
+
+def _near_derived(sheet: Sheet, found: Mapping[str, str], other: str, headers: Collection[str]) -> list[str]:
+    """Find the unknown columns whose numbers are near the count that the FLOPs give, but not the same."""
+
+    def counts(header: str) -> Array:
+        read = read_counts(sheet.cells[header], "")
+        return np.asarray(np.where(read.bare, unit_of(header) or 1, 1) * read.values)
+
+    with np.errstate(all="ignore"):
+        derived = counts(found["flops"]) / (6 * counts(found[other]))
+        gaps = {h: np.abs(np.log(counts(h) / derived)) for h in headers if not match_header(h)}
+    return [h for h, gap in gaps.items() if 0.01 < gap[np.isfinite(gap)].max(initial=0) < np.log(4)]
 
 
 def likely_counts(sheet: Sheet, ours: str, headers: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
+import numpy as np
 import pandas as pd
 
 from sl_tracker.errors import InputError
@@ -14,8 +15,15 @@ from sl_tracker.points.factors import may_split
 from sl_tracker.points.schema import PARAM_COUNTS, REQUIRED, SCHEMA, Kind, Role, table_columns, words_of
 from sl_tracker.sources.checkpoints import unfinished_schedules
 from sl_tracker.sources.formulas import to_float
-from sl_tracker.sources.headers import as_choice, column_flag, data_unit_of, loss_rivals, match_header
-from sl_tracker.sources.missing_tokens import tokens_formula
+from sl_tracker.sources.headers import (
+    as_choice,
+    column_flag,
+    data_unit_of,
+    loss_rivals,
+    match_header,
+    unnamed_losses,
+)
+from sl_tracker.sources.missing_tokens import tokens_formulas
 from sl_tracker.sources.records import Row, RunRecord, annealing_problem
 from sl_tracker.sources.units import find_suspect_unit
 
@@ -47,7 +55,7 @@ def mapped_rows(runs: Sequence[RunRecord], columns: Mapping[str, str]) -> tuple[
     available = _numeric_keys(runs)
     # A key that has one of our own names needs no mapping, unless another key could be the loss.
     plain: list[str] = [name for name in ("params", "tokens", "flops") if name in available]
-    plain += ["loss"] if _likely_keys(available, "loss") == ["loss"] else []
+    plain += ["loss"] if "loss" not in columns and _loss_keys(runs, available) == ["loss"] else []
     mapping = {name: name for name in plain} | dict(columns)
     if "flops" in plain and "flops" not in columns:
         # A count that was logged outranks one that is worked out from FLOPs that the user did not ask for.
@@ -157,7 +165,8 @@ def _check_keys(
         if all(run.missing_key(formula) for run in runs):
             absent = Counter(run.missing_key(formula) for run in runs).most_common()[-1][0]
             raise InputError(
-                f"no run has the key {absent!r} that {ours} is mapped to.\n{_how_to_map(available, [ours])}"
+                f"no run has the key {absent!r} that {ours} is mapped to.\n"
+                f"{_how_to_map(runs, available, [ours])}"
             )
     wanted = [name for name in REQUIRED if name not in mapping]
     if "flops" in mapping and len({"params", "tokens"} & set(wanted)) == 1:
@@ -168,7 +177,7 @@ def _check_keys(
     if wanted:
         raise InputError(
             "these runs were not logged by sl-tracker, so it needs to be told which keys hold "
-            f"{', '.join(wanted)}.\n{_how_to_map(available, wanted)}"
+            f"{', '.join(wanted)}.\n{_how_to_map(runs, available, wanted)}"
         )
 
 
@@ -197,22 +206,35 @@ def _likely_keys(available: Mapping[str, float], ours: str) -> list[str]:
     return list(dict.fromkeys(first + sorted(counts, key=ranks.__getitem__)))
 
 
+def _loss_keys(runs: Sequence[RunRecord], available: Mapping[str, float]) -> list[str]:
+    """Give the keys that could be the loss, by their names or by their values, the likeliest first."""
+    if not (named := _likely_keys(available, "loss")):
+        return []
+    return (
+        unnamed_losses(named[0], available, lambda key: np.array([run.evaluate(key) for run in runs])) + named
+    )
+
+
 def _is_sole(available: Mapping[str, float], ours: str) -> bool:
     ranks = sorted(_ranks(available, ours).values())
     return ranks.count(ranks[0]) == 1
 
 
-def _how_to_map(available: Mapping[str, float], wanted: Sequence[str]) -> str:
+def _how_to_map(runs: Sequence[RunRecord], available: Mapping[str, float], wanted: Sequence[str]) -> str:
     """List the candidates for each wanted column, and the flags that choose them."""
     lines, flags, flops = [], [], _likely_keys(available, "flops")[:1]
     for ours in wanted:
-        likely = _likely_keys(available, ours)
+        likely = _loss_keys(runs, available) if ours == "loss" else _likely_keys(available, ours)
         related = [key for key in available if ours in _HINTS and _HINTS[ours].search(key)]
         shown = list(dict.fromkeys(likely + related)) or list(available)
         listed = ", ".join(f"{key} (such as {available[key]:.4g})" for key in shown[:_MOST_LISTED]) or "none"
         lines.append(f"  {ours}: {'likely keys are' if likely else 'no key looks right; there are'} {listed}")
-        formula = (ours == "tokens" and tokens_formula(available)) or ""
-        if not likely and ours in _FORMULAS:
+        formulas = tokens_formulas(available) if ours == "tokens" else {}
+        formula = next(iter(formulas), "")
+        if not likely and len(formulas) > 1:
+            lines += [f"    The formula is tokens={each} {case}." for each, case in formulas.items()]
+            formula = "FORMULA"
+        elif not likely and ours in _FORMULAS:
             lines.append(f"    A formula works too, such as {ours}={formula or _FORMULAS[ours]}.")
         if flops and not (likely or formula or ours == "loss"):
             lines.append(f"    Or give flops={flops[0]} in its place, to work it out from C = 6ND.")

@@ -65,7 +65,9 @@ class RunRecord:
                 return values[key]
         if bare in places.get(place, ()):
             return places[place][bare]
-        return float(self.last_step) if key == LAST_STEP else None
+        return (
+            float(self.last_step) if key == LAST_STEP else self.known.get(key) if key == "logged_at" else None
+        )
 
     def evaluate(self, formula: str) -> float:
         """Evaluate a key or a formula. The result is NaN where a key is missing or holds no number."""

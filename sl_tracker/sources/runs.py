@@ -14,6 +14,7 @@ from sl_tracker.points.factors import split_by_factors
 from sl_tracker.points.origins import DERIVED, with_origins
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, REQUIRED, SIZES, column_of_fact
 from sl_tracker.points.table import split_studies
+from sl_tracker.sources.cells import cell_text
 from sl_tracker.sources.checkpoints import CHECKPOINT
 from sl_tracker.sources.formulas import as_number, evaluate, quoted_text, split_choices
 from sl_tracker.sources.mapping import MAPPABLE, is_text_column, mapped_rows, unmapped_row
@@ -22,6 +23,8 @@ from sl_tracker.sources.tables import Columns, read_table
 
 # This key of a row identifies its trunk until the trunks have been given distinct names.
 TRUNK_KEY = "trunk key"
+# This key of one of our own points holds the columns that it was imported from, until those are applied.
+ORIGINS_KEY = "origins key"
 _ALWAYS_KEPT = {"params", "loss", "left_out", "name", "run_id", "experiment_id", "annealed", TRUNK_KEY}
 _UNMAPPED = "not logged by sl-tracker, and its keys are not mapped"
 
@@ -61,7 +64,14 @@ def point_rows(
         )
     _check_ignored(ignored, own + trunks, others)
     others = [run.without(set(ignored) - set(chosen.values())) for run in others] if ignored else others
+    origins = [row.pop(ORIGINS_KEY, {}) for row in own]
     unused = _choose_columns(own, chosen, others)
+    if changed := (chosen.keys() - unused) & set(SIZES):
+        for row, origin in zip(own, origins, strict=True):
+            _derive_again(
+                row, [name for name in DERIVED.keys() - changed if origin.get(name) == DERIVED[name]]
+            )
+    imported = {name: x for name, x in _shared_origins(own, origins).items() if name not in ignored}
     has_own = any(row["left_out"] != DELETED for row in own + trunks)
     mapping = chosen
     # Beside points of our own, other runs join the fit only when the user's mapping is meant for them.
@@ -84,7 +94,27 @@ def point_rows(
     for row in own + foreign:
         row["left_out"] = row["left_out"] or _bad_number(row, higher_is_better, has_tokens)
     _name_trunks(trunks + own + foreign)
-    return RunRows(own + foreign, trunks, mapping)
+    return RunRows(own + foreign, trunks, imported | mapping)
+
+
+def _derive_again(row: Row, names: Collection[str]) -> None:
+    """Work out anew the sizes that an import derived by C = 6ND, since the user has changed the others."""
+    for name in filter(names.__contains__, DERIVED):
+        params, tokens, flops = (as_number(row.get(each)) or math.nan for each in DERIVED)
+        active = as_number(row.get("active_params")) or params
+        worked_out = {
+            "params": flops / 6 / tokens,
+            "tokens": flops / (6 * active),
+            "flops": 6 * active * tokens,
+        }
+        row[name] = worked_out[name]
+
+
+def _shared_origins(points: Sequence[Row], origins: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Name the columns that the points were imported from. Several imports may have used several."""
+    used = [origin for row, origin in zip(points, origins, strict=True) if not row["left_out"]]
+    names = {name for origin in used for name in origin} & {*DERIVED, "loss"}
+    return {name: " or ".join(sorted({origin.get(name, name) for origin in used})) for name in names}
 
 
 def rows_to_points(rows: Sequence[Row], mapping: Mapping[str, str], higher_is_better: bool) -> pd.DataFrame:
@@ -156,7 +186,7 @@ def _choose_columns(
         for ours, value in values.items():
             if ours in row and present[ours] != ours:
                 row[f"original_{ours}"] = row[ours]
-            row[ours] = str(value or "") if is_text_column(ours) else value
+            row[ours] = cell_text(value) if is_text_column(ours) else value
             if value is None and ours in REQUIRED:
                 row["left_out"] = row["left_out"] or f"it has no {present[ours]!r}"
         if "run" in present:

@@ -17,10 +17,10 @@ from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.points.exclusions import exclude_for_law, exclude_missing, exclude_unfinished, leave_out
 from sl_tracker.points.factors import split_by_factors
-from sl_tracker.points.origins import DERIVED, origins_of, with_origins
+from sl_tracker.points.origins import DERIVED, header_of, keep_headers, origins_of, with_origins
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, SIZES, Kind, table_columns
 from sl_tracker.points.sizes import format_size
-from sl_tracker.points.table import Arrays, split_studies
+from sl_tracker.points.table import Arrays, one_spelling, split_studies
 from sl_tracker.sources import cells
 from sl_tracker.sources.cells import Sheet
 from sl_tracker.sources.checkpoints import checkpoint_reasons
@@ -100,6 +100,7 @@ def read_as_given(source: TableSource, columns: Columns | None, higher_is_better
     if is_new and "annealed" not in found:
         reasons = checkpoint_reasons(points, has_trunks="run" in found)
         points["left_out"] = points["left_out"].mask(points["left_out"] == "", pd.Series(reasons, dtype=str))
+    keep_headers(points, {name: header_of(given.cells, header) for name, header in found.items()})
     origins = DERIVED | found | ({"params": found["active_params"]} if uses_active else {})
     origins |= {
         name: origin for name, origin in origins_of(given.cells).items() if name in found and not is_new
@@ -262,7 +263,7 @@ def _study_names(table: Arrays) -> np.ndarray:
         column.name: table[column.name].tolist()
         for column in CONDITIONS
         if column.name in table
-        and sum(not cells.is_blank(value) for value in set(table[column.name][feeds])) > 1
+        and sum(not cells.is_blank(value) for value in set(one_spelling(table[column.name][feeds]))) > 1
     }
     if varying and "study" not in table:
         names[:] = split_studies(

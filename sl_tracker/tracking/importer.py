@@ -1,5 +1,6 @@
 """Brings a table of results into MLflow with a run for each row. Importing it again adds nothing twice."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +131,7 @@ def _point_runs(table: pd.DataFrame) -> list[PointRun]:
                 f"the header {name[:60]!r}… is too long for MLflow, which takes {keys.LONGEST_NAME}"
             )
     time, seen, points = time_ns() // 10**6 - len(table), Counter[str](), []
+    tags = {keys.COLUMNS: keys.value(json.dumps(origins_of(table)))}
     records: list[Any] = table.to_dict("records")
     # The runs start a millisecond apart, so that MLflow lists them in the order of the table.
     for position, row in enumerate(records):
@@ -146,7 +148,7 @@ def _point_runs(table: pd.DataFrame) -> list[PointRun]:
         problem = "" if is_relative else redact(row["left_out"])
         name = keys.value(redact(str(name)))[: keys.LONGEST_NAME]
         points.append(
-            PointRun(f"{content}-{seen[content]}", name, time + position, 0, metrics, facts, problem, {})
+            PointRun(f"{content}-{seen[content]}", name, time + position, 0, metrics, facts, problem, tags)
         )
     return points
 

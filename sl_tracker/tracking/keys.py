@@ -14,6 +14,8 @@ TRUNK_EXPERIMENT = "sl.trunk_experiment"
 # On a joined run: the experiment that its points go to.
 POINT_EXPERIMENT = "sl.point_experiment"
 PROBLEM = "sl.problem"
+# On an imported point: the columns that gave N, D, the FLOPs and the loss, as a JSON object.
+COLUMNS = "sl.columns"
 PARENT = "mlflow.parentRunId"
 # On a trunk that started from another trunk's checkpoint: that trunk's ID, and its MLflow run.
 FORKED_FROM = "sl.forked_from"

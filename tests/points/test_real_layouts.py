@@ -70,6 +70,15 @@ def test_the_surest_columns_are_taken(columns):
         {"N": N, "D": D, "loss": L - 0.1, "Web Eval Loss": L},
         {"N": N, "D": D, "train_loss": L - 0.1, "val_ppl": np.exp(L)},
         {"N": N, "D": D, "perplexity": np.exp(L)},
+        {"N": N, "D": D, "train_loss": L - 0.1, "books": L, "hellaswag": 1 / L},
+        {"N": N, "D": D, "final_loss": L - 0.1, "best_val": L},
+        {"N": N, "D": D, "train_loss": L - 0.1, "val_loss": [[9.0, loss] for loss in L.tolist()]},
+        {"N": N, "steps": D / 2**19, "batch_size": 2**19, "seq_len": 1000, "loss": L},
+        {"N": N, "steps": D / 1e5, "global_batch_size": 100, "n_gpus": 4, "seq_len": 1000, "loss": L},
+        {"N": N, "steps": D / 1e5, "micro_batch_size": 25, "n_gpus": 4, "seq_len": 1000, "loss": L},
+        {"N": N, "length": D, "loss": L},
+        {"N": N, "tpp": D / N, "loss": L},
+        {"N": N, "amount": D, "flops": 9 * N * D, "loss": L},
         {"params": N / 1e6, "tokens": D / 1e6, "loss": L},
         {"params": N / 1e6, "tokens": D / 1e9, "loss": L},
         {"params": N / 1e9, "flops": 6 * N * D / 1e18, "loss": L},
@@ -277,3 +286,110 @@ def test_a_jump_is_reported_and_noise_is_not(seed):
         "160M parameters and more" in jumps(table.assign(loss=table["loss"] * np.where(N > 1e8, 0.95, 1)))[0]
     )
     assert "'date'" in jumps(dated.assign(loss=table["loss"] * np.where(days > 11, 0.95, 1)))[0]
+
+
+def test_a_batch_that_may_be_per_device_gets_both_formulas():
+    table = pd.DataFrame({"N": N, "steps": D / 1e5, "batch_size": 100, "gpus": 4, "seq_len": 1000, "loss": L})
+    both = r"steps.batch_size.seq_len' if .* whole batch.*steps.batch_size.gpus.seq_len' if it is per device"
+    with pytest.raises(InputError, match=both):
+        sl_tracker.fit(table)
+
+
+def test_hand_logged_runs_are_asked_about_an_oddly_named_loss(store):
+    experiment = find_experiment(store.client, store.experiment, create=True).experiment_id
+    for row in GRID[:4].itertuples():
+        run = store.client.create_run(experiment).info.run_id
+        logged = {"params": row.params, "tokens": row.tokens, "loss": row.loss - 0.1, "best_val": row.loss}
+        for key, value in logged.items():
+            store.client.log_metric(run, key, value)
+        store.client.set_terminated(run)
+    with pytest.raises(InputError) as refusal:
+        store.points()
+    np.testing.assert_allclose(store.points(columns=advice_in(refusal.value))[CORE], GRID[:4])
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"N": N, "D": D}, {"N": N, "C": 6 * N * D}, {"N": N, "D": D, "C": 7 * N * D}]
+)
+def test_an_import_remembers_what_was_logged_and_what_was_derived(store, sizes):
+    table = pd.DataFrame(sizes | {"val_loss": L})[:3]
+    import_points(table, store.experiment, tracking_uri=store.uri)
+    assert origins_of(store.points()) == origins_of(read_points(table))
+    changed, expected = (
+        store.points(columns={"params": "params*2"}),
+        read_points(table, columns={"params": "N*2"}),
+    )
+    np.testing.assert_allclose(changed[[*CORE, "flops"]], expected[[*CORE, "flops"]])
+
+
+def test_an_import_with_no_record_of_its_columns_derives_its_flops_again(store):
+    import_points(GRID[:3], store.experiment, tracking_uri=store.uri)
+    for run in store.runs():
+        store.client.delete_tag(run.info.run_id, "sl.columns")
+    np.testing.assert_allclose(store.points(columns={"tokens": "tokens*8"})["flops"], (48 * N * D)[:3])
+
+
+def curves(shares):
+    """Each run of the grid at these shares of its schedule, with a higher loss before its end."""
+    rows = GRID.assign(run=[f"r{n}" for n in range(20)]).merge(pd.Series(shares, name="share"), how="cross")
+    tokens = rows["tokens"] * rows["share"]
+    return rows.assign(tokens=tokens, loss=law(rows["params"], tokens) * (1.1 - 0.1 * rows["share"]))
+
+
+@pytest.mark.parametrize(
+    "signs",
+    [
+        lambda rows: {"is_final": rows["share"] == 1},
+        lambda rows: {"progress": 100 * rows["share"]},
+        lambda rows: {"model": rows["run"] + rows["tokens"].map("/checkpoint-{:.0f}".format)},
+        lambda rows: {"step": rows["tokens"] / 1e5},
+    ],
+)
+def test_checkpoints_that_share_a_run_are_left_out(signs):
+    rows = curves([0.25, 0.5, 0.75, 1])
+    assert_is_grid(read_points(rows.assign(**signs(rows)).drop(columns="share")))
+
+
+def test_rows_that_may_be_branches_or_checkpoints_are_asked_about():
+    def asked(table, **options):
+        found = sl_tracker.fit(read_points(table, **options), draws=20).diagnostics
+        return [str(each) for each in found if each.name == "checkpoints"]
+
+    size, step = np.repeat(N[::4], 6), np.tile(np.arange(1, 7), 5)
+    table = pd.DataFrame({"run": size.astype(str), "N": size, "D": 1e9 * step, "step": step})
+    table = table.assign(loss=law(size, 1e9 * step))
+    assert "--column name=run" in asked(table)[0]
+    assert len(usable(read_points(table, columns={"name": "run"}))) == 5
+    assert not asked(table, columns={"annealed": "1"})
+
+
+@pytest.mark.parametrize(
+    ("column", "values"), [("git_sha", ["abc12", "ffe12"]), ("weight_decay", [0.1, 0.2])]
+)
+def test_a_column_that_explains_the_losses_splits_runs_that_never_meet(column, values):
+    group = (np.arange(20) + np.arange(20) // 4) % 2
+    table = noisy(GRID.assign(**{column: np.array(values)[group]}))
+    assert read_points(table)["study"].nunique() == 1
+    with pytest.raises(InputError, match=f"--ignore {column}"):
+        sl_tracker.fit(table.assign(loss=table["loss"] * (1 + 0.04 * group)))
+
+
+def test_a_corpus_is_one_however_it_is_capitalised_and_a_split_says_how_to_undo_it():
+    assert set(read_points(two("corpus", "FineWeb", "fineweb", 1))["study"]) == {""}
+    table = two("corpus", "web-10BT", "web-100BT", 1)
+    with pytest.raises(InputError, match="told apart by 'corpus'") as refusal:
+        sl_tracker.fit(table)
+    assert set(read_points(table, columns=advice_in(refusal.value))["study"]) == {""}
+
+
+def test_the_advice_on_a_jump_leads_to_the_later_runs_and_an_imports_order_is_no_time(store):
+    def jumps(points):
+        return [str(each) for each in sl_tracker.fit(points, draws=20).diagnostics if each.name == "jump"]
+
+    table = two("date", "2025-01-10", "2025-02-10", 0.96)
+    advice = jumps(table)[0]
+    assert "from 2025-02-10 on" in advice
+    import_points(table, store.experiment, tracking_uri=store.uri)
+    for points in (read_points(table, columns=advice_in(advice)), store.points(columns=advice_in(advice))):
+        np.testing.assert_allclose(points.query("study == '1'")["loss"], 0.96 * L)
+    assert not jumps(store.points(columns={"date": None}))

@@ -1,8 +1,10 @@
 """Translates MLflow's runs: ours into rows of the points table, and all others into neutral run records."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -11,16 +13,18 @@ from mlflow.entities import Run
 from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError
 from sl_tracker.points.exclusions import DELETED, unfinished_reason
+from sl_tracker.points.origins import DERIVED
 from sl_tracker.points.schema import CONDITIONS, column_of_fact
 from sl_tracker.sources.formulas import to_float
 from sl_tracker.sources.records import Logged, Row, RunRecord
-from sl_tracker.sources.runs import TRUNK_KEY, RunRows, point_rows
+from sl_tracker.sources.runs import ORIGINS_KEY, TRUNK_KEY, RunRows, point_rows
 from sl_tracker.sources.tables import Columns
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.mlflow_internals import latest_metric_entries
 from sl_tracker.tracking.own_runs import merit
 
 _BOOLEANS = {"True": True, "False": False}
+_COMMIT = "mlflow.source.git.commit"
 _NO = ("false", "no", "0")
 
 
@@ -58,9 +62,11 @@ def read_rows(runs: Sequence[Run], columns: Columns | None, higher_is_better: bo
 def _record(run: Run, parent: Run | None) -> RunRecord:
     # System metrics count their own steps, which say nothing about training.
     entries = [entry for entry in latest_metric_entries(run) if not entry.key.startswith("system/")]
+    # The version of the code can explain losses, as a param can.
+    commit = {_COMMIT: run.data.tags[_COMMIT]} if _COMMIT in run.data.tags else {}
     return RunRecord(
         metrics=run.data.metrics,
-        params={key: _without_secrets(text) for key, text in run.data.params.items()},
+        params={key: _without_secrets(text) for key, text in (commit | run.data.params).items()},
         tags={key: _without_secrets(text) for key, text in run.data.tags.items()},
         logged={entry.key: Logged(entry.step, entry.timestamp) for entry in entries},
         known=_tagged_facts(run, parent) | _identity(run),
@@ -88,9 +94,19 @@ def _point_row(run: Run, trunk: Run | None) -> Row:
         **facts,
         **_identity(run),
         TRUNK_KEY: key,
+        ORIGINS_KEY: {} if keys.TRUNK_ID in tags else _imported_origins(run),
         "annealed": not problem,
         "left_out": exclusion_by_user(run, trunk) or orphan or problem or unfinished_reason(run.info.status),
     }
+
+
+def _imported_origins(run: Run) -> dict[str, str]:
+    """Give the columns that an imported row came from. With no record, FLOPs of exactly 6ND were derived."""
+    with suppress(KeyError, ValueError, AttributeError):
+        return {name: str(origin) for name, origin in json.loads(run.data.tags[keys.COLUMNS]).items()}
+    size = {name: run.data.metrics.get(keys.POINT_METRIC + name, math.nan) for name in DERIVED}
+    is_derived = math.isclose(size["flops"], 6 * size["params"] * size["tokens"])
+    return {"flops": DERIVED["flops"]} if is_derived else {}
 
 
 def _trunk_row(run: Run) -> Row:
