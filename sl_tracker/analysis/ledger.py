@@ -177,25 +177,45 @@ def standing_drift(
     `ledger` is that of `history` followed by the new entries. `points` are the study's, as its source gave
     them: one that the fit sets aside for missing by so much has not left the study.
     """
-    alerts = _standing_misses(ledger, usable(points))
-    earlier = history.publications
+    present, earlier = usable(points), history.publications
+    alerts = _standing_misses(ledger, present, history)
     # A move of the optimum stays news until the law that made it has forecast new points, and rightly.
     is_confirmed = len(ledger) > len(history.ledger) and not any(alert.serious for alert in alerts)
     steady = (each for each in reversed(earlier) if is_confirmed or not each.optimum_drifted)
     before = history.load_fit(next(steady, earlier[0]).analysis_id)
-    if before.law.has_optimum and fit.law.has_optimum:
+    if before.law.has_optimum and fit.law.has_optimum and _keeps_its_points(before, present):
         alerts += drift_of_optimum(before.optimum(flops), fit.optimum(flops))
     return alerts
 
 
-def _standing_misses(ledger: pd.DataFrame, present: pd.DataFrame) -> list[Diagnostic]:
+def _still_there(rows: pd.DataFrame, present: pd.DataFrame) -> np.ndarray:
+    """Mark the rows that are among the present points, themselves or as copies."""
+    stands, results = rows["run_id"].isin(present["run_id"]).to_numpy(copy=True), Results(present)
+    stands[~stands] = [results.copies_of(row).any() for row in rows[~stands].to_dict("records")]
+    return stands
+
+
+def _keeps_its_points(fit: Fit, present: pd.DataFrame) -> bool:
+    """Whether most of a law's points remain. If not, it describes other runs, and cannot show drift."""
+    return bool(_still_there(usable(fit.points), present).mean() > 0.5)
+
+
+def _forecaster_stands(batch: pd.DataFrame, present: pd.DataFrame, history: History) -> bool:
+    """Whether the law that made these forecasts still rests on the study's points."""
+    analysis_id, published_at = batch[["analysis_id", "published_at"]].iloc[0]
+    if any(each.analysis_id == analysis_id for each in history.publications):
+        return _keeps_its_points(history.load_fit(analysis_id), present)
+    # The analysis was deleted, so all that is known of its points is that they came before it.
+    return bool((present["logged_at"] < published_at).any())
+
+
+def _standing_misses(ledger: pd.DataFrame, present: pd.DataFrame, history: History) -> list[Diagnostic]:
     """Judge each analysis's forecasts together, newest first.
 
-    Misses stand until their points leave the study, or as many later forecasts of runs as large have held.
+    Misses stand until their points leave the study, or those of the law that missed do, or as many later
+    forecasts of runs as large have held.
     """
-    stands, results = ledger["run_id"].isin(present["run_id"]).to_numpy(copy=True), Results(present)
-    stands[~stands] = [results.copies_of(row).any() for row in ledger[~stands].to_dict("records")]
-    entries, remarks = ledger[stands].reset_index(drop=True), []
+    entries, remarks = ledger[_still_there(ledger, present)].reset_index(drop=True), []
     for age, analysis_id in enumerate(reversed(entries["analysis_id"].unique())):
         batch = entries[entries["analysis_id"] == analysis_id]
         missed, later = batch[~batch["inside"].astype(bool)], entries.iloc[batch.index[-1] + 1 :]
@@ -203,9 +223,10 @@ def _standing_misses(ledger: pd.DataFrame, present: pd.DataFrame) -> list[Diagno
         if (later["inside"].astype(bool) & (later[scale] >= missed[scale].min())).sum() >= len(missed):
             continue
         (alert,) = drift_of_points(batch)
-        if alert.serious:
-            return [alert]
-        remarks += [alert] if age == 0 else []
+        if (alert.serious or age == 0) and _forecaster_stands(batch, present, history):
+            if alert.serious:
+                return [alert]
+            remarks.append(alert)
     return remarks
 
 

@@ -100,9 +100,11 @@ def build_verdict(
     value, low, high = map(format_number, settings.in_metric(run.loss, run.low, run.high))
     facts = [KeyFigure(f"Forecast {settings.metric}", value, f"95%: {low} to {high}")]
     if isinstance(run, Plan):
-        serving = (
-            f", keeping {format_flops(run.serving_flops)} FLOPs for serving" if run.serving_flops else ""
+        shares = (
+            f", spending {format_flops(run.flops)} FLOPs on training and keeping "
+            f"{format_flops(run.serving_flops)} FLOPs for serving"
         )
+        serving = shares if run.serving_flops else ""
         model = describe_run(run.params, run.tokens, run.count, run.unit)
         headline = f"With {format_flops(run.flops + run.serving_flops)} FLOPs, train {model}{serving}."
         facts += _plan_figures(run, request)

@@ -123,6 +123,65 @@ def test_another_model_has_its_own_series_and_the_study_still_has_one_link(ladde
     assert links(ladder) == [trial["run_id"]]
 
 
+@pytest.mark.parametrize("deleted", ["model", "version"])
+def test_a_trial_names_its_model_and_gives_the_link_back_when_that_is_deleted(ladder, refit, deleted):
+    tag_trunks(ladder, "sl.study", "main")
+    first = refit(ladder).json["run_id"]
+    refit(ladder, "--study", "main", "--model", "trial", "--max-params", "1B")
+    assert "Latest analysis of main in trial]" in description(ladder)
+    if deleted == "model":
+        ladder.client.delete_registered_model("trial")
+    else:
+        ladder.client.delete_model_version("trial", "1")
+    assert refit(ladder).json["status"] == "unchanged"
+    assert links(ladder) == [first] == [current(ladder, "ladder-law.main")]
+    assert "trial" not in description(ladder)
+
+
+@pytest.mark.parametrize("more", [[], [2e9]])
+def test_a_study_that_is_named_by_importing_it_again_keeps_its_series(store, refit, more):
+    for sizes in (SIZES[:4], SIZES):
+        load(store, rows_of(sizes))
+        refit(store)
+    old = store.runs("point")
+    load(store, rows_of([*SIZES, *more]), study="web")
+    refit(store)
+    for run in old:
+        store.client.delete_run(run.info.run_id)
+    result = by_study(refit(store))["web"]
+    assert result["model_uri"] == "models:/ladder-law/3"
+    assert links(store) == [current(store)] == [result["run_id"]]
+    assert len(ledger_of(store, result["run_id"])) == 3 + 3 * len(more)
+    assert "joined those of ladder-law." in store.client.get_registered_model("ladder-law.web").description
+    again = refit(store)
+    assert (again.code, again.json["status"], again.json["run_id"]) == (0, "unchanged", result["run_id"])
+
+
+def test_copies_that_join_a_larger_study_do_not_take_it_over(store, refit):
+    load(store, rows_of(SIZES[:4]), study="a")
+    refit(store)
+    old = store.runs("point")
+    load(store, rows_of([size * 1.5 for size in SIZES]), study="b")
+    load(store, rows_of(SIZES[:4]), study="b")
+    refit(store)
+    for run in old:
+        store.client.delete_run(run.info.run_id)
+    assert by_study(refit(store))["b"]["model_uri"] == "models:/ladder-law.b/1"
+
+
+@pytest.mark.parametrize("delete_analysis", [False, True])
+def test_drift_ends_when_the_points_of_the_law_that_missed_are_gone(store, refit, delete_analysis):
+    load(store, [row | {"loss": row["loss"] * (row["params"] / 1e10) ** 0.02} for row in rows_of(SIZES)])
+    first, old = refit(store).json["run_id"], store.runs("point")
+    load(store, rows_of(SIZES))
+    assert "drift of points" in [warning["name"] for warning in refit(store).json["warnings"]]
+    for run_id in [run.info.run_id for run in old] + [first] * delete_analysis:
+        store.client.delete_run(run_id)
+    result = refit(store)
+    assert (result.code, result.json["caveat"], "drift" in description(store)) == (0, "", False)
+    assert not [warning for warning in result.json["warnings"] if "drift" in warning["name"]]
+
+
 def test_studies_that_are_pooled_leave_one_link_and_say_where_the_other_went(store, refit):
     log_ladder(store, SIZES[:4], study="a")
     log_ladder(store, [size * 1.5 for size in SIZES[:3]], study="b")
@@ -157,6 +216,7 @@ def test_a_withdrawn_law_says_so_everywhere_until_its_points_return(ladder, cli,
     for command in ("refit", "refit", "fit"):
         result = cli(command, *words)
         assert (result.code, "ladder-law/1 is withdrawn: 80% of its points" in result.out) == (3, True)
+        assert "gives no law.\nNot analyzed again: too few points" in result.out
     run, version = client.get_run(first["run_id"]), client.get_model_version_by_alias("ladder-law", "current")
     model = client.get_registered_model("ladder-law")
     for text in (

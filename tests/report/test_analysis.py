@@ -50,6 +50,8 @@ def test_constraints_change_the_recommendation_and_not_the_optimum(ladder_fit, l
     capped = Analysis(ladder_fit, budget=TARGET, request=PlanRequest(max_params=1e7, served_tokens=2e9))
     assert capped.verdict.headline.startswith("With 2e17 FLOPs, train 10M parameters")
     assert "FLOPs for serving" in capped.verdict.headline
+    # Serving costs a third as much as training does, so training gets 2.26B / (2.26B + 2B / 3) of the budget.
+    assert "spending 1.54e17 FLOPs on training" in capped.verdict.headline
     assert capped.optimum == ladder_analysis.optimum
 
 

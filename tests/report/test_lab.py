@@ -205,5 +205,7 @@ def test_the_reason_for_a_bet_and_both_walls_of_the_valley_are_shown(show, ladde
     shown = page.evaluate(_TYPE, {"flops": "1e21", "params": "", "served_tokens": "10T"})
     plan = sl_tracker.plan(ladder_fit, flops=1e21, served_tokens="10T")
     assert steps_off(re.search(f"serving adds ({_NUMBER})", shown["cost"])[1], plan.serving_flops, 3) <= 0.52
+    training = re.search(f"spending ({_NUMBER}) FLOPs on training", page.inner_text("#lab-answer"))
+    assert steps_off(training[1], plan.flops, 3) <= 0.52
     losses = page.evaluate("document.getElementById('lab-valley').data[1].y")
     assert min(losses[0], losses[-1]) > min(losses) + 0.05

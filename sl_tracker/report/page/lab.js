@@ -120,7 +120,8 @@ function tilesOf(lab, asked, plan) {
 
 function showAnswer(lab, asked, plan) {
   const model = `${formatSize(plan.params)} ${lab.sizeUnit} on ${formatSize(plan.tokens)} ${lab.dataUnit}`;
-  const serving = plan.serving ? `, keeping ${formatFlops(plan.serving)} FLOPs for serving` : "";
+  const shares = `, spending ${formatFlops(plan.flops)} FLOPs on training and keeping ${formatFlops(plan.serving)} FLOPs for serving`;
+  const serving = plan.serving ? shares : "";
   byId("lab-answer").textContent = `With ${formatFlops(plan.spent)} FLOPs, train ${model}${serving}.`;
   for (const [name, [value, detail]] of Object.entries(tilesOf(lab, asked, plan))) {
     byId(`lab-${name}`).querySelector("strong").textContent = value;

@@ -60,13 +60,12 @@ def marked(description: str, withdrawn: str) -> str:
 
 def analysis_link(run: Run, model: str) -> str:
     study, metric = study_of(run), metric_of(run)
-    name = (
-        model
-        if not study or keys.WITHDRAWN in run.data.tags
-        else study
-        if metric == "loss"
-        else f"{study} ({metric})"
-    )
+    name = study if metric == "loss" else f"{study} ({metric})"
+    if not study or keys.WITHDRAWN in run.data.tags:
+        name = model
+    elif keys.CHOSEN_MODEL in run.data.tags:
+        # The study may have another model too, whose alias is on another answer.
+        name = f"{name} in {model}"
     return f"[{escape_markdown(answer_of(run))} · {_LABEL}{escape_markdown(name)}]({address_of(run)})"
 
 

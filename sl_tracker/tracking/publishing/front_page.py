@@ -32,10 +32,17 @@ from sl_tracker.tracking.reading.series import Series, analysis_runs, metric_of,
 
 
 def newest_by_study(lineage: Lineage, all_series: Iterable[Series]) -> dict[tuple[str, str], Series]:
-    """Of the series for each study and metric, keep the one that was last published to."""
+    """Of the series for each study and metric, keep the one that was last published to.
+
+    One whose model has been deleted, as after a trial, gives way to any other.
+    """
+
+    def rank(series: Series) -> tuple[bool, int]:
+        return not lineage.has_lost_its_model(series), series.history[-1].info.start_time
+
     shown = (s for s in all_series if s.history and not s.history[-1].data.tags.get(keys.SUCCESSOR))
     newest = {}
-    for series in sorted(shown, key=lambda series: series.history[-1].info.start_time):
+    for series in sorted(shown, key=rank):
         run = series.history[-1]
         study = lineage.study_now(series) if run.info.run_id in lineage.experiments.runs else study_of(run)
         if study in lineage.whereabouts(run).strangers:

@@ -273,7 +273,8 @@ def _withdrawn(outcome: Outcome, ui: MlflowUi, series: Series, last: tuple[Run, 
     notice = f"The law in {law} is withdrawn: {reason}"
     if outcome.analysis or outcome.status == UNCHANGED:
         return replace(outcome, caveat=f"{outcome.caveat} {notice}".strip())
-    error = TooFewPoints(f"{notice} {outcome.error or ''}".strip())
+    cause = f"\nNot analyzed again: {outcome.error}" if outcome.error else ""
+    error = TooFewPoints(notice + cause)
     report = _address(ui, run, REPORT_FILE)
     return replace(outcome, status=WITHDRAWN, error=error, caveat=notice, needs_a_look=True, report=report)
 

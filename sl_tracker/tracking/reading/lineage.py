@@ -2,11 +2,12 @@
 
 Names cannot decide that. Users rename experiments, models and studies, and a study's name also changes when
 another arrives. So a series belongs to the study that now holds most of the points of its last analysis.
+A point that was imported again, and then deleted, still counts for the series that had it first.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,12 +67,16 @@ class Whereabouts:
         feeding: How many of them still feed a law, themselves or as copies, in each study.
         left_out: How many are deleted or left out, in each study.
         strangers: The studies that hold none of them, and are on other data, tokenizer or validation set.
+        originals: The short ids of those that feed a law themselves.
+        copies: The short ids of the copies that stand for the others.
     """
 
     total: int
     feeding: Counter[str]
     left_out: Counter[str]
     strangers: set[str]
+    originals: set[str]
+    copies: set[str]
 
 
 class Lineage:
@@ -136,12 +141,30 @@ class Lineage:
         where = self.whereabouts(run)
         return (
             where.feeding[study] > 0 and not run.data.tags.get(keys.SUCCESSOR),
-            where.feeding[study],
+            where.feeding[study] - self._borrowed(series, study),
             study_of(run) == study,
             where.left_out[study],
             series.id == self._wanted_name(study, "."),
             run.info.start_time,
         )
+
+    def _borrowed(self, series: Series, study: str) -> int:
+        """Count the series' points in this study that are copies of points which an older series has lost."""
+        where, claimed = self.whereabouts(last_run(series)), set[str]()
+        for rival in filter(self.is_of_this_job, self.stored.values()):
+            if _began(rival) < _began(series) and not last_run(rival).data.tags.get(keys.SUCCESSOR):
+                claimed |= self.whereabouts(last_run(rival)).copies
+        borrowed = self._short_ids.isin(claimed & (where.originals | where.copies))
+        return int((self.experiments.points["study"][borrowed] == study).sum())
+
+    def has_lost_its_model(self, series: Series) -> bool:
+        """Whether someone has deleted the model version of the series' last analysis, or the whole model."""
+        # Only the stored series was read before its model, so only it is sure to know each run's version.
+        stored, run_id = self.stored.get(series.id), last_run(series).info.run_id
+        if stored is None or stored.model.refusal or not (run := stored.runs.get(run_id)):
+            return False
+        was_registered = run.info.status == "FINISHED" and keys.UNREGISTERED not in run.data.tags
+        return was_registered and not stored.version_of(run)
 
     def study_now(self, series: Series) -> str:
         """Give the study that a series is about, which may be gone, or continue another series."""
@@ -260,10 +283,11 @@ class Lineage:
             ids = set((name_points(self._fitted_points(run)) if named is None else named).split())
             rows = self.experiments.points[self._short_ids.isin(ids)]
             gone = rows[rows["left_out"] != ""]
-            copies = self._study_of_copies(gone) if len(gone) else []
-            feeding = Counter([*usable(rows)["study"], *copies])
+            originals, copies = usable(rows), self._copies_of(gone)
+            feeding = Counter([*originals["study"], *copies["study"]])
             strangers = self._studies_unlike(gone) - feeding.keys()
-            where = Whereabouts(len(ids), feeding, Counter(gone["study"]), strangers)
+            held = (set(each["run_id"].str[:_ID_LENGTH]) for each in (originals, copies))
+            where = Whereabouts(len(ids), feeding, Counter(gone["study"]), strangers, *held)
             self._whereabouts[run.info.run_id] = where
         return self._whereabouts[run.info.run_id]
 
@@ -275,16 +299,14 @@ class Lineage:
                 unlike |= set(feeding["study"][~feeding[name].fillna("").isin([*known, ""])])
         return unlike
 
-    def _study_of_copies(self, gone: pd.DataFrame) -> Iterable[str]:
+    def _copies_of(self, gone: pd.DataFrame) -> pd.DataFrame:
         """Points that were imported again, perhaps rounded, are still the same points."""
+        if gone.empty:
+            return gone
         feeding = usable(self.experiments.points)
-        results, studies, times = (
-            Results(feeding),
-            feeding["study"].to_numpy(),
-            feeding["logged_at"].to_numpy(),
-        )
-        for row in gone.to_dict("records"):
-            yield from studies[results.copies_of(row) & (times > row["logged_at"])][:1]
+        results, times = Results(feeding), feeding["logged_at"].to_numpy()
+        matches = (results.copies_of(row) & (times > row["logged_at"]) for row in gone.to_dict("records"))
+        return feeding.iloc[[int(marks.argmax()) for marks in matches if marks.any()]]
 
     @cached_property
     def _short_ids(self) -> "pd.Series[str]":
@@ -325,6 +347,10 @@ class Lineage:
 def last_run(series: Series) -> Run:
     """The analysis that tells what a stored series is about. A draft or a deleted one will do."""
     return (series.history or sorted(filter(is_filled, series.runs.values()), key=order_of))[-1]
+
+
+def _began(series: Series) -> int:
+    return int(min(run.info.start_time for run in series.runs.values()))
 
 
 def _numbered(name: str) -> Iterator[str]:
