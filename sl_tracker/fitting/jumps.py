@@ -7,6 +7,7 @@ ladder is climbed from the bottom.
 
 import re
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from sl_tracker.fitting.solver import Problem, solve
 from sl_tracker.numerics import Array, evenly_spaced
 from sl_tracker.points.schema import words_of
 from sl_tracker.points.sizes import format_size
-from sl_tracker.sources.formulas import as_number
+from sl_tracker.sources.cells import cell_texts
+from sl_tracker.sources.formulas import as_times
 
 _TIME = re.compile(r"(logged|created|started|finished)( at)?|(start|end) (time|date)|date|datetime|timestamp")
 _LEAST_JUMP = 0.025
@@ -84,9 +86,8 @@ def _places(plain: Regression, rows: pd.DataFrame) -> Iterator[tuple[str, str, n
     for name in map(str, rows):
         if not _TIME.fullmatch(" ".join(words_of(name))):
             continue
-        times = np.array(
-            [as_number(x if isinstance(x, int | float) else str(x)) for x in rows[name].tolist()]
-        )
+        is_number = rows[name].dtype.kind in "fiu"
+        times = rows[name].to_numpy(float, na_value=np.nan) if is_number else as_times(cell_texts(rows[name]))
         if not np.isfinite(times).all() or len(starts := np.unique(times)) < 2:
             continue
         gaps = np.diff(starts)
@@ -95,10 +96,14 @@ def _places(plain: Regression, rows: pd.DataFrame) -> Iterator[tuple[str, str, n
         starts = starts[1:][gaps > 1] if is_imported else starts[1:]
         for start in starts[evenly_spaced(len(starts), _MOST_PLACES)].tolist() if len(starts) else ():
             first = int(np.argmax(times == start))
-            least = repr(start) if rows[name].dtype.kind in "fiu" else str(rows[name].iloc[first])
-            when = f"{pd.Timestamp(start, unit='s'):%Y-%m-%d %H:%M} UTC" if name == "logged_at" else least
+            least = repr(start) if is_number else _date(start)
+            when = _date(start // 1) if name == "logged_at" else least
             words = f"those from {when} on by {name!r}, beginning with {rows['run'].iloc[first]},"
             yield words, f"{name}>={least}", times >= start
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().removesuffix("T00:00:00+00:00")
 
 
 def _refit(plain: Regression, terms: Array) -> tuple[float, Array]:

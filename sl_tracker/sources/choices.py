@@ -9,7 +9,7 @@ import numpy as np
 from sl_tracker.errors import InputError
 from sl_tracker.points.schema import FIRST_COLUMNS, SCHEMA, column_of_fact, table_columns
 from sl_tracker.sources.cells import Sheet, cell_texts, decimal_mark, last_of_lists, read_counts
-from sl_tracker.sources.formulas import as_time, evaluate, missing_key, quoted_text
+from sl_tracker.sources.formulas import as_times, evaluate, missing_key, quoted_text
 from sl_tracker.sources.headers import header_called, is_points_table, list_headers, match_header
 
 
@@ -61,7 +61,7 @@ def _computed(sheet: Sheet, ours: str, formula: str) -> Any:
         numbers = read_counts(column, decimal_mark(column))
         # Notes and crashed runs may hold any text, and are left out for lacking a number.
         if 2 * len(numbers.problems) > len(column):
-            if np.isfinite(times := np.array([as_time(text) for text in cell_texts(column)])).any():
+            if np.isfinite(times := as_times(cell_texts(column))).any():
                 return times
             position, problem = next(iter(numbers.problems.items()))
             raise sheet.error(position, header, problem)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
@@ -109,6 +109,14 @@ def as_time(text: str) -> float:
         with suppress(ValueError):
             return float(pd.to_datetime(text, format="mixed", utc=True).timestamp())
     return math.nan
+
+
+def as_times(texts: Collection[str]) -> np.ndarray:
+    """Read a column of dates. One such as 28/03/2026 shows that the day comes first in all of them."""
+    date = re.compile(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})")
+    if any(int(found[1]) > 12 for found in map(date.match, texts) if found):
+        texts = [date.sub(r"\3-\2-\1", text) for text in texts]
+    return np.array([as_time(text) for text in texts])
 
 
 def to_float(text: str | None) -> float:

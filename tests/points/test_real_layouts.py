@@ -393,3 +393,11 @@ def test_the_advice_on_a_jump_leads_to_the_later_runs_and_an_imports_order_is_no
     for points in (read_points(table, columns=advice_in(advice)), store.points(columns=advice_in(advice))):
         np.testing.assert_allclose(points.query("study == '1'")["loss"], 0.96 * L)
     assert not jumps(store.points(columns={"date": None}))
+
+
+def test_a_jump_is_dated_rightly_where_the_day_comes_first():
+    table = two("date", "28/03/2025", "02/04/2025", 0.96)
+    advice = next(str(each) for each in sl_tracker.fit(table, draws=20).diagnostics if each.name == "jump")
+    assert "from 2025-04-02 on" in advice
+    later = read_points(table, columns=advice_in(advice)).query("study == '1'")
+    np.testing.assert_allclose(later["loss"], 0.96 * L)
