@@ -19,7 +19,7 @@ MODEL_FOLDER = "model"
 WITHDRAWN_FILE = f"{MODEL_FOLDER}/data/law/withdrawn.txt"
 
 # `Fit.load` and `Fit.predict` import these folders and these libraries.
-_PACKAGES = ("fitting", "laws", "points")
+_PACKAGES = ("fitting", "laws", "points", "sources")
 _REQUIREMENTS = ("numpy", "pandas", "scipy")
 # The loader is copied into the model and runs there, so this package never imports it.
 _LOADER = Path(__file__).with_name("sl_tracker_model.py")
