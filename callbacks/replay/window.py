@@ -10,7 +10,7 @@ from sl_tracker.callbacks.replay.loop_watch import LoopWatch, summary_of
 from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.state.portable import to_portable
 from sl_tracker.callbacks.state.snapshot import Snapshot
-from sl_tracker.callbacks.state.tensor_store import with_host_tensors
+from sl_tracker.callbacks.state.tensor_store import for_checkpoint, from_checkpoint
 
 # One call of the step function, or one micro-batch of a framework: its "batch", the "random" states and the
 # loop's "edits" before it, and the "draws" that it made from recorded iterators.
@@ -58,8 +58,8 @@ class Window:
                 "steps": [*self.steps, *unfinished],
                 "edits": self.edits,
             }
-        return with_host_tensors(state)  # type: ignore[no-any-return]
+        return for_checkpoint(state)  # type: ignore[no-any-return]
 
     @classmethod
     def load(cls, state: dict[str, Any]) -> Self:
-        return cls(**with_host_tensors(state))
+        return cls(**from_checkpoint(state))

@@ -2,16 +2,21 @@
 
 import mmap
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sl_tracker.callbacks.settings import Folder
 
 _ALIGNMENT = 64
+# A safe load refuses a few plain values, so they are spelled out: empty bytes, long doubles, and integers
+# of 255 bytes or more.
+_SPELLED, _MOST_BITS = "sl_tracker.spelled", 2000
 _COPYING: set[torch.device] = set()  # GPUs that copies may still be on their way from
 
 
@@ -67,17 +72,37 @@ def take(copy: Tensor | StoredTensor) -> Tensor:
     return copy.store.read(copy.offset, copy.like) if isinstance(copy, StoredTensor) else copy
 
 
-def with_host_tensors(tree: Any) -> Any:
-    """Nested dicts, lists and tuples again, with tensors that `torch.save` can write.
-
-    They are on the host even if they come from a checkpoint that was loaded straight onto a GPU.
-    """
-    if isinstance(tree, InProcess):
+def for_checkpoint(tree: Any) -> Any:
+    """Nested dicts, lists and tuples again, as `torch.save` can write and a safe `torch.load` can read."""
+    kind = type(tree)
+    if kind is InProcess:
         return None
+    if kind is bytes and not tree:
+        return (_SPELLED, "bytes", "")
+    if kind is int and tree.bit_length() > _MOST_BITS:
+        return (_SPELLED, "int", hex(tree))
+    if kind is np.longdouble or kind is np.clongdouble:  # the NumPy numbers that `item()` leaves as they are
+        return (_SPELLED, tree.dtype.str, tree.tobytes().hex())
+    return _on_host(tree, for_checkpoint)
+
+
+def from_checkpoint(tree: Any) -> Any:
+    """What `for_checkpoint` was given."""
+    if type(tree) is tuple and len(tree) == 3 and type(tree[0]) is str and tree[0] == _SPELLED:
+        _, kind, digits = tree
+        if kind == "int":
+            return int(digits, 16)
+        data = bytes.fromhex(digits)
+        return data if kind == "bytes" else np.frombuffer(data, kind)[0]
+    return _on_host(tree, from_checkpoint)
+
+
+def _on_host(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """Tensors go to the host even if they come from a checkpoint that was loaded straight onto a GPU."""
     if type(tree) is dict:
-        return {key: with_host_tensors(value) for key, value in tree.items()}
+        return {convert(key): convert(value) for key, value in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(map(with_host_tensors, tree))
+        return type(tree)(map(convert, tree))
     return take(tree).cpu() if isinstance(tree, Tensor | StoredTensor) else tree
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers import BatchEncoding
 
 from sl_tracker.callbacks.state.batches import freeze, thaw
-from sl_tracker.callbacks.state.tensor_store import TensorStore, with_host_tensors
+from sl_tracker.callbacks.state.tensor_store import TensorStore, for_checkpoint
 from tests.callbacks.toy import ROWS, Job, assert_same
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float64]
@@ -31,9 +31,7 @@ trees = st.recursive(
 @given(batch=trees, on_disk=st.booleans())
 def test_any_nesting_survives_a_checkpoint(batch, on_disk, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
-    torch.save(
-        with_host_tensors(freeze(batch, TensorStore(folder if on_disk else None))), folder / "batch.pt"
-    )
+    torch.save(for_checkpoint(freeze(batch, TensorStore(folder if on_disk else None))), folder / "batch.pt")
     assert_same(thaw(torch.load(folder / "batch.pt")), batch)
 
 

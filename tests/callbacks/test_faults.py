@@ -45,7 +45,15 @@ def test_a_broken_branch_is_marked_and_the_next_is_exact(fault, offline):
     assert_same(job.evaluated[-1], weights_of(alone(30, window=(24, 30)).model))
 
 
-def test_ctrl_c_in_a_branch_shows_the_trunk_and_loses_no_point(offline):
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A shell starts a job in the background with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_in_a_branch_shows_the_trunk_and_loses_no_point(offline, ctrl_c_is_heard):
     job = Job()
     run = interfere(job, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt), run:

@@ -4,6 +4,7 @@ import copy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -198,3 +199,27 @@ def test_a_number_that_the_step_keeps_stays_the_branchs_own_across_a_restart(off
     run.load_state_dict(saved[1])
     run.step(make_batch())
     assert_same(job.evaluated, [toy.weights_of(Feedback(schedule(window=(16, 20))).train(20).model)])
+
+
+@pytest.mark.parametrize("odd", [b"", 10**700, np.longdouble(1) / 3], ids=["no bytes", "huge", "long double"])
+def test_a_checkpoint_loads_safely_whatever_scalars_the_step_holds(odd, offline):
+    class Odd(Job):
+        def __init__(self, held):
+            super().__init__()
+            self.held, self.keyed = held, {odd: 1}
+
+        def step(self, batch):
+            self.held = None if self.keyed[odd] > 17 else self.held
+            self.keyed[odd] += 1
+            return super().step(batch)
+
+    first = Odd(odd)
+    run = first.run(budgets=BUDGETS[1:])
+    torch.save([first.train(19, run).state(), run.state_dict()], "saved.pt")
+    state, run_state = torch.load("saved.pt", weights_only=True)
+    job = Odd(None).load(state)
+    job.keyed[odd], run = first.keyed[odd], job.run(budgets=BUDGETS[1:])
+    run.load_state_dict(run_state)
+    run.step(make_batch())
+    assert [point.problem for point in run.points] == [""]
+    assert_same(job.evaluated, [toy.weights_of(toy.alone(20, window=(16, 20)).model)])
