@@ -2,9 +2,9 @@
 
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tests.loopback_server import LoopbackServer
 
 TOKEN = "a-token-for-tests"
 
@@ -13,54 +13,27 @@ class Refused(Exception):
     """Holds an HTTP status, an error code and a message."""
 
 
-class UnityCatalog:
+class UnityCatalog(LoopbackServer):
     """Keeps models in memory. It wants three-level names, tag keys without dots, and searches by name."""
 
     def __init__(self):
+        super().__init__(self._respond)
         self.models, self.files = {}, {}
-        catalog = self
 
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                address, body = (
-                    urlsplit(self.path),
-                    self.rfile.read(int(self.headers.get("Content-Length", 0))),
-                )
-                status, answer = 200, {}
-                try:
-                    if self.command == "PUT":
-                        catalog.files[unquote(address.path)] = body
-                    elif self.headers["Authorization"] != f"Bearer {TOKEN}":
-                        raise Refused(401, "UNAUTHENTICATED", "no token")
-                    else:
-                        request = dict(parse_qsl(address.query)) | json.loads(body or "{}")
-                        answer = catalog.answer("/".join(address.path.split("/")[-2:]), request)
-                except Refused as refusal:
-                    status, answer = (
-                        refusal.args[0],
-                        {"error_code": refusal.args[1], "message": refusal.args[2]},
-                    )
-                data = json.dumps(answer).encode()
-                self.send_response(status)
-                self.send_header("Content-Length", str(len(data)))
-                self.end_headers()
-                self.wfile.write(data)
-
-            do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
-
-            def log_message(self, *words):
-                pass
-
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.uri = f"http://127.0.0.1:{self._http.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._http.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self._http.shutdown()
-        self._http.server_close()
+    def _respond(self, request, body):
+        address, status, answer = urlsplit(request.path), 200, {}
+        try:
+            if request.command == "PUT":
+                self.files[unquote(address.path)] = body
+            elif request.headers["Authorization"] != f"Bearer {TOKEN}":
+                raise Refused(401, "UNAUTHENTICATED", "no token")
+            else:
+                fields = dict(parse_qsl(address.query)) | json.loads(body or "{}")
+                answer = self.answer("/".join(address.path.split("/")[-2:]), fields)
+        except Refused as refusal:
+            status, code, message = refusal.args
+            answer = {"error_code": code, "message": message}
+        return status, json.dumps(answer).encode()
 
     def answer(self, action, request):
         if any("." in tag.get("key", "") for tag in [request, *request.get("tags", [])]):
