@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import resolve_name
+from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -54,7 +55,7 @@ from sl_tracker.callbacks.torch_internals import (
     local,
 )
 
-# Containers up to this length are structure, such as a model's layers. Longer ones are rows of data.
+# Containers of up to this many objects are structure, such as a model's layers. Longer ones are rows of data.
 _SHORT = 128
 # The items of a longer one are not looked into, until one of them has been seen to change.
 _LONGEST_WALKED = 1000
@@ -227,10 +228,14 @@ class _Walk:
 
     def _add_items(self, path: str, owner: Any, entries: Iterable[tuple[Any, Any]], scope: Scope) -> None:
         # A copy of the weights may be long too, but no longer than the list of tensors that came before it.
-        if len(owner) <= max(_SHORT, len(self.found.tensors)) or path.endswith(("_modules", ".state")):
-            self._add_all(path, list(entries), scope)
-        elif scope.in_step and (len(owner) <= _LONGEST_WALKED or path in self._written):
-            self._add_all(path, list(entries), scope._replace(in_bulk=True))
+        short = len(owner) if path.endswith(("_modules", ".state")) else max(_SHORT, len(self.found.tensors))
+        longest = len(owner) if path in self._written else max(short, _LONGEST_WALKED)
+        # Only objects count: a registry that is long with the None of ended entries is still structure.
+        objects = list(islice((each for each in entries if type(each[1]) not in SCALARS), longest + 1))
+        if len(objects) <= short:
+            self._add_all(path, objects, scope)
+        elif scope.in_step and len(objects) <= longest:
+            self._add_all(path, objects, scope._replace(in_bulk=True))
         elif scope.in_step:
             self.found.rows[path] = owner
 
@@ -282,7 +287,8 @@ class _Walk:
         elif isinstance(value, contextvars.ContextVar):
             self._hold_attributes(path, ContextValue(value), ["value"], scope)
         elif isinstance(value, weakref.ref):
-            self._add(f"{path}()", value(), scope)
+            # What is weakly held belongs to someone else, so it is not a row of the list that refers to it.
+            self._add(f"{path}()", value(), scope._replace(in_bulk=False))
         elif hasattr(value, "cache_info"):
             # A cached function may hand out the same object, with its state, on every call.
             results = [each for each in gc.get_referents(value) if each is not type(value)]

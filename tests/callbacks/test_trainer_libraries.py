@@ -104,10 +104,16 @@ def test_a_schedule_free_loop_may_evaluate_inside_a_window(offline):
 
 
 @pytest.mark.parametrize("draws", [False, True], ids=["given its batches", "draws them"])
-@pytest.mark.parametrize("batches_in_epoch", [20, 35])
-def test_accelerate_with_accumulation(batches_in_epoch, draws, offline):
-    """The budget ends on an epoch's last batch, or the window spans the end of an epoch."""
+@pytest.mark.parametrize(("batches_in_epoch", "abandoned"), [(20, 0), (35, 0), (20, 200), (35, 1500)])
+def test_accelerate_with_accumulation(batches_in_epoch, abandoned, draws, offline, monkeypatch):
+    """The budget ends on an epoch's last batch, or the window spans the end of an epoch.
+
+    Accelerate keeps, for the whole process, an entry for each loader that was not read to its end.
+    """
     from accelerate import Accelerator
+    from accelerate.state import GradientState
+
+    monkeypatch.setattr(GradientState(), "dataloader_references", [None] * (1 + abandoned))
 
     def train(steps, share, **keywords):
         toy.seed_all()
