@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from sl_tracker.design.suggestion import HOLD_OUT, RUN_COLUMNS, START, round_down, trunk_tokens
+from sl_tracker.design.jobs import trunk_tokens
+from sl_tracker.design.suggestion import HOLD_OUT, RUN_COLUMNS, START, round_down
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.surface import TokenCost
 from sl_tracker.numerics import find_root

@@ -12,7 +12,8 @@ from copy import copy
 import numpy as np
 import pandas as pd
 
-from sl_tracker.design.suggestion import EXTEND, RUN_COLUMNS, START, added_tokens, round_down, trunk_tokens
+from sl_tracker.design.jobs import trunk_tokens
+from sl_tracker.design.suggestion import EXTEND, RUN_COLUMNS, START, added_tokens, round_down
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.repeated_data import corpus_size
 from sl_tracker.numerics import Array

@@ -1,6 +1,5 @@
 """Suggested runs, as trunks with decay branches: what they cost, and the table that a launcher reads."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +18,6 @@ RUN_COLUMNS = ["action", "run", "params", "budgets", "tokens", "flops", "uncerta
 def added_tokens(budget: Array | float, reached: Array | float, decay: float) -> Array:
     """Count the tokens trained to gain a point at `budget`, on a trunk whose longest point is `reached`."""
     return np.asarray((1 - decay) * np.maximum(budget - reached, 0) + decay * budget)
-
-
-def trunk_tokens(budgets: Sequence[float], decay: float, reached: float = 0.0) -> float:
-    ordered = np.sort(budgets)
-    return float(added_tokens(ordered, np.maximum(np.r_[0, ordered[:-1]], reached), decay).sum())
 
 
 def round_down(values: Array | float) -> Array:
