@@ -1,6 +1,8 @@
 """Limits on input, all well above real use. Input past a limit is refused before any work starts."""
 
 MAX_DRAWS = 20_000
+# The share that an interval holds, unless another level is asked for.
+DEFAULT_LEVEL = 0.95
 
 # The sizes or budgets in one request to the planner, and the runs that it suggests.
 MAX_CANDIDATES = 100

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from sl_tracker.limits import DEFAULT_LEVEL
+
 Array = NDArray[np.floating[Any]]
 
 # Two values whose logs are this close count as one, such as a budget before and after rounding to whole
 # steps.
 _CLOSE_IN_LOG = 0.03
-_TAIL = 0.025
 
 _GOLDEN = (np.sqrt(5) - 1) / 2
 # This many steps narrow thirty decades to the precision of a float, or of a flat minimum.
@@ -87,27 +88,24 @@ def evenly_spaced(length: int, most: int) -> np.ndarray:
     return np.unique(np.linspace(0, length - 1, most if length else 0).astype(int))
 
 
-def interval(draws: Array, outside: int | None = None) -> tuple[Array, Array, Array]:
-    """Give the best fit, which is row 0, and an interval of the other rows (NaN if there are none).
-
-    `outside` is the number of rows left out on each side. By default the interval holds 95%.
-    """
+def interval(draws: Array, level: float = DEFAULT_LEVEL) -> tuple[Array, Array, Array]:
+    """Give the best fit, which is row 0, and the middle `level` of the other rows (NaN if there are none)."""
     best = draws[0]
     if len(draws) == 1:
         return best, best * np.nan, best * np.nan
     # Quantiles cannot be interpolated, because a draw that never reaches a goal gives infinity.
     ordered = np.sort(draws[1:], axis=0)
-    outside = max(int(_TAIL * len(draws)) - 1, 0) if outside is None else outside
+    outside = max(int(round((1 - level) / 2 * len(draws), 6)) - 1, 0)
     return best, np.minimum(ordered[outside], best), np.maximum(ordered[-1 - outside], best)
 
 
-def interval_columns(name: str, draws: Array) -> dict[str, Array]:
+def interval_columns(name: str, draws: Array, level: float = DEFAULT_LEVEL) -> dict[str, Array]:
     """Give `interval` as the columns NAME, NAME_low and NAME_high.
 
     For the loss they are loss, low and high.
     """
     prefix = "" if name == "loss" else f"{name}_"
-    return dict(zip((name, f"{prefix}low", f"{prefix}high"), interval(draws), strict=True))
+    return dict(zip((name, f"{prefix}low", f"{prefix}high"), interval(draws, level), strict=True))
 
 
 class LeastSquares:
@@ -143,7 +141,7 @@ def _with_constant(x: Array) -> Array:
     return np.concatenate([np.ones((*x.shape[:-1], 1)), x], axis=-1)
 
 
-def t_multiplier(freedom: int, level: float = 0.95) -> float:
+def t_multiplier(freedom: int, level: float = DEFAULT_LEVEL) -> float:
     """How many standard errors a two-sided Student's t interval extends on either side."""
     from scipy.special import stdtrit  # A saved law answers without SciPy, which is slow to import.
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.points.sizes import format_size
 
 
@@ -30,10 +31,16 @@ def format_dollars(value: float) -> str:
     return f"${value:.2f}" if 0.01 <= value < 100 else f"${format_rough(value)}"
 
 
-def with_interval(show: Callable[[float], str], value: float, low: float, high: float) -> str:
+def format_level(level: float) -> str:
+    return f"{100 * level:.10g}%"
+
+
+def with_interval(
+    show: Callable[[float], str], value: float, low: float, high: float, level: float = DEFAULT_LEVEL
+) -> str:
     if math.isnan(low) or show(low) == show(high):
         return show(value)
-    return f"{show(value)} (95%: {show(low)} to {show(high)})"
+    return f"{show(value)} ({format_level(level)}: {show(low)} to {show(high)})"
 
 
 def shorten(text: str, length: int) -> str:

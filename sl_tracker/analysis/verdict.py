@@ -8,6 +8,7 @@ from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.findings import BET, NOTE, SOUND, Badge, Findings
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.intervals import describe_in_compute
 from sl_tracker.fitting.result import Forecast
 from sl_tracker.fitting.run_findings import findings_on
 from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run, describe_sources
@@ -18,6 +19,7 @@ from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import (
     format_dollars,
     format_flops,
+    format_level,
     format_number,
     format_percent,
     format_ratio,
@@ -98,7 +100,9 @@ def build_verdict(
     """Word the recommended run, which is a `Plan` unless the law has only one variable."""
     settings = fit.settings
     value, low, high = map(format_number, settings.in_metric(run.loss, run.low, run.high))
-    facts = [KeyFigure(f"Forecast {settings.metric}", value, f"95%: {low} to {high}")]
+    ends = f"{format_level(run.level)}: {low} to {high}"
+    detail = ", ".join(filter(None, [ends, describe_in_compute(run.compute_low, run.compute_high)]))
+    facts = [KeyFigure(f"Forecast {settings.metric}", value, detail)]
     if isinstance(run, Plan):
         shares = (
             f", spending {format_flops(run.flops)} FLOPs on training and keeping "
@@ -128,7 +132,7 @@ def _plan_figures(plan: Plan, request: PlanRequest) -> Iterator[KeyFigure]:
     size, low, high = map(format_size, (plan.params, plan.params_low, plan.params_high))
     if low != high:
         tokens = f"{format_size(plan.tokens_low)} to {format_size(plan.tokens_high)} {plan.unit}"
-        detail = f"95%: {low} to {high}, on {tokens}"
+        detail = f"{format_level(plan.level)}: {low} to {high}, on {tokens}"
     elif plan.size_is_constrained:
         detail = f"set by the constraints; a free choice would need {plan.wasted:.0%} less compute"
     else:

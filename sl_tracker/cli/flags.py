@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sl_tracker.limits import DEFAULT_LEVEL
+
 # Importing these from their own modules would add a third to the time of --help. A test keeps them the same.
 COUNTS = ("params", "total_params", "non_embedding_params", "flops_per_token")
 RESIDUALS = ("log", "raw")
@@ -109,12 +111,25 @@ _WORTH_OF_TOKENS = [
 ]
 TRAINING_DATA: Sections = {"data": [_UNIQUE_TOKENS, *_WORTH_OF_TOKENS]}
 
+_INTERVALS: Sections = {
+    "intervals": [
+        Flag(
+            "--level",
+            "P",
+            "the share that they hold (default: %(default)s)",
+            type=float,
+            default=DEFAULT_LEVEL,
+        )
+    ]
+}
+
 PREDICT: Sections = {
     "run": [
         Flag("--params", "N", "model size, such as 7B", required=True),
         Flag("--tokens", "D", "training tokens, such as 2T; a law in N alone needs none"),
     ],
     **TRAINING_DATA,
+    **_INTERVALS,
     "scores": [
         Flag("--score", "NAME", "also forecast this column or metric, through the loss"),
         *_SCORE_FACTS,
@@ -157,7 +172,7 @@ PLANNING: Sections = {
         Flag("--price", "X", "dollars a GPU-hour (default: 2)"),
     ],
 }
-PLAN: Sections = {**PLANNING, **_ANY_LAW}
+PLAN: Sections = {**PLANNING, **_INTERVALS, **_ANY_LAW}
 SUGGEST_REQUEST: Sections = {
     "runs (with no source, or a law that has no runs, a whole ladder is designed)": [
         Flag("--flops", "C", "the compute to spend on these runs"),
@@ -177,6 +192,7 @@ COMPARE: Sections = {
         Flag("--studies", "STUDY", "those to compare (default: all)", nargs="+"),
         Flag("--flops", "C", "budgets (default: those that the data covers)", nargs="+"),
     ],
+    **_INTERVALS,
 }
 _ANALYSIS = [
     Flag("--config", "FILE", "a TOML file of settings; flags outrank it"),

@@ -32,7 +32,7 @@ def run_predict(args: argparse.Namespace) -> None:
     asked = PlanRequest.parse(values_of(args, TRAINING_DATA))
     fit = fit_of(args)
     data = TrainingData.of(fit, asked.unique_tokens, asked.repetition, asked.quality)
-    row = forecast_runs(fit, args.params, args.tokens, data).iloc[0]
+    row = forecast_runs(fit, args.params, args.tokens, data, args.level).iloc[0]
     forecast = {str(name): value for name, value in row.items()}
     findings = findings_on(fit, forecast, data)
     record = forecast | {"count": fit.settings.count, "diagnostics": fit.diagnostics, "columns": fit.columns}
@@ -43,7 +43,7 @@ def run_predict(args: argparse.Namespace) -> None:
 
         curve = fit_score(fit, args.score, chance=args.chance, ceiling=args.score_ceiling, steps=args.steps)
         size, fresh = data.worth(forecast["params"], forecast["tokens"] if args.tokens else 1.0)
-        keys, text = describe_score(curve, size.flat[0], fresh.flat[0])
+        keys, text = describe_score(curve, size.flat[0], fresh.flat[0], args.level)
         record |= keys
         parts.append(text)
     if args.sampling:
@@ -56,7 +56,7 @@ def run_predict(args: argparse.Namespace) -> None:
         if args.tokens is None:
             raise InputError("--sampling needs the run's training tokens; give --tokens")
         sampling = fit_sampling(fit, None if args.sampling is True else args.sampling)
-        record["sampling"] = comparison = sampling.against(args.params, args.tokens)
+        record["sampling"] = comparison = sampling.against(args.params, args.tokens, level=args.level)
         parts.append(str(comparison))
     emit(args, record, "\n".join([findings.around(*parts), "", *describe_sources(fit)]))
 
@@ -70,7 +70,7 @@ def run_plan(args: argparse.Namespace) -> int:
     # A mistake in the request is reported before the wait for a fit.
     request.require_question()
     try:
-        plan = make_plan(fit_of(args), request)
+        plan = make_plan(fit_of(args), request, args.level)
     except Impossible as error:
         if args.json:
             emit(args, {"impossible": str(error), "nearest": error.nearest.record()}, "")
@@ -107,7 +107,7 @@ def run_compare(args: argparse.Namespace) -> None:
     else:
         points = points_of(args, settings, None)
     fits = fit_studies(points, settings, args.studies)
-    _emit_with_evidence(args, compare_fits(fits, args.baseline, args.flops), fits)
+    _emit_with_evidence(args, compare_fits(fits, args.baseline, args.flops, args.level), fits)
 
 
 def _emit_with_evidence(

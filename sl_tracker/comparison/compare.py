@@ -17,15 +17,17 @@ from sl_tracker.comparison.frontiers import (
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.estimate import fit_study
 from sl_tracker.fitting.fit_settings import COUNTS, FitSettings
+from sl_tracker.fitting.intervals import read_level
 from sl_tracker.fitting.result import Fit
 from sl_tracker.laws.forms import FLOPS
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array
 from sl_tracker.planning.plan_notes import metric_notes
 from sl_tracker.planning.request import Amount, read_amounts
 from sl_tracker.points.table import one_study, usable
 from sl_tracker.progress import progress
 from sl_tracker.sources.tables import TableSource, read_table
-from sl_tracker.wording import format_flops
+from sl_tracker.wording import format_flops, format_level
 
 # Frontiers are tabulated this many decades past the budgets, which bounds the multipliers that can be read.
 _MARGIN, _PER_DECADE = 4, 5
@@ -51,6 +53,7 @@ class Comparison:
     crossings: pd.DataFrame
     count: str
     notes: tuple[str, ...]
+    level: float
 
     def __str__(self) -> str:
         parts = [self._describe(study) for study in self.verdicts]
@@ -70,8 +73,8 @@ class Comparison:
             "FLOPs": rows["flops"].map(format_flops),
             "loss": rows["loss"].map("{:.4f}".format),
             "baseline": rows["baseline_loss"].map("{:.4f}".format),
-            "multiplier (95%)": _factors(rows, "multiplier"),
-            "optimal N (95%)": _factors(rows, "params_ratio"),
+            f"multiplier ({format_level(self.level)})": _factors(rows, "multiplier"),
+            f"optimal N ({format_level(self.level)})": _factors(rows, "params_ratio"),
             "verdict": rows["verdict"] + rows["bet"].map({True: " (a bet)", False: ""}),
         }
         crossings = [
@@ -98,6 +101,7 @@ def compare(
     studies: Sequence[str] | None = None,
     baseline: str | None = None,
     flops: Amount | Iterable[Amount] | None = None,
+    level: float = DEFAULT_LEVEL,
     columns: Mapping[str, str] | None = None,
     law: str = "default",
     count: str = "params",
@@ -116,6 +120,7 @@ def compare(
         baseline: The study to measure against. The default is the first of `studies` or of the fits, or else
             the first in alphabetical order.
         flops: The budgets. The default is those that all the studies cover, and two beyond.
+        level: The share that the intervals hold, such as 0.8.
         columns, law, count, metric, ceiling, pin, residuals, draws, seed: How to fit a table, as for `fit`.
 
     Returns:
@@ -134,10 +139,10 @@ def compare(
         raise InputError('compare takes a table, or fits by name, as in {"old": old_fit, "new": new_fit}')
     if not isinstance(source, Mapping):
         points = read_table(source, settings.columns(columns), settings.higher_is_better)
-        return compare_fits(fit_studies(points, settings, studies), baseline, flops)
+        return compare_fits(fit_studies(points, settings, studies), baseline, flops, level)
     if settings != FitSettings() or columns or studies:
         raise InputError("studies, columns and settings apply to a table; these laws are already fitted")
-    return compare_fits(source, baseline, flops)
+    return compare_fits(source, baseline, flops, level)
 
 
 def fit_studies(points: pd.DataFrame, settings: FitSettings, studies: Sequence[str] | None) -> dict[str, Fit]:
@@ -153,9 +158,13 @@ def fit_studies(points: pd.DataFrame, settings: FitSettings, studies: Sequence[s
 
 
 def compare_fits(
-    fits: Mapping[str, Fit], baseline: str | None, flops: Amount | Iterable[Amount] | None
+    fits: Mapping[str, Fit],
+    baseline: str | None,
+    flops: Amount | Iterable[Amount] | None,
+    level: float = DEFAULT_LEVEL,
 ) -> Comparison:
     _check_laws(fits)
+    level = read_level(level, min(fit.surface.size for fit in fits.values()) - 1)
     baseline = next(iter(fits)) if baseline is None else baseline
     if baseline not in fits:
         raise InputError(f"the baseline must be one of {', '.join(map(repr, fits))}, not {baseline!r}")
@@ -169,7 +178,7 @@ def compare_fits(
     tables, crossings = {}, []
     for study in (name for name in fits if name != baseline):
         pair = {name: fits[name] for name in (study, baseline)}
-        tables[study], found = compare_pair(pair, frontiers, budgets)
+        tables[study], found = compare_pair(pair, frontiers, budgets, level)
         crossings += found
         _refuse_implausible(pair, tables[study])
     notes += [f"Warning on {name}: {d}" for name, fit in fits.items() for d in fit.diagnostics if d.serious]
@@ -180,6 +189,7 @@ def compare_fits(
         pd.DataFrame(crossings, columns=CROSSING_COLUMNS),
         settings.count,
         tuple(notes),
+        level,
     )
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.result import reach_columns
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array, group_close_values, interval
 
 BETTER, WORSE, CANNOT_TELL, DEPENDS = "better", "worse", "cannot tell", "depends on the budget"
@@ -16,9 +17,8 @@ VERDICT_MARGIN = 1.05
 
 CROSSING_COLUMNS = ["study", "flops", "low", "high", "chance", "better_above", "established"]
 
-# Each frontier has this many rows, and this share of them falls outside an interval.
+# Each frontier has this many rows.
 _ROWS = 500
-_OUTSIDE = 0.05
 # Two studies' residuals are never taken to be more correlated than this.
 _MOST_SHARED = 0.95
 
@@ -72,13 +72,13 @@ class Frontier:
 
 
 def compare_pair(
-    pair: Mapping[str, FittedLaw], frontiers: Mapping[str, Frontier], budgets: Array
+    pair: Mapping[str, FittedLaw], frontiers: Mapping[str, Frontier], budgets: Array, level: float
 ) -> tuple[pd.DataFrame, list[tuple[object, ...]]]:
     """Give a row for each budget, and one for each crossing. `pair` holds the study and then the baseline."""
     share = _unshared_error(*pair.values())
     paired = {name: frontiers[name].narrowed(share).with_local_misses(fit) for name, fit in pair.items()}
-    table = _by_budget(pair, paired, budgets)
-    return table, _crossings(paired, table)
+    table = _by_budget(pair, paired, budgets, level)
+    return table, _crossings(paired, table, level)
 
 
 def overall_verdict(table: pd.DataFrame) -> str:
@@ -88,7 +88,7 @@ def overall_verdict(table: pd.DataFrame) -> str:
 
 
 def _by_budget(
-    pair: Mapping[str, FittedLaw], frontiers: Mapping[str, Frontier], budgets: Array
+    pair: Mapping[str, FittedLaw], frontiers: Mapping[str, Frontier], budgets: Array, level: float
 ) -> pd.DataFrame:
     ours, theirs = frontiers.values()
     at = np.searchsorted(ours.flops, budgets)
@@ -98,7 +98,7 @@ def _by_budget(
         multiplier = budgets / ours.flops_for(theirs.loss[:, at])
     factors = {"multiplier": multiplier, "params_ratio": ours.params[:, at] / theirs.params[:, at]}
     for name, values in factors.items():
-        table[name], table[f"{name}_low"], table[f"{name}_high"] = joint_interval(values)
+        table[name], table[f"{name}_low"], table[f"{name}_high"] = joint_interval(values, level)
     bet = np.zeros(len(budgets), dtype=bool)
     for prefix, (name, fit) in zip(("", "baseline_"), pair.items(), strict=True):
         params = frontiers[name].params[0, at]
@@ -111,7 +111,9 @@ def _by_budget(
     return table.assign(bet=bet, verdict=np.select(sides, [BETTER, WORSE], CANNOT_TELL))
 
 
-def _crossings(frontiers: Mapping[str, Frontier], table: pd.DataFrame) -> list[tuple[object, ...]]:
+def _crossings(
+    frontiers: Mapping[str, Frontier], table: pd.DataFrame, level: float
+) -> list[tuple[object, ...]]:
     """Find where the curves cross.
 
     A crossing is established if the verdicts on its two sides are opposite.
@@ -124,7 +126,7 @@ def _crossings(frontiers: Mapping[str, Frontier], table: pd.DataFrame) -> list[t
         below = known["flops"] < places[0]
         before, after = (WORSE, BETTER) if rising else (BETTER, WORSE)
         established = before in set(known["verdict"][below]) and after in set(known["verdict"][~below])
-        low, high = np.nanquantile(places, [0.025, 0.975])
+        low, high = np.nanquantile(places, [(1 - level) / 2, (1 + level) / 2])
         chance = np.isfinite(places[1:]).mean()
         rows.append((study, places[0], low, high, chance, study if rising else baseline, established))
     return rows
@@ -153,15 +155,16 @@ def _unshared_error(first: FittedLaw, second: FittedLaw) -> float:
     return float(np.sqrt(1 - max(correlation, 0) * np.sqrt(overlaps.to_numpy().prod())))
 
 
-def joint_interval(values: Array) -> tuple[Array, Array, Array]:
-    """Give row 0, and a band that holds 95% of the other rows in all columns at once.
+def joint_interval(values: Array, level: float = DEFAULT_LEVEL) -> tuple[Array, Array, Array]:
+    """Give row 0, and a band that holds `level` of the other rows in all columns at once.
 
-    With one 95% interval for each budget, some budget would often show a difference by chance.
+    With one interval for each budget, some budget would often show a difference by chance.
     """
     draws = values[1:]
     ranks = draws.argsort(axis=0, kind="stable").argsort(axis=0)
     depth = np.minimum(ranks, len(draws) - 1 - ranks).min(axis=1)
-    return interval(values, int(np.quantile(depth, _OUTSIDE, method="lower")))
+    outside = np.quantile(depth, 1 - level, method="lower")
+    return interval(values, 1 - 2 * (outside + 1) / len(values))
 
 
 def _sign_changes(flops: Array, gap: Array) -> list[tuple[Array, bool]]:

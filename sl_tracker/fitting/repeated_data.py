@@ -10,6 +10,7 @@ from sl_tracker.fitting.backtests import TOLERATED_ERROR
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import PARAM_REPEATS, TOKEN_REPEATS, discounted
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array, evenly_spaced, find_root, interval
 from sl_tracker.points.exclusions import REPEATED_DATA
 from sl_tracker.points.table import measured_rows
@@ -106,8 +107,8 @@ class Corpus:
         own = replace(self.first(1), unique_tokens=unique, suited_params=_suited_params(best, unique))
         return np.asarray(best(*own.worth(params, tokens))[0])
 
-    def describe(self, source: str, surface: Surface, repeated: pd.DataFrame) -> Repetition:
-        best, low, high = (float(end[0]) for end in interval(self.token_repeats))
+    def describe(self, source: str, surface: Surface, repeated: pd.DataFrame, level: float) -> Repetition:
+        best, low, high = (float(end[0]) for end in interval(self.token_repeats, level))
         if source == "published":
             low = high = np.nan
         error = epochs = np.nan
@@ -132,7 +133,12 @@ class TrainingData:
 
     @classmethod
     def of(
-        cls, fit: FittedLaw, unique_tokens: float | None, repetition: str | None, quality: float
+        cls,
+        fit: FittedLaw,
+        unique_tokens: float | None,
+        repetition: str | None,
+        quality: float,
+        level: float = DEFAULT_LEVEL,
     ) -> "TrainingData":
         check_repetition(repetition, unique_tokens)
         if unique_tokens is None:
@@ -148,7 +154,7 @@ class TrainingData:
                     f"unique_tokens, and there are {len(repeated)}; use the published constants instead"
                 )
             corpus = corpus.fitted(fit.surface, repeated, fit.settings.seed)
-        return cls(quality, unique_tokens, corpus, corpus.describe(source, fit.surface, repeated))
+        return cls(quality, unique_tokens, corpus, corpus.describe(source, fit.surface, repeated, level))
 
     @property
     def safe_tokens(self) -> float:

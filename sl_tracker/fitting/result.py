@@ -14,13 +14,14 @@ from sl_tracker.fitting.backtests import REACHES
 from sl_tracker.fitting.fit_file import read_fit, write_fit
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.intervals import in_compute, read_level
 from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.fitting.run_findings import reach_columns as reach_columns
 from sl_tracker.fitting.summary import fit_as_html, fit_as_text
 from sl_tracker.fitting.surface import Surface
 from sl_tracker.laws.forms import PARAMS, law_named
 from sl_tracker.laws.published import PUBLISHED
-from sl_tracker.limits import MAX_SIZE
+from sl_tracker.limits import DEFAULT_LEVEL, MAX_SIZE
 from sl_tracker.numerics import Array, interval, interval_columns
 from sl_tracker.points.sizes import parse_size
 
@@ -38,9 +39,13 @@ class Forecast:
 
     Attributes:
         params, tokens, flops: The run's N, D and training FLOPs.
-        loss, low, high: Its loss and the 95% interval, whose ends are NaN for a published or typed law.
+        loss, low, high: Its loss and its interval, whose ends are NaN for a published or typed law.
         reach_params, reach_tokens, reach_flops: Its N, D and C over the largest that were fitted.
         bet: Whether it lies further out than the backtests held, or far below the data.
+        compute_low, compute_high: The interval in compute: `high` and `low` are the losses that the law
+            expects of these multiples of the run's compute. `compute_high` is infinite if `low` is under the
+            law's floor.
+        level: The share that the intervals hold.
     """
 
     params: float
@@ -53,6 +58,9 @@ class Forecast:
     reach_tokens: float
     reach_flops: float
     bet: bool
+    compute_low: float
+    compute_high: float
+    level: float
 
     @classmethod
     def from_row(cls, row: Mapping[Any, Any]) -> Self:
@@ -62,7 +70,7 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Optimum(Forecast):
-    """The best run for a budget, with the 95% intervals of its size and its tokens."""
+    """The best run for a budget, with the intervals of its size and its tokens."""
 
     params_low: float
     params_high: float
@@ -176,6 +184,7 @@ class Fit(FittedLaw):
         unique_tokens: float | str | None = None,
         repetition: str | None = None,
         quality: float = 1.0,
+        level: float = DEFAULT_LEVEL,
     ) -> pd.DataFrame:
         """Forecast the loss of runs.
 
@@ -184,6 +193,7 @@ class Fit(FittedLaw):
             tokens: One token count, or one for each size. A law in N alone needs none.
             unique_tokens, repetition, quality: The size of the corpus, the constants for its repeats, and the
                 worth of one token, as for `sl_tracker.plan`.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
             A row for each run, with the fields of `Forecast` as columns. If the law was fitted with a
@@ -191,26 +201,28 @@ class Fit(FittedLaw):
             there is also `epochs`.
 
         Raises:
-            InputError: A size is not a positive number, or the lengths differ.
+            InputError: A size is not a positive number, the lengths differ, or the level is not between 0
+                and 1 or is too high for the number of draws.
 
         Example:
             >>> forecasts = fit.predict(params=["30M", "60M"], tokens="1B")
         """
         unique = None if unique_tokens is None else _read_one("unique_tokens", unique_tokens)
         data = TrainingData.of(self, unique, repetition, _read_one("quality", quality))
-        return forecast_runs(self, params, tokens, data)
+        return forecast_runs(self, params, tokens, data, level)
 
-    def ridge(self, flops: Sizes) -> pd.DataFrame:
+    def ridge(self, flops: Sizes, *, level: float = DEFAULT_LEVEL) -> pd.DataFrame:
         """Find the compute-optimal run for each of several budgets.
 
         Args:
             flops: The budgets.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
             A row for each budget, with the fields of `Optimum` as columns.
 
         Raises:
-            InputError: A budget is not a positive number, or the law has only one variable.
+            InputError: A budget or the level is out of range, or the law has only one variable.
 
         Example:
             >>> best_runs = fit.ridge([1e17, 1e18, 1e19])
@@ -218,29 +230,31 @@ class Fit(FittedLaw):
         (budget,) = read_sizes(flops=flops)
         sizes = self.surface.best_params(budget)
         data = budget / self.cost(sizes)
-        columns = {"flops": budget} | interval_columns("params", sizes) | interval_columns("tokens", data)
         # The loss is that of the recommended run, so that it agrees with `predict`.
-        forecast = self.predict(sizes[0], data[0])
-        return pd.DataFrame(columns).join(forecast[["loss", "low", "high", *REACHES, "bet"]])
+        forecast = self.predict(sizes[0], data[0], level=level)
+        columns = interval_columns("params", sizes, level) | interval_columns("tokens", data, level)
+        outcome = ["loss", "low", "high", *REACHES, "bet", "compute_low", "compute_high", "level"]
+        return pd.DataFrame({"flops": budget} | columns).join(forecast[outcome])
 
-    def optimum(self, flops: float | str) -> Optimum:
+    def optimum(self, flops: float | str, *, level: float = DEFAULT_LEVEL) -> Optimum:
         """Find the compute-optimal run for one budget. `sl_tracker.plan` adds constraints and costs.
 
         Args:
             flops: The budget.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
             The run, its loss and their intervals.
 
         Raises:
-            InputError: The budget is not one positive number, or the law has only one variable.
+            InputError: The budget or the level is out of range, or the law has only one variable.
 
         Example:
             >>> best_size = fit.optimum(flops=1e18).params
         """
         if np.ndim(flops):
             raise InputError("optimum takes one budget; ridge takes several")
-        return Optimum.from_row(self.ridge(flops).to_dict("records")[0])
+        return Optimum.from_row(self.ridge(flops, level=level).to_dict("records")[0])
 
     def __str__(self) -> str:
         return fit_as_text(self)
@@ -252,14 +266,17 @@ class Fit(FittedLaw):
         return fit_as_html(self)
 
 
-def forecast_runs(fit: FittedLaw, params: Sizes, tokens: Sizes | None, data: TrainingData) -> pd.DataFrame:
+def forecast_runs(
+    fit: FittedLaw, params: Sizes, tokens: Sizes | None, data: TrainingData, level: float = DEFAULT_LEVEL
+) -> pd.DataFrame:
     """Give the table of `Fit.predict`."""
     if tokens is None and fit.law.scales != (PARAMS,):
         raise InputError(f"the {fit.law.name} law needs the run's training tokens (--tokens, or tokens=)")
     size, length = read_sizes(params=params, tokens=1 if tokens is None else tokens)
+    level = read_level(level, fit.surface.size - 1)
     stride = max(1, _BATCH // fit.surface.size)
     batches = [slice(first, first + stride) for first in range(0, len(size), stride)]
-    losses = np.hstack([interval(data.loss(fit.surface, size[at], length[at])) for at in batches])
+    losses = np.hstack([interval(data.loss(fit.surface, size[at], length[at]), level) for at in batches])
     if tokens is None:
         length = np.full_like(size, np.nan)
     runs = {"params": size, "tokens": length, "flops": fit.cost(size) * length}
@@ -268,7 +285,8 @@ def forecast_runs(fit: FittedLaw, params: Sizes, tokens: Sizes | None, data: Tra
         columns |= dict(zip(("score", "score_high", "score_low"), ceiling - losses, strict=True))
     if data.corpus is not None:
         columns["epochs"] = length / data.unique_tokens
-    return pd.DataFrame(columns | reach_columns(fit, **runs, data=data))
+    columns |= reach_columns(fit, **runs, data=data) | in_compute(fit.surface, *losses)
+    return pd.DataFrame(columns).assign(level=level)
 
 
 def require_fit(fit: object) -> None:

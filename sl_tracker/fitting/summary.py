@@ -11,12 +11,13 @@ from sl_tracker.fitting.backtests import REACHES, failed
 from sl_tracker.fitting.findings import labelled
 from sl_tracker.fitting.fit_settings import COUNTS, size_unit
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.intervals import describe_in_compute
 from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
 from sl_tracker.points.origins import describe_origins
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
-from sl_tracker.wording import format_flops, format_ratio, format_rough, listed
+from sl_tracker.wording import format_flops, format_level, format_ratio, format_rough, listed
 
 _REASONS_SHOWN = 5
 # A law in one variable is fitted to the best runs at each value of it.
@@ -132,7 +133,9 @@ def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any], data: Trainin
     if not fit.law.has_optimum:
         lines.append(_BLIND_SPOTS[fit.law.scales[0]])
     if len(fit.sample):
-        lines[0] += f" (95%: {low:.4g} to {high:.4g})"
+        lines[0] += f" ({format_level(forecast['level'])}: {low:.4g} to {high:.4g})"
+        if worth := describe_in_compute(forecast["compute_low"], forecast["compute_high"]):
+            lines.insert(1, f"That interval is {worth}.")
         lines.append(f"Against the largest runs fitted, that is {describe_reach(forecast)}.")
     return "\n".join(filter(None, lines))
 

@@ -79,13 +79,13 @@ def _under_floor(solution: Solution, request: PlanRequest) -> tuple[str, Solutio
     """Handle a goal that no amount of compute reaches. The run offered comes `within` of the floor."""
     assert solution.goal is not None
     goal, limited = solution.goal[0].item(), solution.tradeoff.first(1)
-    surface = solution.tradeoff.surface
-    law_floor, *ends = np.ravel(interval(surface(UNLIMITED, UNLIMITED))).tolist()
+    surface, level = solution.tradeoff.surface, solution.tradeoff.level
+    law_floor, low, high = np.ravel(interval(surface(UNLIMITED, UNLIMITED), level)).tolist()
     floor = _floor(limited)
     if goal <= law_floor:
         reason = (
             f"a loss of {goal:.4g} is under the law's floor of "
-            f"{with_interval('{:.4g}'.format, law_floor, *ends)}"
+            f"{with_interval('{:.4g}'.format, law_floor, low, high, level)}"
         )
         if floor > law_floor + request.within:
             reason += f", and these limits stop it at {floor:.4g}"

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.findings import Findings
+from sl_tracker.fitting.intervals import in_compute, read_level
 from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.fitting.result import Fit, require_fit
 from sl_tracker.fitting.run_findings import findings_on, reach_columns
 from sl_tracker.fitting.summary import describe_sources
 from sl_tracker.fitting.surface import require_optimum
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array
 from sl_tracker.planning.cluster import Cluster, cluster_for
 from sl_tracker.planning.hyperparameters import tune_settings
@@ -52,6 +54,7 @@ def plan(
     gpus: Amount | None = None,
     mfu: Amount | None = None,
     price: Amount | None = None,
+    level: float = DEFAULT_LEVEL,
 ) -> Plan:
     """Choose the run to launch: the lowest loss for a budget, or the fewest FLOPs for a goal.
 
@@ -80,6 +83,7 @@ def plan(
         gpus: How many accelerators there are. The default is 8.
         mfu: The share of the peak that training reaches. The default is the ladder's, or 0.4.
         price: Dollars for a GPU-hour. The default is 2.
+        level: The share that the intervals hold, such as 0.8.
 
     Returns:
         The run, its loss, their intervals and its cost. Check its `failed_checks` before you act on it.
@@ -92,15 +96,15 @@ def plan(
         >>> plan = sl_tracker.plan(fit, gpus=8, hours=1, max_params="50M")
         >>> size, tokens, cost = plan.params, plan.tokens, plan.dollars
     """
-    # Each keyword is a field of the request. Listing them all again would only invite a slip.
-    keywords = {name: value for name, value in locals().items() if name != "fit"}
-    return make_plan(fit, PlanRequest.parse(keywords))
+    # Each other keyword is a field of the request. Listing them all again would only invite a slip.
+    keywords = {name: value for name, value in locals().items() if name not in ("fit", "level")}
+    return make_plan(fit, PlanRequest.parse(keywords), level)
 
 
-def make_plan(fit: Fit, request: PlanRequest) -> Plan:
+def make_plan(fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL) -> Plan:
     """Plan for a request that has already been parsed."""
     request.require_question()
-    tradeoff, data = tradeoff_for(fit, request)
+    tradeoff, data = tradeoff_for(fit, request, level)
     cluster, target = cluster_for(fit.points, request), ScoreTarget.of(fit, request)
     budget, goal = budget_of(request, cluster), _goal(fit, request, target)
     solution = Solution(tradeoff, budget) if goal is None else Solution(tradeoff, goal=goal)
@@ -136,9 +140,12 @@ def require_two_variables(fit: Fit) -> None:
     require_optimum(fit.law)
 
 
-def tradeoff_for(fit: Fit, request: PlanRequest) -> tuple[Tradeoff, TrainingData]:
+def tradeoff_for(
+    fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL
+) -> tuple[Tradeoff, TrainingData]:
     require_two_variables(fit)
-    data = TrainingData.of(fit, request.unique_tokens, request.repetition, request.quality)
+    level = read_level(level, fit.surface.size - 1)
+    data = TrainingData.of(fit, request.unique_tokens, request.repetition, request.quality, level)
     max_params = min(request.max_params or UNLIMITED, UNLIMITED)
     tradeoff = Tradeoff(
         fit.surface,
@@ -149,6 +156,7 @@ def tradeoff_for(fit: Fit, request: PlanRequest) -> tuple[Tradeoff, TrainingData
         max_params=max_params,
         tokens_per_param=request.tokens_per_param,
         sizes=None if request.params is None else np.unique([n for n in request.params if n <= max_params]),
+        level=level,
     )
     return tradeoff, data
 
@@ -199,9 +207,12 @@ def _without_idle_compute(solution: Solution) -> Solution:
 def _run(fit: Fit, solution: Solution, data: TrainingData) -> dict[str, Any]:
     """Give a solution's run with its intervals, its reach and its epochs."""
     run = solution.intervals()
-    params, tokens, flops = (np.array([run[name]]) for name in ("params", "tokens", "flops"))
-    reach = {name: value.item() for name, value in reach_columns(fit, params, tokens, flops, data).items()}
-    return run | reach | ({"epochs": run["tokens"] / data.unique_tokens} if data.corpus else {})
+    params, tokens, flops, *losses = (
+        np.array([run[name]]) for name in ("params", "tokens", "flops", "loss", "low", "high")
+    )
+    columns = reach_columns(fit, params, tokens, flops, data) | in_compute(fit.surface, *losses)
+    run |= {name: value.item() for name, value in columns.items()} | {"level": solution.tradeoff.level}
+    return run | ({"epochs": run["tokens"] / data.unique_tokens} if data.corpus else {})
 
 
 def _fill_in(
@@ -228,7 +239,7 @@ def _fill_in(
         valley_low=valley_low.item(),
         valley_high=valley_high.item(),
         match=_match(fit, request, params, flops),
-        score=target.score_at(tradeoff.loss(params, tokens)) if target else None,
+        score=target.score_at(tradeoff.loss(params, tokens), tradeoff.level) if target else None,
         repetition=data.repetition,
         tuning=tune_settings(fit.points, run),
     )

@@ -10,6 +10,7 @@ import pandas as pd
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.findings import Findings, labelled
 from sl_tracker.fitting.fit_settings import COUNTS
+from sl_tracker.fitting.intervals import describe_in_compute
 from sl_tracker.fitting.repeated_data import Repetition
 from sl_tracker.fitting.result import Optimum
 from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run
@@ -31,7 +32,7 @@ class MatchedModel:
 
 @dataclass(frozen=True)
 class ScoreForecast:
-    """The score that a planned run is expected to reach, with its 95% interval."""
+    """The score that a planned run is expected to reach, with its interval at the plan's level."""
 
     name: str
     score: float
@@ -43,8 +44,9 @@ class ScoreForecast:
 class Plan(Optimum):
     """The best run under a request's constraints, from `sl_tracker.plan`. Printing it explains it.
 
-    Names that end in `_low` and `_high` bound 95% intervals. They are NaN for a published or typed law, and
-    infinite where some draws never reach the goal. `flops`, time and money are those of training alone.
+    Names that end in `_low` and `_high` bound intervals that hold `level`. They are NaN for a published or
+    typed law, and infinite where some draws never reach the goal. `flops`, time and money are those of
+    training alone.
 
     Attributes:
         count, unit: What N counts, and what D counts.
@@ -170,24 +172,27 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
 
 
 def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:
-    yield "params", with_interval(format_size, plan.params, plan.params_low, plan.params_high)
-    tokens = with_interval(format_size, plan.tokens, plan.tokens_low, plan.tokens_high)
+    yield "params", with_interval(format_size, plan.params, plan.params_low, plan.params_high, plan.level)
+    tokens = with_interval(format_size, plan.tokens, plan.tokens_low, plan.tokens_high, plan.level)
     yield plan.unit, f"{tokens}, {format_rough(plan.tokens_per_param)} {plan.ratio_unit}"
-    yield "loss", with_interval("{:.4g}".format, plan.loss, plan.low, plan.high)
+    yield "loss", with_interval("{:.4g}".format, plan.loss, plan.low, plan.high, plan.level)
+    if worth := describe_in_compute(plan.compute_low, plan.compute_high):
+        yield "in compute", f"the loss's interval is {worth}"
     if score := plan.score:
-        yield "score", f"{score.name} {with_interval('{:.4g}'.format, score.score, score.low, score.high)}"
+        forecast = with_interval("{:.4g}".format, score.score, score.low, score.high, plan.level)
+        yield "score", f"{score.name} {forecast}"
     if not math.isnan(plan.reach_flops):
         yield "reach", describe_reach(vars(plan)) + (": a bet" if plan.bet else "")
 
 
 def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:
-    yield "FLOPs", with_interval(format_flops, plan.flops, plan.flops_low, plan.flops_high)
+    yield "FLOPs", with_interval(format_flops, plan.flops, plan.flops_low, plan.flops_high, plan.level)
     if plan.serving_flops:
         price = format_dollars(plan.hardware.dollars(plan.serving_flops))
         yield "serving", f"{format_flops(plan.serving_flops)} FLOPs more, {price} at the same MFU and price"
     yield "hardware", str(plan.hardware)
     yield "time", describe_time(plan)
-    yield "cost", with_interval(format_dollars, plan.dollars, plan.dollars_low, plan.dollars_high)
+    yield "cost", with_interval(format_dollars, plan.dollars, plan.dollars_low, plan.dollars_high, plan.level)
     if match := plan.match:
         training, serving = format_rough(match.training_ratio), format_rough(match.serving_ratio)
         costs = f"{training}× the training cost and {serving}× the serving cost"
@@ -209,8 +214,10 @@ def _shape_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     proviso = ", were the size free" if plan.size_is_constrained else ""
     yield "valley", f"{sizes} come within {plan.within:g} of the best loss on this compute{proviso}"
     if plan.wasted or len(plan.candidates):
-        extra = with_interval("{:+.4f}".format, plan.extra_loss, plan.extra_loss_low, plan.extra_loss_high)
-        wasted = with_interval("{:.1%}".format, plan.wasted, plan.wasted_low, plan.wasted_high)
+        extra = with_interval(
+            "{:+.4f}".format, plan.extra_loss, plan.extra_loss_low, plan.extra_loss_high, plan.level
+        )
+        wasted = with_interval("{:.1%}".format, plan.wasted, plan.wasted_low, plan.wasted_high, plan.level)
         yield "price of size", f"{extra} in loss; {wasted} of the compute is wasted"
 
 
@@ -218,7 +225,7 @@ def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.epochs and (law := plan.repetition):
         yield "epochs", format_rough(plan.epochs)
         repeats = with_interval(
-            format_rough, law.token_repeats, law.token_repeats_low, law.token_repeats_high
+            format_rough, law.token_repeats, law.token_repeats_low, law.token_repeats_high, plan.level
         )
         error = f", {law.error:.1%} median error on {law.points} repeated points" if law.points else ""
         yield "repeats", f"R_D* {repeats}, R_N* {format_rough(law.param_repeats)} ({law.source}{error})"

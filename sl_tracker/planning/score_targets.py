@@ -51,10 +51,10 @@ class ScoreTarget:
         # In some draws no loss is low enough to reach the target, and in others every loss is.
         return np.where(np.isnan(losses), np.where(link(highest) >= wanted, highest, 0), losses)
 
-    def score_at(self, loss: Array) -> ScoreForecast:
+    def score_at(self, loss: Array, level: float) -> ScoreForecast:
         if self.curve is None:
-            return ScoreForecast(self.name, *np.ravel(interval(self._ceiling - loss)).tolist())
-        scores = scores_at(self.curve, loss)
+            return ScoreForecast(self.name, *np.ravel(interval(self._ceiling - loss, level)).tolist())
+        scores = scores_at(self.curve, loss, level)
         return ScoreForecast(self.name, *(scores[key].item() for key in ("score", "score_low", "score_high")))
 
     @property

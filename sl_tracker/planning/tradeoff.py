@@ -11,6 +11,7 @@ import pandas as pd
 
 from sl_tracker.fitting.repeated_data import Corpus
 from sl_tracker.fitting.surface import Surface
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array, find_root, interval_columns, minimize
 
 # This stands for "without limit" in searches over parameters and tokens.
@@ -18,8 +19,9 @@ UNLIMITED = 1e30
 # A goal needs one search inside another, so each takes fewer steps. They still place the size within 1e-5.
 _OUTER_STEPS, _INNER_STEPS = 32, 38
 
-# A goal needs one search inside another, so it is solved for this many rows of the surface.
-GOAL_ROWS = 200
+# A goal needs one search inside another, so it is solved for only some rows of the surface: at least
+# _GOAL_ROWS, and enough that _ROWS_OUTSIDE of them fall outside an interval.
+_GOAL_ROWS, _ROWS_OUTSIDE = 200, 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Tradeoff:
     tokens_per_param: float | None = None
     # When given, these sizes are answered one by one and no other is searched.
     sizes: Array | None = None
+    # The share that the intervals of its answers hold.
+    level: float = DEFAULT_LEVEL
+
+    @property
+    def goal_rows(self) -> int:
+        return max(_GOAL_ROWS, round(_ROWS_OUTSIDE / (1 - self.level)))
 
     @property
     def caps_size(self) -> bool:
@@ -161,14 +169,14 @@ class Solution:
 
     @cached_property
     def solver(self) -> Tradeoff:
-        return self.tradeoff if self.goal is None else self.tradeoff.first(GOAL_ROWS)
+        return self.tradeoff if self.goal is None else self.tradeoff.first(self.tradeoff.goal_rows)
 
     @cached_property
     def runs(self) -> tuple[Array, Array]:
         """Params and tokens, with a row for each draw and a column for each candidate size."""
         if self.goal is None:
             return self.solver.best(self.budget)
-        return self.solver.cheapest(self.goal[:GOAL_ROWS])
+        return self.solver.cheapest(self.goal[: self.tradeoff.goal_rows])
 
     @cached_property
     def winners(self) -> np.ndarray:
@@ -200,13 +208,13 @@ class Solution:
         return {
             key: float(end)
             for name, draws in amounts.items()
-            for key, end in interval_columns(name, draws).items()
+            for key, end in interval_columns(name, draws, self.tradeoff.level).items()
         }
 
     def size_penalties(self) -> pd.DataFrame:
         """Give each candidate's run, and what its size costs against a free choice on the same compute."""
         params, tokens = (values[0] for values in self.runs)
-        free = self.tradeoff.any_shape().first(GOAL_ROWS)
+        free = self.tradeoff.any_shape().first(self.tradeoff.goal_rows)
         spent = self.tradeoff.total_flops(params, tokens)
         loss = free.loss(params, tokens)
         extra = np.maximum(loss - free.loss(*free.best(spent)), 0)
@@ -217,7 +225,7 @@ class Solution:
             "extra_loss": extra,
             "wasted": wasted,
         }.items():
-            columns |= interval_columns(name, values)
+            columns |= interval_columns(name, values, self.tradeoff.level)
         draws = self.winners[1:]
         columns["chance_best"] = np.bincount(draws, minlength=len(params)) / (len(draws) or np.nan)
         return pd.DataFrame(columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from math import nan
+from math import isinf, isnan, nan
 from typing import Any
 
 import pandas as pd
@@ -92,6 +92,13 @@ def _metric(fit: FittedLaw, name: str = "loss") -> TableColumn:
         return column(dict(zip(("value", "low", "high"), values, strict=True)))
 
     return cell
+
+
+def _in_compute(row: TableRow) -> Cell:
+    least, most = row["compute_low"], row["compute_high"]
+    if isnan(least) or isnan(most):
+        return Cell(_UNKNOWN)
+    return Cell(f"{format_ratio(least)} to {'no limit' if isinf(most) else format_ratio(most)}")
 
 
 def _metric_header(fit: FittedLaw) -> str:
@@ -237,7 +244,11 @@ def _watch(analysis: Analysis) -> PageTable:
 
 def plan_tables(analysis: Analysis) -> dict[str, PageTable]:
     fit, budgets, main = analysis.fit, analysis.by_budget, _main_scale(analysis.fit)
-    forecast = {_metric_header(fit): _metric(fit), f"Reach in {main.symbol}": _reach(main)}
+    forecast = {
+        _metric_header(fit): _metric(fit),
+        "In compute": _in_compute,
+        f"Reach in {main.symbol}": _reach(main),
+    }
     # A law in one variable leaves the other quantities unknown, so their columns are dropped.
     run = {"FLOPs": _value("flops", format_flops), "N": _value("params"), "D": _value("tokens")}
     best = {"Budget": _value("budget", format_flops)} | {

@@ -6,6 +6,7 @@ Each model follows coverage = exp(a·k^b) (Brown et al. 2024), which is a line i
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -13,11 +14,14 @@ from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.intervals import read_level
 from sl_tracker.fitting.result import Fit, Sizes, read_sizes, require_fit
+from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array, LeastSquares, t_multiplier
 from sl_tracker.points.sizes import format_size
 from sl_tracker.scores.score_columns import PASS_AT_K, SCALE_JUMP, check_score_range, read_score
 from sl_tracker.scores.score_curve import fit_score
+from sl_tracker.wording import format_level
 
 _SAME_RUN = 0.01
 
@@ -60,46 +64,49 @@ class Sampling:
     points: pd.DataFrame
     models: pd.DataFrame
 
-    def curve(self, k: ArrayLike) -> pd.DataFrame:
+    def curve(self, k: ArrayLike, *, level: float = DEFAULT_LEVEL) -> pd.DataFrame:
         """Forecast each model's pass@k.
 
         Args:
             k: One number of samples or several.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
-            A row for each model and k, with `coverage` and its 95% interval, `low` and `high`.
+            A row for each model and k, with `coverage` and its interval, `low` and `high`.
 
         Raises:
-            InputError: A k is not a positive number.
+            InputError: A k or the level is out of range.
 
         Example:
             >>> coverage = sampling.curve([1, 256])
         """
         (samples,) = read_sizes(k=k)
         rows = self.models.merge(pd.DataFrame({"k": samples}), how="cross")
-        return rows[[*_MODEL, "k"]].assign(**_coverage_at(rows, rows["k"].to_numpy()))
+        return rows[[*_MODEL, "k"]].assign(**_coverage_at(rows, rows["k"].to_numpy(), read_level(level)))
 
-    def against(self, params: Sizes, tokens: Sizes) -> SamplingComparison:
+    def against(self, params: Sizes, tokens: Sizes, *, level: float = DEFAULT_LEVEL) -> SamplingComparison:
         """Set one sample of a model against as many samples of each smaller model as cost the same FLOPs.
 
         Args:
             params, tokens: The large model. If it was not measured, its pass@1 is forecast through the loss.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
             Which does better, overall and for each smaller size.
 
         Raises:
-            InputError: A size is not a positive number.
+            InputError: A size or the level is out of range.
 
         Example:
             >>> verdict = sampling.against("50M", "1B").verdict
         """
         size, data = (float(values[0]) for values in read_sizes(params=params, tokens=tokens))
+        level = read_level(level)
         rivals = self.models.drop_duplicates("params", keep="last")
         samples = np.floor(self.fit.cost(size) / self.fit.cost(rivals["params"].to_numpy()) + 1e-6)
-        table = rivals[_MODEL].assign(samples=samples, **_coverage_at(rivals, np.maximum(samples, 1)))
+        table = rivals[_MODEL].assign(samples=samples, **_coverage_at(rivals, np.maximum(samples, 1), level))
         table = table.assign(bet=samples > rivals["most_samples"])[samples >= 2].reset_index(drop=True)
-        (large, low, high), refusal = self._single_sample(size, data)
+        (large, low, high), refusal = self._single_sample(size, data, level)
         winner = np.select([table["low"] > high, table["high"] < low], ["small", "large"], "cannot tell")
         table = table.assign(large_coverage=large, large_low=low, large_high=high, winner=winner)
         if refusal or table.empty:
@@ -110,14 +117,14 @@ class Sampling:
         # Report the surest win if there is one, and otherwise the small model with the best chance.
         wins = table[table["winner"] == "small"].sort_values(["bet", "low"], ascending=[True, False])
         best = (wins if len(wins) else table.nlargest(1, "high")).iloc[0]
-        return SamplingComparison(table, str(best["winner"]), _verdict(best, size, self.task))
+        return SamplingComparison(table, str(best["winner"]), _verdict(best, size, self.task, level))
 
     @cached_property
     def against_largest(self) -> SamplingComparison:
         """The comparison for the largest model that was measured."""
         return self.against(*self.points.iloc[-1][_MODEL])
 
-    def _single_sample(self, params: float, tokens: float) -> tuple[list[float], str]:
+    def _single_sample(self, params: float, tokens: float, level: float) -> tuple[list[float], str]:
         def matching(rows: pd.DataFrame) -> pd.DataFrame:
             close = np.isclose(rows[_MODEL], [params, tokens], rtol=_SAME_RUN)
             return rows.iloc[np.flatnonzero(close.all(axis=1))]
@@ -125,13 +132,14 @@ class Sampling:
         if len(measured := matching(self.points).query("k == 1")):
             return [float(measured["coverage"].mean())] * 3, ""
         if len(model := matching(self.models)):
-            return [float(values[0]) for values in _coverage_at(model, np.ones(len(model))).values()], ""
+            once = _coverage_at(model, np.ones(len(model)), level)
+            return [float(values[0]) for values in once.values()], ""
         if (name := pass_columns(self.fit)[self.task].get(1)) is None:
             reason = "a model that was not measured is forecast from pass@1, and the points lack it."
             return [np.nan] * 3, reason
         curve = fit_score(self.fit, name)
-        forecast = curve.predict(params, tokens)[["score", "score_low", "score_high"]].to_numpy()[0]
-        return list(forecast / self.points.attrs["scale"]), curve.refusal
+        forecast = curve.predict(params, tokens, level=level)[["score", "score_low", "score_high"]]
+        return list(forecast.to_numpy()[0] / self.points.attrs["scale"]), curve.refusal
 
 
 def fit_sampling(fit: Fit, task: str | None = None) -> Sampling:
@@ -162,10 +170,10 @@ def fit_sampling(fit: Fit, task: str | None = None) -> Sampling:
     return Sampling(fit, task, points, _fit_coverage(points))
 
 
-def _verdict(best: pd.Series, params: float, task: str) -> str:
+def _verdict(best: pd.Series, params: float, task: str, level: float) -> str:
     small = (
         f"{format_size(best['params'])} sampled {best['samples']:,.0f} times solves {best['coverage']:.1%} "
-        f"(95%: {best['low']:.1%} to {best['high']:.1%})"
+        f"({format_level(level)}: {best['low']:.1%} to {best['high']:.1%})"
     )
     large = f"{format_size(params)} sampled once solves {best['large_coverage']:.1%}"
     if best["large_low"] < best["large_high"]:
@@ -241,7 +249,7 @@ def _fit_coverage(points: pd.DataFrame) -> pd.DataFrame:
         raise TooFewPoints(
             f"pass@k cannot be forecast yet: no model has {_LEAST_VALUES} values of it between 0 and 1"
         )
-    return _with_margins(pd.DataFrame(models))
+    return _with_errors(pd.DataFrame(models))
 
 
 def _line(k: Array, coverage: Array) -> dict[str, float]:
@@ -258,22 +266,26 @@ def _line(k: Array, coverage: Array) -> dict[str, float]:
     return curve | {"count": len(k), "weight": weight.sum(), "leverage": leverage, "misfit": misfit}
 
 
-def _with_margins(models: pd.DataFrame) -> pd.DataFrame:
+def _with_errors(models: pd.DataFrame) -> pd.DataFrame:
     """Pool the scatter over the models, so that one with a lucky straight line gets no narrow interval."""
     freedom = (models["count"] - 2).sum()
-    margin = np.sqrt(models["misfit"].sum() / freedom) * t_multiplier(freedom)
+    scatter = np.sqrt(models["misfit"].sum() / freedom)
     return models.assign(
-        margin=margin * np.sqrt((1 + models["count"]) / models["weight"]),
-        slope_margin=margin / np.sqrt(models["leverage"]),
+        freedom=freedom,
+        error=scatter * np.sqrt((1 + models["count"]) / models["weight"]),
+        slope_error=scatter / np.sqrt(models["leverage"]),
     ).drop(columns=["count", "weight", "leverage", "misfit"])
 
 
-def _coverage_at(models: pd.DataFrame, k: Array) -> dict[str, Array]:
-    """Give pass@k and its 95% interval, for one k for each row of `models`."""
+def _coverage_at(models: pd.DataFrame, k: Array, level: float) -> dict[str, Array]:
+    """Give pass@k and its interval, for one k for each row of `models`."""
     line = {name: models[name].to_numpy() for name in models}
     x = np.log(k)
-    beyond = 1.96 * _SLOPE_SPREAD * line["b"] * np.maximum(x - np.log(line["most_samples"]), 0)
-    margin = np.hypot(np.hypot(line["margin"], line["slope_margin"] * (x - line["centre"])), beyond)
+    beyond = _SLOPE_SPREAD * line["b"] * np.maximum(x - np.log(line["most_samples"]), 0)
+    error = np.hypot(line["error"], line["slope_error"] * (x - line["centre"]))
+    margin = np.hypot(
+        t_multiplier(line["freedom"][0], level) * error, NormalDist().inv_cdf((1 + level) / 2) * beyond
+    )
     with np.errstate(over="ignore"):
         shifts = {"coverage": 0.0, "low": margin, "high": -margin}
         return {name: np.exp(line["a"] * np.exp(line["b"] * x + shift)) for name, shift in shifts.items()}

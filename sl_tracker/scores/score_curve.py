@@ -10,11 +10,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError
+from sl_tracker.fitting.intervals import read_level
 from sl_tracker.fitting.result import Fit, Sizes, require_fit
-from sl_tracker.limits import MAX_STEPS
+from sl_tracker.limits import DEFAULT_LEVEL, MAX_STEPS
 from sl_tracker.numerics import Array, find_root, interval_columns
 from sl_tracker.scores.link import Link, ScoreSample, fit_link, lack_of_signal
 from sl_tracker.scores.score_columns import check_score_range, full_scale, read_score, steps_in_name
+from sl_tracker.wording import format_level
 
 _BATCH = 1000
 _WORSE_THAN_CHANCE = 0.1
@@ -50,17 +52,18 @@ class ScoreCurve:
         """The fitted best possible score."""
         return float(_score(self, self.link.top)[0, 0]) if self.link else math.nan
 
-    def at_loss(self, loss: ArrayLike) -> pd.DataFrame:
+    def at_loss(self, loss: ArrayLike, *, level: float = DEFAULT_LEVEL) -> pd.DataFrame:
         """Give the score of runs whose loss is known.
 
         Args:
             loss: One loss or several.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
             A row for each, with `loss`, `score`, `score_low` and `score_high`.
 
         Raises:
-            InputError: A loss is not above zero.
+            InputError: A loss is not above zero, or the level is out of range.
 
         Example:
             >>> scores = curve.at_loss([0.7, 0.6])
@@ -68,27 +71,31 @@ class ScoreCurve:
         losses = np.ravel(np.asarray(loss, dtype=float))
         if not (losses > 0).all():
             raise InputError(f"a loss must be above zero, not {losses[~(losses > 0)][0]:g}")
-        return pd.DataFrame({"loss": losses} | scores_at(self, losses))
+        level = read_level(level, self.fit.surface.size - 1)
+        return pd.DataFrame({"loss": losses} | scores_at(self, losses, level))
 
-    def predict(self, params: Sizes, tokens: Sizes) -> pd.DataFrame:
+    def predict(self, params: Sizes, tokens: Sizes, *, level: float = DEFAULT_LEVEL) -> pd.DataFrame:
         """Forecast the score of runs.
 
         Args:
             params, tokens: The runs, as for `Fit.predict`.
+            level: The share that the intervals hold, such as 0.8.
 
         Returns:
             The table of `Fit.predict` with `score`, `score_low` and `score_high`. The interval holds the
             uncertainty of both the loss and the curve. The scores are NaN if the curve has a `refusal`.
 
         Raises:
-            InputError: A size is not a positive number.
+            InputError: A size or the level is out of range.
 
         Example:
             >>> forecast = curve.predict("50M", "1B")
         """
-        runs = self.fit.predict(params, tokens)
+        runs = self.fit.predict(params, tokens, level=level)
         batches = [runs[first : first + _BATCH] for first in range(0, len(runs), _BATCH)]
-        scores = [scores_at(self, self.fit.surface(batch["params"], batch["tokens"])) for batch in batches]
+        scores = [
+            scores_at(self, self.fit.surface(batch["params"], batch["tokens"]), level) for batch in batches
+        ]
         return runs.assign(**{name: np.hstack([part[name] for part in scores]) for name in scores[0]})
 
     def loss_for(self, target: float) -> float:
@@ -125,10 +132,10 @@ class ScoreCurve:
         return loss
 
 
-def scores_at(curve: ScoreCurve, loss: Array) -> dict[str, Array]:
+def scores_at(curve: ScoreCurve, loss: Array, level: float = DEFAULT_LEVEL) -> dict[str, Array]:
     """Give the score's columns for losses shaped (m,), or (draws, m) as the fit's surface gives them."""
     share = curve.link(loss) if curve.link else np.full((1, loss.shape[-1]), np.nan)
-    columns = interval_columns("score", _score(curve, share))
+    columns = interval_columns("score", _score(curve, share), level)
     return columns | {"step_rate": share[0]} if curve.steps > 1 else columns
 
 
@@ -221,20 +228,23 @@ def _check_number(word: str, value: object) -> None:
         raise InputError(f"{word} must be a fraction from 0 to 1 or a percentage up to 100, not {value!r}")
 
 
-def describe_score(curve: ScoreCurve, params: Sizes, tokens: Sizes) -> tuple[dict[str, Any], str]:
+def describe_score(
+    curve: ScoreCurve, params: Sizes, tokens: Sizes, level: float
+) -> tuple[dict[str, Any], str]:
     """Give one run's score as JSON keys and in words.
 
     One that cannot be forecast yet is NaN, with the reason.
     """
     name = curve.name
-    run = curve.predict(params, tokens).iloc[0]
+    run = curve.predict(params, tokens, level=level).iloc[0]
     record = {key: run[key] for key in ("score", "score_low", "score_high")}
     record |= {"score_name": name, "score_note": curve.refusal}
     if curve.refusal:
         return record, curve.refusal
     seen = curve.points["score"]
     lines = [
-        f"{name} {run['score']:.3g} (95%: {run['score_low']:.3g} to {run['score_high']:.3g})",
+        f"{name} {run['score']:.3g} "
+        f"({format_level(level)}: {run['score_low']:.3g} to {run['score_high']:.3g})",
         f"Through the loss, from {len(seen):,} points that score {seen.min():.3g} to {seen.max():.3g}; "
         f"the fitted curve runs from {round(curve.chance, 4):.3g} to {curve.ceiling:.3g}.",
     ]

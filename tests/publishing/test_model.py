@@ -67,6 +67,9 @@ def test_mlflow_serves_the_current_model(ladder, quick):
             assert ask(body).json()["predictions"] == [
                 pytest.approx(fit.predict(7e9, 2e12).to_dict("records")[0])
             ]
+        narrow = ask({"inputs": {"params": ["7B"], "tokens": ["2T"]}, "params": {"level": 0.5}})
+        expected = fit.predict(7e9, 2e12, level=0.5).to_dict("records")[0]
+        assert narrow.json()["predictions"] == [pytest.approx(expected)]
         for record, message in (
             ({"params": -1, "tokens": 1}, "positive"),
             ({"n": 1}, "missing inputs ['params', 'tokens']"),

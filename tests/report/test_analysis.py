@@ -10,6 +10,7 @@ from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.intervals import describe_in_compute
 from sl_tracker.planning.planner import plan
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.sizes import format_size
@@ -25,7 +26,8 @@ def test_the_verdict_gives_the_fits_own_optimum(ladder_fit, ladder_analysis):
     assert vars(ladder_analysis.optimum) == pytest.approx(vars(best))
     size, tokens = format_size(best.params), format_size(best.tokens)
     assert verdict.headline == f"With 2e17 FLOPs, train {size} parameters on {tokens} tokens."
-    assert verdict.lines[0] == f"Forecast loss: {best.loss:.4f} (95%: {best.low:.4f} to {best.high:.4f})."
+    ends = f"{best.low:.4f} to {best.high:.4f}, {describe_in_compute(best.compute_low, best.compute_high)}"
+    assert verdict.lines[0] == f"Forecast loss: {best.loss:.4f} (95%: {ends})."
     assert f"{format_size(best.params_low)} to {format_size(best.params_high)}" in verdict.lines[1]
     assert verdict.lines[2].startswith("Reach: 8.4×")
     assert f"{ladder_fit.holdout_error:.1%}" in verdict.lines[3]
@@ -89,8 +91,9 @@ def test_where_higher_is_better_the_verdict_gives_the_metric_itself():
     points = grid().assign(accuracy=lambda rows: 1 - rows["loss"] / 5)
     analysis = Analysis(fitted(points, metric="accuracy", ceiling=1))
     run = vars(analysis.run)
-    expected = f"{1 - run['loss']:.4f} (95%: {1 - run['high']:.4f} to {1 - run['low']:.4f})"
-    assert analysis.verdict.lines[0] == f"Forecast accuracy: {expected}."
+    expected = f"{1 - run['loss']:.4f} (95%: {1 - run['high']:.4f} to {1 - run['low']:.4f}"
+    worth = describe_in_compute(run["compute_low"], run["compute_high"])
+    assert analysis.verdict.lines[0] == f"Forecast accuracy: {expected}, {worth})."
 
 
 def test_the_count_and_the_unit_in_use_are_named(ladder):

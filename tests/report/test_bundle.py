@@ -192,7 +192,7 @@ def test_the_first_screen_leads_with_a_failure_and_names_the_constraints_and_col
 
 def test_a_law_in_compute_forecasts_no_sizes():
     page = html_of(Analysis(sl_tracker.fit(grid(), law="flops", draws=DRAWS)))
-    assert "FLOPs L Reach in C" in text_of(page, "plans")
+    assert "FLOPs L In compute Reach in C" in text_of(page, "plans")
     assert not re.search(r"\b[ND]\b|\d[kMBT]\b", text_of(page, "plans"))
 
 
@@ -202,6 +202,6 @@ def test_where_higher_is_better_the_tables_hold_the_metric():
     assert list(analysis.tables["points"]["accuracy"]) == pytest.approx(list(points["accuracy"]))
     assert "loss" not in analysis.tables["points"]
     page = html_of(analysis)
-    assert "D accuracy Reach in C" in text_of(page, "plans")
+    assert "D accuracy In compute Reach in C" in text_of(page, "plans")
     assert f" {analysis.verdict.facts[0].value} " in text_of(page, "plans")
     assert any(f"{value:.4f}" in text_of(page, "residuals") for value in points["accuracy"])

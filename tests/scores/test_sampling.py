@@ -19,6 +19,13 @@ def test_the_curve_is_recovered_and_extended(fit_with, runs, scale):
     assert far["low"] < far["coverage"] < far["high"] < 1
 
 
+def test_a_lower_level_narrows_the_intervals_and_is_named(fit_with, runs):
+    sampling = fit_sampling(fit_with(**passes(runs, -0.4)))
+    wide, narrow = sampling.curve(1000), sampling.curve(1000, level=0.5)
+    assert ((wide["low"] < narrow["low"]) & (narrow["high"] < wide["high"])).all()
+    assert "(50%: " in sampling.against("7B", "100B", level=0.5).verdict
+
+
 def test_intervals_hold_what_more_samples_would_measure(fit_with, runs):
     random = np.random.default_rng(0)
     columns = {name: random.binomial(500, values) / 500 for name, values in passes(runs, -0.4).items()}

@@ -93,7 +93,8 @@ def describe_model(description: str, model: str, run: Run, experiments: str) -> 
     about = (
         f"{OUR_WORDS} for {escape_markdown(f'{study}{experiments}')}. It forecasts "
         f"{escape_markdown(metric_of(run))} from `params` (N, in {escape_markdown(size)}) and `tokens` (D), "
-        "as numbers or as text such as `7B`. `low` and `high` bound the 95% interval. "
+        "as numbers or as text such as `7B`. `low` and `high` bound the 95% interval, or that of the "
+        "request's parameter `level`. "
         f"The alias `{ALIAS}` is on the newest version that passed its checks.\n\n"
         f"```python\nmlflow.pyfunc.load_model({f'models:/{model}@{ALIAS}'!r})"
         ".predict([{'params': '7B', 'tokens': '2T'}])\n```"

@@ -10,9 +10,10 @@ from pathlib import Path
 import mlflow
 import pandas as pd
 from mlflow.models import ModelSignature
-from mlflow.types.schema import AnyType, ColSpec, Schema
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
 from sl_tracker.fitting.result import Fit
+from sl_tracker.limits import DEFAULT_LEVEL
 
 MODEL_FOLDER = "model"
 # The loader looks for this file beside the fit.
@@ -51,7 +52,8 @@ def _signature(fit: Fit) -> ModelSignature:
         ColSpec("boolean" if pd.api.types.is_bool_dtype(column) else "double", str(name))
         for name, column in forecast.items()
     ]
-    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
+    level = ParamSpec("level", "double", DEFAULT_LEVEL)
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]), ParamSchema([level]))
 
 
 def _zip_source(path: Path) -> None:

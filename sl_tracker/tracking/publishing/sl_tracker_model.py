@@ -18,7 +18,10 @@ WITHDRAWN_FILE = "withdrawn.txt"
 
 
 class ServedLaw:
-    """A model that takes the columns `params` and `tokens`, and gives the table of `Fit.predict`."""
+    """A model that takes the columns `params` and `tokens`, and gives the table of `Fit.predict`.
+
+    MLflow's own `params` of a request, which have nothing to do with that column, may hold the `level`.
+    """
 
     def __init__(self, path: Path) -> None:
         from sl_tracker import Fit
@@ -27,13 +30,14 @@ class ServedLaw:
         if (notice := path.with_name(WITHDRAWN_FILE)).exists():
             warnings.warn(f"This scaling law is withdrawn: {notice.read_text('utf-8')}", stacklevel=2)
 
-    def predict(self, model_input: Any) -> pd.DataFrame:
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
         from sl_tracker import InputError
 
         try:
             # The signature has made a table of the input. It takes a mapping of lists of text for one row.
             runs = pd.DataFrame(model_input)
-            return self.fit.predict(*(runs[name].explode().infer_objects() for name in ("params", "tokens")))
+            sizes = (runs[name].explode().infer_objects() for name in ("params", "tokens"))
+            return self.fit.predict(*sizes, **(params or {}))
         except InputError as error:
             # The model server shows the caller an error's message only if the error is one of MLflow's own.
             raise MlflowException.invalid_parameter_value(str(error)) from None
