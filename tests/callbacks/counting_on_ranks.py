@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from sl_tracker import InputError
 from sl_tracker.callbacks import ScalingRun
 from sl_tracker.callbacks.trunk import run_log
+from tests.callbacks.leave_group import leave_group
 
 CASES = {2: {}, 4: {}}
 ROWS, LENGTH, WIDTH, SIZE, VOCABULARY, STEPS = 4, 6, 16, 4, 50, 3
@@ -388,4 +389,4 @@ if __name__ == "__main__":
             raise
         finally:
             Path(f"verdicts-{dist.get_rank()}.json").write_text(json.dumps(verdicts))
-    dist.destroy_process_group()
+    leave_group()

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from sl_tracker import SlTrackerError
 from sl_tracker.callbacks.trunk import run_log
 from tests.callbacks import fronts, toy
+from tests.callbacks.leave_group import leave_group
 from tests.callbacks.toy import ROWS, assert_same, make_batch, schedule
 
 CASES = {}
@@ -216,4 +217,4 @@ if __name__ == "__main__":
             raise
         finally:
             path.write_text(json.dumps(verdicts))
-    dist.destroy_process_group()
+    leave_group()

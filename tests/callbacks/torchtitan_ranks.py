@@ -19,6 +19,7 @@ from torchtitan.models import llama3
 from torchtitan.models.common.attention import ScaledDotProductAttention
 
 from sl_tracker.callbacks import ScalingRun
+from tests.callbacks.leave_group import leave_group
 from tests.callbacks.toy import assert_same, weights_of
 
 ROWS, CONTEXT, VOCABULARY, LAYERS = 4, 8, 2048, 2
@@ -124,4 +125,4 @@ def main():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     main()
-    dist.destroy_process_group()
+    leave_group()

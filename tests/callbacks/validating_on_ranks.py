@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from tests.callbacks import fronts, toy
 from tests.callbacks.fronts import ForLightning, ForTransformers, true_loss
+from tests.callbacks.leave_group import leave_group
 from tests.callbacks.test_lightning_validation import Module, rows
 from tests.stores import free_port
 
@@ -84,7 +85,7 @@ def run_rank(rank):
     for count in (1, 9, 11, 12):
         lightning_scores_each_example_once(count)
     transformers_scores_each_example_once()
-    dist.destroy_process_group()
+    leave_group()
 
 
 if __name__ == "__main__":
