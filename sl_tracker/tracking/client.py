@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, TypeVar
 
 from mlflow import MlflowClient
@@ -25,12 +26,16 @@ from sl_tracker.tracking.address import needs_global_uri, resolve_uri
 T = TypeVar("T")
 
 PAGE_SIZE = 2000
+# A server's worker has 15 connections to its database, and making a run holds one while it waits for another.
+# With 15 such requests at once it could wait for itself.
+MOST_REQUESTS_AT_ONCE = 12
 
 # MLflow's defaults wait up to 20 minutes for a hung server, and print links that hold the password.
 SHORT_WAITS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_POOL_MAXSIZE": str(MOST_REQUESTS_AT_ONCE),
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 # For callers that keep their records and try again themselves.
@@ -98,6 +103,8 @@ def _redacted_logs(uri: str) -> Iterator[None]:
     """MLflow, its plugins and urllib3 quote the address in their own warnings."""
 
     def clean(record: logging.LogRecord) -> bool:
+        if not needs_global_uri(uri) and _is_about_sagemaker(record):
+            return False
         record.msg, record.args = redact(record.getMessage(), uri), None
         return True
 
@@ -112,6 +119,13 @@ def _redacted_logs(uri: str) -> Iterator[None]:
     finally:
         for place in places:
             place.removeFilter(clean)
+
+
+def _is_about_sagemaker(record: logging.LogRecord) -> bool:
+    """Once installed, SageMaker's plugin fails to make its header for every request to any other server."""
+    errors = [each for each in record.args or () if isinstance(each, Exception)]
+    frames = (frame for error in errors for frame, _ in walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").startswith("sagemaker_mlflow.") for frame in frames)
 
 
 def explain(error: Exception, uri: str) -> StoreError:

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
 from time import time_ns
@@ -11,8 +10,6 @@ from typing import Any
 
 import pandas as pd
 from filelock import FileLock
-from mlflow import MlflowClient
-from mlflow.entities import Run
 
 from sl_tracker.credentials import public_uri, redact
 from sl_tracker.errors import InputError
@@ -22,21 +19,20 @@ from sl_tracker.points.origins import describe_origins, origins_of
 from sl_tracker.points.schema import SCHEMA, Role
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
-from sl_tracker.progress import progress
 from sl_tracker.sources.missing_tokens import require_tokens_if_implied
 from sl_tracker.sources.tables import Columns, TableSource, read_as_given, without_secrets
 from sl_tracker.tracking import keys
-from sl_tracker.tracking.client import all_runs, connect, find_experiment
-from sl_tracker.tracking.own_runs import PointRun, write_point
+from sl_tracker.tracking.client import connect, find_experiment
+from sl_tracker.tracking.earlier_imports import as_imported_before
+from sl_tracker.tracking.many_points import add_points, stored_points, update_points
+from sl_tracker.tracking.own_runs import PointRun
 from sl_tracker.tracking.reading.experiments import is_active
-from sl_tracker.tracking.reading.run_rows import by_kind
 from sl_tracker.tracking.spool import files as spool
 
 # These columns describe the run that a row was exported from, and not the one that is made here.
 _NOT_KEPT = {column.name for column in SCHEMA if column.role is Role.BOOKKEEPING} - {"sl.problem"} | {
     "annealed"
 }
-_REQUESTS_AT_ONCE = 4
 
 
 @dataclass
@@ -88,27 +84,15 @@ def import_points(
         )
         # Two machines can still both make a row's run; readers then count the two as one.
         with FileLock(spool.default_folder() / f"import-{_digest(result.tracking_uri, experiment)}.lock"):
-            runs = by_kind(all_runs(client, [experiment_id]))[keys.POINT]
-            known = {run.data.tags.get(keys.ID, ""): run for run in runs}
-            changed = _write_all(client, experiment_id, points, known)
-    result.added = sum(point.id not in known for point in points)
-    result.updated, result.unchanged = changed - result.added, len(points) - changed
+            known = stored_points(client, experiment_id)
+            points = as_imported_before(points, known)
+            result.updated = update_points(client, experiment_id, points, known)
+            new = [point for point in points if point.id not in known]
+            add_points(client, experiment_id, new)
+    result.added, result.unchanged = len(new), len(points) - len(new) - result.updated
     active = {key for key, run in known.items() if is_active(run)}
     result.notes = _notes({point.id for point in points}, set(known), active)
     return result
-
-
-def _write_all(
-    client: MlflowClient, experiment_id: str, points: list[PointRun], known: Mapping[str, Run]
-) -> int:
-    """Write the runs one by one, since MLflow cannot make several at once, and count the changed ones."""
-    # A row takes three round trips, which overlap well on a network; SQLite writes one at a time.
-    with ThreadPoolExecutor(1 if client.tracking_uri.startswith("sqlite:") else _REQUESTS_AT_ONCE) as pool:
-        try:
-            writes = pool.map(lambda p: write_point(client, experiment_id, p, known.get(p.id)), points)
-            return sum(progress(writes, "Importing", len(points)))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def _notes(ids: set[str], known: set[str], active: set[str]) -> list[str]:

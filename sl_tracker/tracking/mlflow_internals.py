@@ -5,18 +5,55 @@ Importing this module does not import MLflow, so the trainer can use it.
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from inspect import signature
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from uuid import uuid4
 
 from sl_tracker.errors import SlTrackerError
+from sl_tracker.tracking import keys
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Run
+    from mlflow.entities import Experiment, Run
+
+
+_SQL_STORES = ("mlflow.store.tracking.sqlalchemy_store", "mlflow.store.tracking.sqlalchemy_workspace_store")
+_RUN_DEFAULTS = {
+    "user_id": "unknown",
+    "lifecycle_stage": "active",
+    "deleted_time": None,
+    "source_type": "UNKNOWN",
+    "source_name": "",
+    "source_version": "",
+    "entry_point_name": "",
+}
+_RUN_COLUMNS = ("run_uuid", "experiment_id", "name", "status", "start_time", "end_time", "artifact_uri")
+_PAIR_COLUMNS = ("run_uuid", "key", "value")
+_METRIC_COLUMNS = (*_PAIR_COLUMNS, "timestamp", "step", "is_nan")
+# The columns of each table that holds a part of a run. The others refer to the first.
+_RUN_TABLES = {
+    "SqlRun": (*_RUN_COLUMNS, *_RUN_DEFAULTS),
+    "SqlTag": _PAIR_COLUMNS,
+    "SqlParam": _PAIR_COLUMNS,
+    "SqlMetric": _METRIC_COLUMNS,
+    "SqlLatestMetric": _METRIC_COLUMNS,
+}
+
+
+class WholeRun(NamedTuple):
+    """A run that starts and ends at `time`, with one finite value of each metric, all at `step`."""
+
+    name: str
+    status: str
+    time: int
+    step: int
+    metrics: Mapping[str, float]
+    params: Mapping[str, str]
+    tags: Mapping[str, str]
 
 
 class MissingInMlflow(SlTrackerError):
@@ -48,6 +85,46 @@ def set_run_status(client: "MlflowClient", run_id: str, status: str, end_time: i
     """Set a run's status and end time directly in the store."""
     code = _imported("mlflow.entities", "RunStatus").from_string(status)
     _attribute(client, "_tracking_client.store.update_run_info")(run_id, code, end_time, None)
+
+
+def inserts_runs(client: "MlflowClient") -> bool:
+    """Whether `insert_runs` can write to this client's store.
+
+    It must be MLflow's own store on SQLite or PostgreSQL, with the very columns that are known here. A
+    plugin's store, or a later MLflow, may keep more about a run.
+    """
+    try:
+        store = _attribute(client, "_tracking_client.store")
+        return (
+            type(store).__module__ in _SQL_STORES
+            and _attribute(store, "engine.dialect.name") in ("sqlite", "postgresql")
+            and all(set(_table(model).columns.keys()) == set(names) for model, names in _RUN_TABLES.items())
+        )
+    except MissingInMlflow:
+        return False
+
+
+def insert_runs(client: "MlflowClient", experiment: "Experiment", runs: Iterable[WholeRun]) -> None:
+    """Write ended runs in one transaction, with the rows that three public calls for each would leave."""
+    in_folder = _imported("mlflow.utils.uri", "append_to_uri_path")
+    rows: dict[str, list[tuple[object, ...]]] = {model: [] for model in _RUN_TABLES}
+    for run in runs:
+        run_id = uuid4().hex
+        files = in_folder(experiment.artifact_location, run_id, "artifacts")
+        own = (run_id, int(experiment.experiment_id), run.name, run.status, run.time, run.time, files)
+        rows["SqlRun"].append((*own, *_RUN_DEFAULTS.values()))
+        rows["SqlTag"] += [(run_id, *tag) for tag in {**run.tags, keys.RUN_NAME: run.name}.items()]
+        rows["SqlParam"] += [(run_id, *param) for param in run.params.items()]
+        rows["SqlMetric"] += [(run_id, *metric, run.time, run.step, False) for metric in run.metrics.items()]
+    rows["SqlLatestMetric"] = rows["SqlMetric"]
+    with _attribute(client, "_tracking_client.store.engine").begin() as connection:
+        for model, names in _RUN_TABLES.items():
+            if values := [dict(zip(names, row, strict=True)) for row in rows[model]]:
+                connection.execute(_table(model).insert(), values)
+
+
+def _table(model: str) -> Any:
+    return _imported("mlflow.store.tracking.dbmodels.models", f"{model}.__table__")
 
 
 def matching_runs(runs: Sequence["Run"], where: str) -> list["Run"]:

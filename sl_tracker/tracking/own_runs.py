@@ -13,6 +13,7 @@ from mlflow.exceptions import MlflowException
 
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import all_runs, end_run
+from sl_tracker.tracking.mlflow_internals import WholeRun
 
 SECOND_RESULT = "this budget already has a finished point with another result, and the first one counts"
 # These metrics measure the machine, so they differ between two runs that reach the very same result.
@@ -36,6 +37,21 @@ class PointRun:
     def stored_metrics(self) -> dict[str, float]:
         """The metrics by their keys. MLflow reads infinity back as 1.8e308, so only finite ones are kept."""
         return {keys.key(keys.POINT_METRIC, k): v for k, v in self.metrics.items() if math.isfinite(v)}
+
+    @property
+    def whole_run(self) -> WholeRun:
+        """All that the point's run holds once it is written."""
+        tags = {**self.tags, **keys.marks(keys.POINT), keys.ID: self.id}
+        return WholeRun(
+            name=self.name,
+            status="FAILED" if self.problem else "FINISHED",
+            time=self.time,
+            # MLflow reports the value at the highest step, so a good result always outranks a failed one.
+            step=0 if self.problem else max(self.step, 1),
+            metrics=self.stored_metrics,
+            params={keys.key(keys.FACT, name): keys.value(fact) for name, fact in self.facts.items()},
+            tags=tags | ({keys.PROBLEM: keys.value(self.problem)} if self.problem else {}),
+        )
 
     @property
     def result(self) -> dict[str, float]:
@@ -102,7 +118,7 @@ def record_point(client: MlflowClient, experiment_id: str, point: PointRun) -> N
 def _is_part_of(run: Run, point: PointRun) -> bool:
     """Whether the run holds nothing but this point, or the start of it that an interrupted write left."""
     result = {key: value for key, value in run.data.metrics.items() if not _TIMING.fullmatch(key)}
-    facts = {keys.key(keys.FACT, name): keys.value(fact) for name, fact in point.facts.items()}
+    facts = point.whole_run.params
     problem = run.data.tags.get(keys.PROBLEM, "")
     if problem:
         return problem == keys.value(point.problem) and result.items() <= point.result.items()
@@ -120,22 +136,20 @@ def _keep_second_result(client: MlflowClient, experiment_id: str, point: PointRu
 
 def write_point(client: MlflowClient, experiment_id: str, point: PointRun, run: Run | None) -> bool:
     """Create the point's run, or bring `run` up to date. The result is False if there was nothing to do."""
-    metrics = point.stored_metrics
-    status = "FAILED" if point.problem else "FINISHED"
+    whole = point.whole_run
     if run is None:
-        tags = {**point.tags, **keys.marks(keys.POINT), keys.ID: point.id}
+        # The problem goes with the numbers, so that a run whose write was cut short can take any result.
+        tags = {key: tag for key, tag in whole.tags.items() if key != keys.PROBLEM}
         run = client.create_run(experiment_id, point.time, tags, point.name)
     elif run.info.lifecycle_stage != "active":
         return False
     params, _ = fact_changes(point.facts, run.data.params)
-    problem = keys.value(point.problem)
+    problem, stored = whole.tags.get(keys.PROBLEM, ""), run.data.metrics
     news = [RunTag(keys.PROBLEM, problem)] if problem != run.data.tags.get(keys.PROBLEM, "") else []
-    # MLflow reports the value at the highest step, so a good result outranks a failed one in any order.
-    step = 0 if problem else max(point.step, 1)
-    fresh = [Metric(k, v, point.time, step) for k, v in metrics.items() if run.data.metrics.get(k) != v]
-    if not (fresh or params or news) and run.info.status == status:
+    fresh = [Metric(k, v, point.time, whole.step) for k, v in whole.metrics.items() if stored.get(k) != v]
+    if not (fresh or params or news) and run.info.status == whole.status:
         return False
     client.log_batch(run.info.run_id, fresh, params, news, synchronous=True)
     # This comes last, because FINISHED is what lets a reader use the point.
-    end_run(client, run.info.run_id, status, point.time)
+    end_run(client, run.info.run_id, whole.status, point.time)
     return True

@@ -13,10 +13,11 @@ from threading import Barrier, get_ident
 import mlflow
 import pandas as pd
 import pytest
-from sqlalchemy import Engine, event
+from sqlalchemy import Engine, MetaData, create_engine, event
 
 import sl_tracker
 from sl_tracker.analysis.options import AnalysisOptions
+from sl_tracker.tracking import importer, many_points
 from sl_tracker.tracking.mlflow_internals import artifact_repository
 from sl_tracker.tracking.publishing import publisher
 from sl_tracker.tracking.publishing.publisher import finish_publication
@@ -131,3 +132,47 @@ def test_jobs_can_finish_one_publication_at_the_same_instant(postgres_store, qui
     finally:
         event.remove(Engine, "before_cursor_execute", insert_together)
     assert current(store) == run_id
+
+
+def database_rows(store, experiment):
+    """All that any table holds about the experiment's runs, with each run's random id masked."""
+    engine, schema = create_engine(store.uri), MetaData()
+    ids = {run.info.run_id: run.data.tags["sl.id"] for run in store.runs(experiment=experiment)}
+    with engine.connect() as connection:
+        schema.reflect(connection)
+        found = [
+            (
+                table.name,
+                ids[row["run_uuid"]],
+                repr({**row, "experiment_id": 0}).replace(row["run_uuid"], "id"),
+            )
+            for table in schema.tables.values()
+            if "run_uuid" in table.columns
+            for row in connection.execute(table.select()).mappings()
+            if row["run_uuid"] in ids
+        ]
+    engine.dispose()
+    return sorted(found)
+
+
+@pytest.mark.parametrize("database", ["store", "postgres_store"])
+def test_an_import_in_bulk_leaves_the_rows_that_the_public_calls_do(request, database, monkeypatch, tmp_path):
+    store = request.getfixturevalue(database)
+    table = pd.DataFrame({"params": [1e7, 2e7, 4e7], "tokens": 1e9, "loss": [3.1, float("inf"), 2.9]})
+    table = table.assign(
+        status=["ok", "ok", "crashed"], note=["it's \0 é", "", "x" * 9000], **{"pass@8": 0.0}
+    )
+    monkeypatch.setattr(importer, "time_ns", lambda: 10**18)
+    bulk, public = f"{store.experiment} in bulk", f"{store.experiment} by calls"
+    for name in (bulk, public):
+        store.client.create_experiment(name, str(tmp_path / "files"))
+
+    with monkeypatch.context() as patch:
+        patch.delattr(mlflow.MlflowClient, "create_run")
+        importer.import_points(table, bulk, tracking_uri=store.uri)
+    monkeypatch.setattr(many_points, "inserts_runs", lambda client: False)
+    importer.import_points(table, public, tracking_uri=store.uri)
+
+    written = database_rows(store, bulk)
+    assert written == database_rows(store, public)
+    assert {name for name, *_ in written} == {"runs", "tags", "params", "metrics", "latest_metrics"}

@@ -1,6 +1,6 @@
+import logging
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
@@ -8,6 +8,8 @@ import pytest
 
 from sl_tracker.sources.tables import read_points
 from sl_tracker.tracking.importer import import_points
+from tests.flaky_proxy import FlakyProxy
+from tests.stores import Store
 
 TABLE = """run,N,D,Val Loss,lr,pass@8,holdout,note
 a,10M,1B,3.1234567890123457,0.001,0.25,False,=1+1
@@ -48,9 +50,9 @@ def test_a_table_reads_back_from_mlflow_as_it_reads_from_the_file(cli, served_st
 
 def test_importing_again_adds_only_what_is_new_in_any_order(cli, store, table):
     run_import(cli, store, table)
-    header, *rows = TABLE.splitlines()
+    header, *lines = TABLE.splitlines()
     table.write_text(
-        "\n".join([header, "e,80M,1B,2.5,0.001,,False,", *reversed(rows)]).replace("0.25", "0.3")
+        "\n".join([header, "e,80M,1B,2.5,0.001,,False,", *reversed(lines)]).replace("0.25", "0.3")
     )
 
     assert counts(run_import(cli, store, table)) == [1, 1, 4]
@@ -103,19 +105,120 @@ def test_two_imports_at_once_make_each_run_once(store, table):
     assert len(store.runs()) == 5
 
 
+KILLED_AMID_A_TRANSACTION = """
+import os, signal, sys
+from sqlalchemy import Engine, event
+from sl_tracker.cli.main import main
+from sl_tracker.tracking import many_points
+
+many_points.RUNS_A_TRANSACTION, inserts = 20, []
+
+@event.listens_for(Engine, "after_cursor_execute")
+def die(connection, cursor, statement, *rest):
+    if statement.startswith("INSERT INTO metrics"):
+        inserts.append(statement)
+        if len(inserts) == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+main(sys.argv[1:])
+"""
+
+
+def assert_whole(store, ladder_csv):
+    assert [run.info.status for run in store.runs()] == ["FINISHED"] * 45
+    assert sorted(store.points()["loss"]) == sorted(read_points(ladder_csv)["loss"])
+
+
 def test_an_import_that_was_killed_is_completed(cli, store, ladder_csv):
     words = ["import", ladder_csv, "--experiment", store.experiment, "--tracking-uri", store.uri]
-    process = subprocess.Popen([sys.executable, "-m", "sl_tracker", *words], stderr=subprocess.DEVNULL)
-    while not store.runs() and process.poll() is None:
-        time.sleep(0.05)
-    process.kill()
-    process.wait()
-    assert 0 < len(store.runs()) < 45
+    subprocess.run([sys.executable, "-c", KILLED_AMID_A_TRANSACTION, *words], check=False)
+    assert len(store.runs()) == 20
 
     assert cli(*words).code == 0
 
-    assert [run.info.status for run in store.runs()] == ["FINISHED"] * 45
-    assert sorted(store.points()["loss"]) == sorted(read_points(ladder_csv)["loss"])
+    assert_whole(store, ladder_csv)
+
+
+@pytest.mark.parametrize("call", ["log-batch", "runs/update"])
+def test_an_import_that_a_server_cut_short_is_completed(cli, served_store, ladder_csv, call):
+    def fault(request, number):
+        return (400, False) if number > 30 and call in request.path else None
+
+    with FlakyProxy(served_store.uri, fault) as proxy:
+        assert run_import(cli, Store(proxy.uri, served_store.experiment), ladder_csv).code == 1
+    assert {run.info.status for run in served_store.runs()} == {"FINISHED", "RUNNING"}
+
+    assert run_import(cli, served_store, ladder_csv).code == 0
+
+    assert_whole(served_store, ladder_csv)
+
+
+def test_an_import_slows_down_for_a_server_that_limits_the_rate(cli, served_store, ladder_csv, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with FlakyProxy(served_store.uri, lambda _, number: (429, False) if number == 40 else None) as proxy:
+        result = run_import(cli, Store(proxy.uri, served_store.experiment), ladder_csv)
+
+    assert counts(result) == [45, 0, 0]
+    assert_whole(served_store, ladder_csv)
+
+
+def rows(losses, **columns):
+    return pd.DataFrame({"params": 1e7, "tokens": 1e9, "loss": losses, **columns})
+
+
+@pytest.mark.parametrize(
+    ("first", "grown", "study"),
+    [
+        (rows([3.1, 3.2]), rows([3.1, 3.2, 3.0, 3.15]), None),
+        (
+            rows([3.1, 3.2], dataset="web"),
+            rows([3.1, 3.2, 3.1, 3.3], dataset=["web", "Web", "code", "web"]),
+            None,
+        ),
+        (
+            rows([3.1, 3.2], dataset="web"),
+            rows([3.1, 3.2, 2.0, 3.3], dataset=["web", "web", "code", "web"]),
+            "a",
+        ),
+    ],
+)
+def test_a_row_is_known_though_new_rows_change_the_names_made_up_for_it(store, first, grown, study):
+    results = [
+        import_points(table, "ladder", tracking_uri=store.uri, study=study)
+        for table in (first, grown, grown, first)
+    ]
+
+    assert [(result.added, result.updated) for result in results] == [(2, 0), (2, 0), (0, 0), (0, 0)]
+    assert store.points()["study"].nunique() == read_points(grown)["study"].nunique()
+
+
+def test_rows_that_version_1_told_apart_by_their_capitals_are_known(store):
+    table = rows([3.1, 3.2], dataset=["FineWeb", "fineweb"])
+    # Version 0.1.0 called each spelling a study.
+    import_points(table.assign(study=table["dataset"]), "ladder", tracking_uri=store.uri)
+
+    again = import_points(table, "ladder", tracking_uri=store.uri)
+
+    assert (again.added, again.unchanged, again.notes) == (0, 2, [])
+
+
+def test_equal_numbers_in_another_study_or_on_another_corpus_are_other_points(store):
+    for corpus, study in (("web", None), ("code", None), ("web", "a"), ("web", "b")):
+        table = rows([3.1], dataset=corpus, run="r")
+        assert import_points(table, "ladder", tracking_uri=store.uri, study=study).added == 1
+
+
+def test_an_installed_sagemaker_plugin_is_silent_about_other_servers(
+    served_store, table, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("mlflow"), "handlers", [caplog.handler])
+    assert not served_store.runs()
+    assert "resolving request headers" in caplog.text
+    caplog.clear()
+
+    import_points(table, served_store.experiment, tracking_uri=served_store.uri)
+
+    assert caplog.text == ""
 
 
 def test_a_score_is_fitted_on_the_same_rows_from_mlflow_as_from_the_file(cli, store, ladder_csv):
