@@ -243,13 +243,15 @@ def _jump(plain: Regression, rows: pd.DataFrame) -> Iterator[Diagnostic]:
 
 def _checkpoints(rows: pd.DataFrame) -> Iterator[Diagnostic]:
     if step := possible_checkpoints(rows):
+        cure = "keep only the last row of each run"
+        if step != "tokens":
+            cure = f"{column_flag('name', header_of(rows, 'run'))} keeps only the last of each run"
         yield Diagnostic(
             "checkpoints",
             False,
             f"Each run has rows at evenly spaced values of {step!r}. Are they checkpoints from the middle of "
             "a schedule? They were fitted as final losses.",
-            f"If they are, {column_flag('name', header_of(rows, 'run'))} keeps only the last of each run. "
-            "If each had a decay of its own, say so with --column annealed=1.",
+            f"If they are, {cure}. If each had a decay of its own, say so with --column annealed=1.",
         )
 
 

@@ -3,17 +3,22 @@
 A law absorbs much of such a step by bending, so its residuals hide it. The law is therefore fitted again with
 a step at each likely place. Runs are put in order by their time where that is known, and by size, since a
 ladder is climbed from the bottom.
+
+A few lucky trunks, or a form that does not quite suit the runs, can look like a step. So the fits with and
+without it are compared by how likely they make the losses, where both allow for those and for noise.
 """
 
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.solver import Problem, solve
 from sl_tracker.numerics import Array, evenly_spaced
 from sl_tracker.points.schema import words_of
@@ -23,11 +28,20 @@ from sl_tracker.sources.formulas import as_times
 
 _TIME = re.compile(r"(logged|created|started|finished)( at)?|(start|end) (time|date)|date|datetime|timestamp")
 _LEAST_JUMP = 0.025
-# The step must remove this share of the squared residuals, and be this many standard errors high.
-_EXPLAINED, _STANDARD_ERRORS = 0.5, 5
+# A step must make the losses this many times as likely, on average over the places where it might be.
+_LEAST_ODDS = 5
+# These are standard deviations in log loss: of a step, and the values that are tried for the noise of a
+# point, for the offset that the points of a trunk share, and for a smooth bend.
+_STEP = 0.06
+_NOISES = np.geomspace(1e-4, 0.1, 25)
+_OFFSETS = np.array([1e-5, 0.002, 0.005, 0.01, 0.02])
+_BENDS = np.array([1e-5, 0.003, 0.01, 0.03])
+# How common each of those offsets is taken to be.
+_OFFSET_CHANCES = np.array([0.35, 0.3, 0.2, 0.1, 0.05])
+_MOST_GROUPS = 64
 _SIDE = 3
 _IMPORT_GAP = 0.005
-_MOST_PLACES, _REFITS = 64, 4
+_MOST_PLACES, _REFITS = 64, 2
 
 
 class Jump(NamedTuple):
@@ -55,26 +69,65 @@ def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
     ]
     if not places:
         return None
-    # A linear approximation picks the places that are worth a fit.
-    jacobian = plain.form.curve(plain.best[None])[1][0].T
-    basis = np.linalg.qr(jacobian)[0]
+    # The law's linear approximation picks the places that are worth a fit.
     steps = np.array([later for *_, later in places], dtype=float)
-    steps -= steps @ basis @ basis.T
-    gains = (steps @ plain.errors) ** 2 / ((steps**2).sum(axis=1) + 1e-9)
-    likely = [places[at] for at in np.argsort(-gains)[:_REFITS]]
-    fits = [_refit(plain, later[None].astype(float)) for *_, later in likely]
-    best = int(np.argmin([squares for squares, _ in fits]))
-    (words, formula, later), (squares, heights) = likely[best], fits[best]
-    if abs(heights[0]) < _LEAST_JUMP:
+    without, with_each = _log_likelihoods(plain, plain.best, steps)
+    found = []
+    for at in np.argsort(-with_each)[:_REFITS]:
+        coefficients, height = _refit(plain, steps[at])
+        found.append((_log_likelihoods(plain, coefficients, steps[[at]])[1][0], height, at))
+    with_step, height, at = max(found)
+    if abs(height) < _LEAST_JUMP or with_step - without < np.log(_LEAST_ODDS * len(places)):
         return None
-    # A form that does not quite suit the runs leaves a smooth bend, which a step must clearly beat.
-    x, y = (logs - logs.mean() for logs in np.log([sample.params, sample.tokens]))
-    smooth = min(_refit(plain, bend[None])[0] for bend in (x * y, y * y, x * x))
-    is_clear = (
-        squares < (1 - _EXPLAINED) * smooth and (smooth - squares) * freedom > _STANDARD_ERRORS**2 * squares
-    )
+    words, formula, later = places[at]
     follows_size = not set(sample.size[later]) & set(sample.size[~later])
-    return Jump(words, float(np.expm1(heights[0])), follows_size, formula) if is_clear else None
+    return Jump(words, float(np.expm1(height)), follows_size, formula)
+
+
+def _log_likelihoods(plain: Regression, coefficients: Array, steps: Array) -> tuple[float, Array]:
+    """Give the log likelihood of the losses without a step, and with each of `steps`, up to one constant.
+
+    The law is taken to be linear about `coefficients`, and what it could absorb is projected out. The heights
+    of the offsets, the bends and the step are normal and are integrated out; their spreads are averaged over.
+    """
+    fitted, jacobian = (part[0] for part in plain.form.curve(coefficients[None]))
+    offsets, bends = _offsets(plain.sample), _bends(plain.sample)
+    columns = np.vstack([offsets, bends, steps, fitted - plain.form.log_loss]).T
+    basis = np.linalg.qr(jacobian.T)[0]
+    columns -= basis @ (basis.T @ columns)
+    gram, count = columns.T @ columns, len(offsets) + len(bends)
+    variance, freedom = _NOISES[:, None] ** 2, len(columns) - basis.shape[1]
+    terms = []
+    for (offset, chance), bend in product(zip(_OFFSETS, _OFFSET_CHANCES, strict=True), _BENDS):
+        spreads = np.repeat([offset, bend], [len(offsets), len(bends)])
+        powers, directions = np.linalg.eigh(gram[:count, :count] * np.outer(spreads, spreads))
+        powers, along = powers.clip(0), (directions.T * spreads) @ gram[:count, count:]
+        # These are products of the steps and the residuals under the inverse covariance, for each noise.
+        own = (gram.diagonal()[count:] - (1 / (powers + variance)) @ along**2) / variance
+        cross = (gram[-1, count:-1] - (along[:, -1] / (powers + variance)) @ along[:, :-1]) / variance
+        volume = freedom * np.log(variance) + np.log1p(powers / variance).sum(axis=1, keepdims=True)
+        without = np.log(chance) - (own[:, -1:] + volume) / 2
+        precision = own[:, :-1].clip(0) + _STEP**-2
+        gain = (cross**2 / precision - np.log(precision * _STEP**2)) / 2
+        terms.append(np.hstack([without, without + gain]))
+    total = np.logaddexp.reduce(np.vstack(terms), axis=0)
+    return float(total[0]), total[1:]
+
+
+def _offsets(sample: Sample) -> Array:
+    """Mark the points that may be lucky together: those of a trunk, or of a size if trunks are many."""
+    has_trunks = sample.trunk.max() + 1 < min(len(sample), _MOST_GROUPS)
+    group = (
+        sample.trunk if has_trunks else sample.size * _MOST_GROUPS // max(sample.size.max() + 1, _MOST_GROUPS)
+    )
+    return np.asarray(group == np.unique(group)[:, None], dtype=float)
+
+
+def _bends(sample: Sample) -> Array:
+    """Give the quadratic terms in log N and log D, each with a spread of 1 where it varies."""
+    x, y = (logs - logs.mean() for logs in np.log([sample.params, sample.tokens]))
+    bends = np.array([x * x, x * y, y * y])
+    return np.asarray(bends / (bends.std(axis=1, keepdims=True) + 1e-6))
 
 
 def _places(plain: Regression, rows: pd.DataFrame) -> Iterator[tuple[str, str, np.ndarray]]:
@@ -106,19 +159,16 @@ def _date(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().removesuffix("T00:00:00+00:00")
 
 
-def _refit(plain: Regression, terms: Array) -> tuple[float, Array]:
-    """Fit the law plus multiples of `terms` to the log loss. Give the sum of squares and those multiples."""
-    form, count = plain.form, len(plain.best)
+def _refit(plain: Regression, step: Array) -> tuple[Array, float]:
+    """Fit the law plus a multiple of `step` to the log loss. Give its coefficients and that multiple."""
+    form = plain.form
 
     def residuals(parameters: Array) -> tuple[Array, Array]:
-        fitted, jacobian = form.curve(parameters[:, :count])
-        extra = np.broadcast_to(terms, (len(parameters), *terms.shape))
-        return fitted + parameters[:, count:] @ terms - form.log_loss, np.concatenate(
-            [jacobian, extra], axis=1
-        )
+        fitted, jacobian = form.curve(parameters[:, :-1])
+        extra = np.broadcast_to(step, (len(parameters), 1, len(step)))
+        return fitted + parameters[:, -1:] * step - form.log_loss, np.concatenate([jacobian, extra], axis=1)
 
-    bound = np.ones(len(terms))
-    problem = Problem(residuals, np.append(form.low, -bound), np.append(form.high, bound))
-    start = np.append(plain.best, 0 * bound)[None]
-    found, value = solve(problem, start, np.ones((1, len(plain.sample))), steps=60, tolerance=1e-5)
-    return float(value[0]), found[0, count:]
+    problem = Problem(residuals, np.append(form.low, -1), np.append(form.high, 1))
+    start = np.append(plain.best, 0)[None]
+    found = solve(problem, start, np.ones((1, len(step))), steps=60, tolerance=1e-5)[0][0]
+    return found[:-1], float(found[-1])

@@ -38,6 +38,9 @@ _SAVED_AT = re.compile(
 )
 # Few studies anneal this many budgets of one model, or this many evenly spaced ones.
 _MANY, _MANY_EVEN = 12, 5
+# From this share of its tokens on, a run's log loss must bulge this far above a line to show a decay.
+_LATE, _LEAST_BULGE, _STANDARD_ERRORS = 0.2, 0.001, 4
+_OTHERWISE = "(if every row had a decay of its own, say so with --column annealed=1)"
 
 
 def unfinished_schedules(rows: pd.DataFrame) -> np.ndarray:
@@ -86,20 +89,55 @@ def _above_final_losses(points: pd.DataFrame, step: str) -> np.ndarray:
 
     Branches that were each annealed would reach the same loss.
     """
-    run = number_groups(points["params"].to_numpy(), levels_of(points["run"].to_numpy()))
+    model = _models(points.drop(columns=["run", "name", "run_id", "seed"], errors="ignore"))
+    run = number_groups(model, levels_of(points["run"].to_numpy()))
     early = _before_last(_numbers(points[step]), run)
     tokens = group_close_values(np.nan_to_num(points["tokens"].to_numpy(float), nan=1))
-    cell = number_groups(points["params"].to_numpy(), tokens)
+    cell = number_groups(model, tokens)
     loss = points["loss"].where(points["left_out"] == "")
     ratios = (loss[early].groupby(cell[early]).min() / loss[~early].groupby(cell[~early]).min()).dropna()
     return np.asarray(early & (len(ratios) >= 4 and ratios.quantile(0.1) > 1.01))
 
 
+def _falling_ever_faster(points: pd.DataFrame) -> np.ndarray:
+    """Find the rows before the end of each model's evenly spaced ones, if their losses show a decay.
+
+    Final losses flatten out against log D. Those of one run steepen towards its end, as its rate falls.
+    """
+    tokens, loss = (points[name].to_numpy(float) for name in ("tokens", "loss"))
+    early, bulges = np.zeros(len(points), bool), []
+    for rows in _evenly_spaced_models(points[(points["left_out"] == "") & (loss > 0) & np.isfinite(loss)]):
+        early[rows] = tokens[rows] < tokens[rows].max()
+        # The start of any curve is S-shaped, so only the later rows are judged.
+        late = rows[tokens[rows] >= _LATE * tokens[rows].max()]
+        if len(np.unique(tokens[late])) >= 4:
+            x = np.log(tokens[late] / tokens[late].max())
+            bulges.append(-np.polyfit(x, np.log(loss[late]), 2)[0] * np.ptp(x) ** 2 / 4)
+    if len(bulges) < 3:
+        return np.zeros_like(early)
+    error = np.std(bulges, ddof=1) / np.sqrt(len(bulges))
+    return np.asarray(early & (np.mean(bulges) > max(_LEAST_BULGE, _STANDARD_ERRORS * error)))
+
+
+def _evenly_spaced_models(points: pd.DataFrame) -> list[np.ndarray]:
+    """Give the index labels of each model's rows, if most models have rows at evenly spaced tokens."""
+    points = points[points["tokens"] > 0]
+    if len(points) < _MANY_EVEN:
+        return []
+    tokens, even = points["tokens"].to_numpy(float), []
+    models = pd.Series(tokens).groupby(_models(points)).indices.values()
+    for at in models:
+        if len(at) >= _MANY_EVEN and len(gaps := np.diff(np.unique(tokens[at]))) + 1 >= _MANY_EVEN:
+            even += [points.index.to_numpy()[at]] * _is_even(gaps)
+    return even if 2 * len(even) > len(models) else []
+
+
 def possible_checkpoints(rows: pd.DataFrame) -> str:
-    """Name the column of steps at which most runs have evenly spaced rows, unless they show a decay."""
-    step = _column(rows, POSITION.pattern)
-    if not step or _column(rows, r".*(anneal|cooldown|(?<!weight )decay|branch).*"):
+    """Name the column, of steps or tokens, in which most runs are evenly spaced, unless they show a decay."""
+    if _column(rows, r".*(anneal|cooldown|(?<!weight )decay|branch).*"):
         return ""
+    if not (step := _column(rows, POSITION.pattern)):
+        return "tokens" if _evenly_spaced_models(rows) else ""
     done = _numbers(rows[step])
     gaps = [np.diff(np.unique(done[at])) for at in rows.groupby("run").indices.values()]
     even = sum(len(each) + 1 >= _MANY_EVEN and _is_even(each) for each in gaps)
@@ -122,10 +160,10 @@ def checkpoint_reasons(points: pd.DataFrame, has_trunks: bool) -> np.ndarray:
     if ((reasons := _saved_on_the_way(points)) != "").any():
         return reasons
     step = _column(points, POSITION.pattern)
-    if step and has_trunks:
-        reasons[_above_final_losses(points, step)] = (
-            f"{CHECKPOINT}, as runs that ended at such a {step!r} have lower losses (if every row had a "
-            "decay of its own, say so with --column annealed=1)"
+    reasons[_falling_ever_faster(points)] = f"{CHECKPOINT}, as the loss falls faster at the end {_OTHERWISE}"
+    if points["run"].duplicated().any():
+        reasons[_above_final_losses(points, step or "tokens")] = (
+            f"{CHECKPOINT}, as runs that ended at that {step or 'budget'} have lower losses {_OTHERWISE}"
         )
     if not step and "lr" not in points:
         return reasons
@@ -144,10 +182,7 @@ def checkpoint_reasons(points: pd.DataFrame, has_trunks: bool) -> np.ndarray:
         if (is_even or len(rows) >= _MANY) and len(rows) == len(gaps) + 1 and _decays(rates[rows]):
             reasons[early] = f"{CHECKPOINT}, as its learning rate is still falling"
         elif step and (is_named or len(gaps) + 1 >= (_MANY_EVEN if is_even and not has_trunks else _MANY)):
-            reasons[early] = (
-                f"{CHECKPOINT}, going by {step!r} (if every row had a decay of its own, say so with "
-                "--column annealed=1)"
-            )
+            reasons[early] = f"{CHECKPOINT}, going by {step!r} {_OTHERWISE}"
     return reasons
 
 

@@ -59,6 +59,24 @@ _NO_LOSS = {"std", "stdev", "sd", "stderr", "se", "sem", "var", "ci", "err", "er
 _NO_LOSS |= {"pred", "predicted", "fit", "fitted", "residual", "irreducible", "log", "ratio", "improvement"}
 _NO_LOSS |= {"aux", "z", "balance", "balancing", "weight", "scale", "coef", "fn", "type", "name", "time"}
 _NO_LOSS |= {"init", "initial", "first", "start", "max", "history", "curve", "original", "target", "δ"}
+_SAME_LOSS = {"smooth", "smoothed", "ema", "avg", "average", "mean", "median", "raw", "best", "min", "seed"}
+_SAME_LOSS |= {
+    "low",
+    "lower",
+    "high",
+    "upper",
+    "baseline",
+    "expected",
+    "forecast",
+    "prediction",
+    "law",
+    "true",
+}
+# Corpora on which language models are commonly validated.
+_CORPUS = re.compile(
+    r"\b(wiki\w*|wt ?(2|103)|m?c4|(the)?pile|ptb|owt2?|(open ?)?web ?text2?|(fine|refined) ?web\w*|paloma|"
+    r"lambada|dolma|dclm|(slim|red) ?pajama|enwik[89]|text8|lm1b|pg ?19|arxiv|books\d?|tiny ?stories)\b"
+)
 _RUN_TOGETHER = re.compile(r"\b(final|best)?(val|valid|validation|eval|test|train|training)?(loss|bpb|ppl)\b")
 
 
@@ -150,33 +168,49 @@ def loss_rivals(ranks: Mapping[str, int]) -> list[str]:
 def unnamed_losses(loss_key: str, keys: Collection[str], read: Callable[[str], Array]) -> list[str]:
     """Find the columns that may hold a validation loss though their names do not say so, the likeliest first.
 
-    Beside a training loss, any column that follows it closely is one. Beside a loss that does not say what it
-    was measured on, the name must also hint at held-out data.
+    Such a column follows the loss closely. It is often named only for its corpus, and may hold a perplexity,
+    which is then given as `log(header)`.
     """
     rank = _loss_rank(loss_key)
     if rank is None or rank < LossRank.UNMARKED:
         return []
-    found, loss = [], read(loss_key)
+    found, loss, is_plain = [], read(loss_key), rank < LossRank.TRAINING
     for header in keys:
         words = set(words_of(header))
-        is_hinted = bool(words & _HELD_OUT)
-        if (
-            match_header(header)
-            or words & (_NO_LOSS | _TRAINING)
-            or not (is_hinted or rank >= LossRank.TRAINING)
-        ):
+        is_hinted = bool(words & _HELD_OUT or _CORPUS.search(" ".join(words_of(header))))
+        if match_header(header) or words & (_NO_LOSS | _TRAINING):
             continue
         values = read(header)
-        both = (values > 0) & (loss > 0) & np.isfinite(values) & np.isfinite(loss)
-        ours, theirs = np.log(loss[both]), np.log(values[both])
-        if np.array_equal(ours, theirs):
+        # Beside a plain loss, a column with no hint may well be a score, or the same loss in another form.
+        if is_plain and not is_hinted and (words & _SAME_LOSS or not (values > 1).any()):
             continue
-        is_near = abs(np.median(theirs - ours)) < np.log(2)
-        follows = len(ours) > 2 and np.ptp(ours) and np.ptp(theirs) and np.corrcoef(ours, theirs)[0, 1] > 0.9
-        is_bare = is_hinted and words <= _HELD_OUT | _PLAIN | {"best", "min"}
-        if (is_near and follows) or (is_bare and (is_near or follows)):
-            found.append((not is_bare, not is_hinted, header))
-    return [header for *_, header in sorted(found)]
+        is_bare = bool(words & _HELD_OUT) and words <= _HELD_OUT | _PLAIN | {"best", "min"}
+        with np.errstate(all="ignore"):
+            forms = {header: values} | ({f"log({header})": np.log(values)} if is_hinted else {})
+        for formula, other in forms.items():
+            is_near, follows = _likeness(loss, other)
+            if (is_near and follows) or (is_bare and formula == header and (is_near or follows)):
+                found.append((not is_bare, not is_hinted, formula, other))
+                break
+    rivals = [other for *_, other in found]
+    # A loss that repeats one of these columns, or is their mean, is what the table's author chose.
+    if rivals and any(_is_same(loss, each) for each in (*rivals, np.mean(rivals, axis=0))):
+        return []
+    return [formula for _, _, formula in sorted(each[:3] for each in found)]
+
+
+def _likeness(loss: Array, other: Array) -> tuple[bool, bool]:
+    """Tell whether a column is within a factor of two of the loss, and whether it rises and falls with it."""
+    both = (other > 0) & (loss > 0) & np.isfinite(other) & np.isfinite(loss)
+    if not both.any():
+        return False, False
+    ours, theirs = np.log(loss[both]), np.log(other[both])
+    follows = len(ours) > 2 and np.ptp(ours) and np.ptp(theirs) and np.corrcoef(ours, theirs)[0, 1] > 0.9
+    return bool(abs(np.median(theirs - ours)) < np.log(2)), bool(follows)
+
+
+def _is_same(loss: Array, other: Array) -> bool:
+    return bool(np.allclose(loss, other, rtol=0, atol=1e-3, equal_nan=True))
 
 
 def _refuse_unnamed_loss(sheet: Sheet, loss: str, unused: Collection[str]) -> None:

@@ -227,7 +227,9 @@ def _how_to_map(runs: Sequence[RunRecord], available: Mapping[str, float], wante
         likely = _loss_keys(runs, available) if ours == "loss" else _likely_keys(available, ours)
         related = [key for key in available if ours in _HINTS and _HINTS[ours].search(key)]
         shown = list(dict.fromkeys(likely + related)) or list(available)
-        listed = ", ".join(f"{key} (such as {available[key]:.4g})" for key in shown[:_MOST_LISTED]) or "none"
+        # A perplexity is offered as a formula, which is no key.
+        examples = (f"{key} (such as {available[key]:.4g})" if key in available else key for key in shown)
+        listed = ", ".join(list(examples)[:_MOST_LISTED]) or "none"
         lines.append(f"  {ours}: {'likely keys are' if likely else 'no key looks right; there are'} {listed}")
         formulas = tokens_formulas(available) if ours == "tokens" else {}
         formula = next(iter(formulas), "")

@@ -10,6 +10,10 @@ import pytest
 
 import sl_tracker
 from sl_tracker import InputError, read_points
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.jumps import find_jump
+from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.sample import Sample
 from sl_tracker.points.exclusions import DIVERGED, TOO_GOOD
 from sl_tracker.points.origins import describe_origins, origins_of
 from sl_tracker.points.table import usable
@@ -343,6 +347,7 @@ def curves(shares):
         lambda rows: {"progress": 100 * rows["share"]},
         lambda rows: {"model": rows["run"] + rows["tokens"].map("/checkpoint-{:.0f}".format)},
         lambda rows: {"step": rows["tokens"] / 1e5},
+        lambda rows: {},
     ],
 )
 def test_checkpoints_that_share_a_run_are_left_out(signs):
@@ -401,3 +406,76 @@ def test_a_jump_is_dated_rightly_where_the_day_comes_first():
     assert "from 2025-04-02 on" in advice
     later = read_points(table, columns=advice_in(advice)).query("study == '1'")
     np.testing.assert_allclose(later["loss"], 0.96 * L)
+
+
+def test_checkpoints_with_no_mark_are_known_by_their_losses_or_asked_about():
+    size, share = np.repeat(N[::4], 10), np.tile(np.arange(1, 11) / 10, 5)
+    finals = noisy(pd.DataFrame({"N": size, "D": 40 * size * share, "loss": law(size, 40 * size * share)}))
+    # The rate is constant, and then falls to zero over the last fifth of each run.
+    decayed = finals.assign(loss=finals["loss"] * (1 + 0.05 * np.minimum(1, 5 * (1 - share))))
+
+    assert usable(read_points(decayed))["tokens"].tolist() == (40 * N[::4]).tolist()
+    assert len(usable(read_points(decayed, columns={"annealed": "1"}))) == 50
+    assert len(usable(read_points(finals))) == 50
+    assert "checkpoints" in [each.name for each in sl_tracker.fit(finals, draws=20).diagnostics]
+
+
+def test_branches_are_not_taken_for_checkpoints_because_another_study_has_lower_losses():
+    branches = GRID.assign(run=N.astype(str), step=D / 1e5)
+    short = branches[D < 40 * N].assign(study="code", loss=0.5 * GRID["loss"])
+    assert len(usable(read_points(pd.concat([branches.assign(study="web"), short])))) == 35
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "advice"),
+    [
+        ("wikitext", 1.1 * L, "wikitext"),
+        ("our_news", 0.9 * L, "our_news"),
+        ("WikiText-103", np.exp(1.1 * L), "log(WikiText-103)"),
+    ],
+)
+def test_a_plain_loss_beside_a_column_named_for_a_corpus_is_asked_about(header, values, advice):
+    table = GRID.assign(**{header: values})
+    with pytest.raises(InputError, match="may be a training loss") as error:
+        read_points(table)
+
+    assert advice_in(error.value) == {"loss": advice}
+    chosen = read_points(table, columns=advice_in(error.value))["loss"]
+    np.testing.assert_allclose(chosen, np.log(values) if "log" in advice else values)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"lambada": 1 - L / 5},
+        {"smoothed": 1.001 * L},
+        {"c4": L, "pile": 0.9 * L},
+        {"c4": 1.1 * L, "pile": 0.9 * L},
+    ],
+)
+def test_a_plain_loss_is_read_beside_scores_and_beside_its_own_parts(others):
+    assert_is_grid(read_points(GRID.assign(**others)))
+
+
+def test_jumps_are_told_from_noise_and_from_lucky_trunks():
+    size = np.repeat(2e7 * 2.0 ** np.arange(7), 5)
+    tokens = size * np.tile([5, 10, 20, 40, 80], 7)
+    table = pd.DataFrame(
+        {"run": size.astype(str), "params": size, "tokens": tokens, "flops": 6 * size * tokens}
+    )
+
+    def found(noise, offsets, change):
+        count = 0
+        for seed in range(100, 120):
+            random = np.random.default_rng(seed)
+            scatter = random.normal(0, noise, 35) + np.repeat(random.normal(0, offsets, 7), 5)
+            rows = table.assign(
+                loss=law(size, tokens) * np.exp(scatter) * np.where(size > 5e8, 1 + change, 1)
+            )
+            sample = Sample.of(rows)
+            count += find_jump(Regression(sample, FitSettings()), rows.iloc[sample.rows]) is not None
+        return count
+
+    assert found(noise=0.01, offsets=0, change=-0.05) >= 14
+    assert found(noise=0.01, offsets=0, change=0) == 0
+    assert found(noise=0.003, offsets=0.01, change=0) <= 3
