@@ -37,6 +37,7 @@ class Job:
         params: The number of parameters that the model is expected to have.
         flops: What the job is expected to cost.
         max_flops: What is reserved for it, which includes a margin while its size has not been measured.
+        study_flops: The budget of the study, or of the round of it, in which the job was chosen.
     """
 
     size: Any
@@ -51,6 +52,7 @@ class Job:
     params: float
     flops: float
     max_flops: float
+    study_flops: float = 0.0
 
     @property
     def id(self) -> str:

@@ -72,12 +72,17 @@ def choose_runs(
     flops: float,
     runs: int,
     decay: float,
+    pending: Sequence[tuple[float, float]] = (),
 ) -> pd.DataFrame:
-    """Choose at most `runs` trunks for at most `flops`. `candidates` has run, params, tokens and reached."""
+    """Choose at most `runs` trunks for at most `flops`.
+
+    `candidates` has run, params, tokens and reached, and may have flops_per_token. `pending` has the N and D
+    of each point that is being trained, which counts as known.
+    """
     params, tokens, reached = candidates[["params", "tokens", "reached"]].to_numpy(float).T
     trunk = pd.factorize(pd.MultiIndex.from_frame(candidates[["run", "params", "reached"]]))[0]
-    per_token = fit.cost(params)
-    before = _Posterior(fit, (params, tokens), targets)
+    per_token = np.asarray(candidates.get("flops_per_token", fit.cost(params)))
+    before = _Posterior(fit, pending, (params, tokens), targets)
     affordable = per_token * added_tokens(tokens, reached, decay) <= flops
     least_gain = _LEAST_GAIN * before.gains()[affordable].max(initial=0)
 
@@ -139,8 +144,14 @@ def _trunks(fit: FittedLaw) -> pd.DataFrame:
 class _Posterior:
     """The linear model: each point's features, each candidate's noise, and the unknowns' covariance."""
 
-    def __init__(self, fit: FittedLaw, candidates: tuple[Array, Array], targets: tuple[Array, Array]) -> None:
-        known = (fit.sample.params, fit.sample.tokens)
+    def __init__(
+        self,
+        fit: FittedLaw,
+        pending: Sequence[tuple[float, float]],
+        candidates: tuple[Array, Array],
+        targets: tuple[Array, Array],
+    ) -> None:
+        known = np.hstack([(fit.sample.params, fit.sample.tokens), np.reshape(pending, (-1, 2)).T])
         features, noise = _features(fit, *np.hstack([known, candidates, targets]))
         first, last = len(known[0]), len(noise) - len(targets[0])
         precision = np.eye(features.shape[1]) + features[:first].T @ (features[:first] / noise[:first, None])

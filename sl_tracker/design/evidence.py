@@ -1,0 +1,198 @@
+"""What a study's results show so far: its sweeps, the rate for any run, the points to trust and their law."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import inf, isfinite, log
+from typing import Any
+
+import pandas as pd
+
+from sl_tracker.design.jobs import DIVERGED, FINISHED, TOO_COSTLY, TUNE, Job, Result
+from sl_tracker.design.rungs import Rung, measure_rungs, working_rungs
+from sl_tracker.design.study_settings import StudySettings
+from sl_tracker.design.target import DEFAULT_REACH, USUAL_RATIO
+from sl_tracker.design.tuner import STEP, Sweep, TuningRule, round_setting
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.estimate import fit_study
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.result import Fit
+
+# A run whose loss is this many times that of a run with no more parameters or tokens has blown up, even if
+# the loss stayed finite.
+_BLOWN_UP = 1.1
+# A point is badly tuned if its rate is off by more than this factor, and that costs this share of the loss.
+_FAR_OFF, _COSTLY = 1.7, 0.005
+_RATIO_LEEWAY = 4
+_BLOWN_UP_REASON = "diverged: the loss is well above that of a smaller run"
+_POINT_COLUMNS = ["run", "params", "tokens", "flops", "loss", "lr", "left_out"]
+
+
+class Evidence:
+    """All that follows from the results alone, whatever is pending and whatever the budget is."""
+
+    def __init__(self, settings: StudySettings, results: Iterable[Result], draws: int) -> None:
+        self.settings, self._draws = settings, draws
+        ordered = sorted(results, key=lambda result: result.job.id)
+        self.spent = sum(result.flops for result in ordered)
+        known = [result for result in ordered if result.job.size in settings.sizes]
+        self.rungs = measure_rungs(settings, known)
+        # A job that was too costly tells what its size costs, and is otherwise as if it had never run.
+        self.results = [self._judged(result, known) for result in known if result.status != TOO_COSTLY]
+        self.jobs = [result.job for result in self.results]
+        self.rungs_measured = bool(ordered)
+        self.working = working_rungs(list(self.rungs.values()), self.results)
+
+    def _judged(self, result: Result, others: Sequence[Result]) -> Result:
+        """Count a run that finished with a useless loss as one that diverged."""
+        job, loss = result.job, result.losses.get(result.job.budgets[-1], inf)
+        lesser = [
+            theirs
+            for other in others
+            if self.rungs[other.job.size].params <= self.rungs[job.size].params
+            for budget, theirs in other.losses.items()
+            if budget <= job.budgets[-1] and theirs > 0
+        ]
+        # A trial's loss may be high because its rate is too low, which its sweep will show.
+        is_blown_up = job.role != TUNE and loss > _BLOWN_UP * min(lesser, default=inf)
+        is_useless = result.status == FINISHED and (is_blown_up or not 0 < loss < inf)
+        return replace(result, status=DIVERGED) if is_useless else result
+
+    @cached_property
+    def sweeps(self) -> dict[tuple[Any, int], Sweep]:
+        """The trials of the rate, by size and budget."""
+        cells: dict[tuple[Any, int], dict[tuple[float, ...], float]] = {}
+        for result in self.results:
+            for budget in result.job.budgets if result.job.role == TUNE else ():
+                loss = result.losses.get(budget, inf) if result.status == FINISHED else inf
+                cells.setdefault((result.job.size, budget), {})[(result.job.lr,)] = loss if loss > 0 else inf
+        return {
+            (size, budget): Sweep(self.rungs[size].params, budget, losses)
+            for (size, budget), losses in cells.items()
+        }
+
+    @cached_property
+    def rule(self) -> TuningRule:
+        smallest = next(iter(self.rungs.values())).params
+        return TuningRule((self.settings.lr,), (smallest, USUAL_RATIO * smallest), list(self.sweeps.values()))
+
+    def rate(self, params: float, tokens: float) -> float:
+        """Give the rule's rate for a run, lowered as far as it takes to stay a step below a divergence.
+
+        The divergences that count are those at or below this size and at or above the nearest sweep, since
+        a sweep at a larger size has tested the rule afresh.
+        """
+        swept = max((sweep.params for sweep in self.sweeps.values() if sweep.params <= params), default=0)
+        shares = [
+            job.lr / STEP / self.rule(job.params, job.budgets[-1])[0]
+            for job in self._too_fast
+            if swept <= job.params <= params
+        ]
+        return round_setting(min([1, *shares]) * self.rule(params, tokens)[0])
+
+    @cached_property
+    def _too_fast(self) -> list[Job]:
+        """The jobs that diverged, less those that did so by chance, since a higher rate finished."""
+        finished = [result.job for result in self.results if result.status == FINISHED]
+        diverged = [result.job for result in self.results if result.status == DIVERGED]
+        return [
+            replace(job, params=self.rungs[job.size].params)
+            for job in diverged
+            if not any(each.size == job.size and each.steps >= job.steps and each.lr > job.lr for each in finished)
+        ]
+
+    @cached_property
+    def left_out(self) -> dict[tuple[str, int], str]:
+        """The reason for each point that would bend the law, by its job's id and its budget.
+
+        A trial that merely lost to a well-tuned one is not listed. The fit leaves it out, and plans use it.
+        """
+        reasons = {}
+        for (size, budget), results in self._cells.items():
+            best = min(results, key=lambda result: result.losses[budget])
+            if reason := self._mistuning(self.rungs[size], budget, best.job.lr):
+                reasons |= {(result.job.id, budget): reason for result in results}
+        for result in self.results:
+            if result.status == DIVERGED:
+                reasons |= {(result.job.id, budget): _BLOWN_UP_REASON for budget in result.losses}
+        return reasons
+
+    @cached_property
+    def _cells(self) -> dict[tuple[Any, int], list[Result]]:
+        cells: dict[tuple[Any, int], list[Result]] = {}
+        for result in self.results:
+            for budget, loss in result.losses.items():
+                if result.status == FINISHED and 0 < loss < inf:
+                    cells.setdefault((result.job.size, budget), []).append(result)
+        return cells
+
+    def _mistuning(self, rung: Rung, budget: int, lr: float) -> str:
+        if (sweep := self.sweeps.get((rung.size, budget))) and sweep.is_bracketed:
+            return ""
+        lowered, best = self.rate(rung.params, budget), self.rule(rung.params, budget)[0]
+        error = max(log(lr / best), log(lowered / lr))
+        curvature = self.rule.curvature
+        if error <= log(_FAR_OFF) or (isfinite(curvature) and curvature * error**2 <= _COSTLY):
+            return ""
+        return "badly tuned: its learning rate is far from the best for its params and tokens"
+
+    @cached_property
+    def tuned_cells(self) -> list[tuple[Any, int]]:
+        """The size and budget of each well-tuned point."""
+        return [cell for cell, runs in self._cells.items() if (runs[0].job.id, cell[1]) not in self.left_out]
+
+    @cached_property
+    def fit(self) -> Fit | None:
+        """The law of the well-tuned points, once they can give one."""
+        rows = [
+            (result.job.id, rung.params, budget, rung.flops_per_token * budget, result.losses[budget], result.job.lr, "")
+            for size, budget in self.tuned_cells
+            for rung in [self.rungs[size]]
+            for result in self._cells[size, budget]
+        ]
+        if not rows:
+            return None
+        points = pd.DataFrame(rows, columns=_POINT_COLUMNS).astype({"tokens": float}).assign(study="")
+        try:
+            return fit_study(points, FitSettings(draws=self._draws))
+        except InputError:
+            return None
+
+    @cached_property
+    def tuned_sizes(self) -> set[Any]:
+        return {size for size, _ in self.tuned_cells}
+
+    @cached_property
+    def target(self) -> tuple[float, float]:
+        """The N and the D of the run to be forecast."""
+        return self.settings.target.under(self.fit, DEFAULT_REACH * self.settings.flops)
+
+    @cached_property
+    def target_flops(self) -> float:
+        params, tokens = self.target
+        largest = list(self.rungs.values())[-1]
+        return self.settings.target.flops or largest.flops_per_token / largest.params * params * tokens
+
+    @cached_property
+    def ratio(self) -> float:
+        """The target's tokens per parameter. A young law's optimum is not trusted far from the usual one."""
+        ratio = self.target[1] / self.target[0]
+        if self.settings.target.run:
+            return ratio
+        leeway = _RATIO_LEEWAY if len(self.tuned_sizes) > 2 else 1
+        return min(max(ratio, USUAL_RATIO / leeway), USUAL_RATIO * leeway)
+
+    def compute_of(self, job: Job) -> float:
+        """Give the FLOPs of a job's last point."""
+        return self.rungs[job.size].flops_per_token * job.budgets[-1]
+
+    @cached_property
+    def largest_run(self) -> float:
+        """The FLOPs of the largest run that finished."""
+        return max((self.compute_of(each.job) for each in self.results if each.status == FINISHED), default=0)
+
+    @cached_property
+    def is_checked(self) -> bool:
+        """Whether the largest run that finished was a check."""
+        checks = [each.job for each in self.results if each.status == FINISHED and each.job.role == CHECK]
+        return any(self.compute_of(job) >= self.largest_run for job in checks)
