@@ -50,7 +50,8 @@ class World:
         random = np.random.default_rng([self.seed, int(job.id, 16)])
         shared = random.normal()
         losses = {
-            budget: self.loss(params, budget, job.lr) * np.exp(self.noise * (shared + random.normal()) / 2**0.5)
+            budget: self.loss(params, budget, job.lr)
+            * np.exp(self.noise * (shared + random.normal()) / 2**0.5)
             for budget in job.budgets
         }
         return Result(job, FINISHED, flops, params, per_token, losses)

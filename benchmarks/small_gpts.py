@@ -73,7 +73,9 @@ class Training:
         rows, self.validation = load_rows()
         self.batches = iter(rows[torch.randperm(len(rows))].split(BATCH))
         self.model = GPT(width)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, (0.9, 0.95), weight_decay=0, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), lr, (0.9, 0.95), weight_decay=0, fused=True
+        )
 
     def step(self, batch):
         self.model(batch).backward()

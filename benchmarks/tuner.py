@@ -2,8 +2,8 @@
 
     python -m benchmarks.tuner DATA_FOLDER
 
-A cell is one size and token budget, swept over learning rate and batch size. The tuner takes the cells from the
-cheapest up, sees a run's loss only after asking for it, and gets the run that is nearest to what it asks for.
+A cell is one size and token budget, swept over learning rate and batch size. The tuner takes the cells from
+the cheapest up, sees a run's loss only after asking for it, and gets the run nearest to what it asks for.
 It may use a tenth of each cell's runs, and the last of them is the rule's own choice.
 """
 

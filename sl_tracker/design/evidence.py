@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from sl_tracker.design.jobs import DIVERGED, FINISHED, TOO_COSTLY, TUNE, Job, Result
+from sl_tracker.design.jobs import CHECK, DIVERGED, FINISHED, TOO_COSTLY, TUNE, Job, Result
 from sl_tracker.design.rungs import Rung, measure_rungs, working_rungs
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.design.target import DEFAULT_REACH, USUAL_RATIO
@@ -98,7 +98,9 @@ class Evidence:
         return [
             replace(job, params=self.rungs[job.size].params)
             for job in diverged
-            if not any(each.size == job.size and each.steps >= job.steps and each.lr > job.lr for each in finished)
+            if not any(
+                each.size == job.size and each.steps >= job.steps and each.lr > job.lr for each in finished
+            )
         ]
 
     @cached_property
@@ -107,7 +109,7 @@ class Evidence:
 
         A trial that merely lost to a well-tuned one is not listed. The fit leaves it out, and plans use it.
         """
-        reasons = {}
+        reasons: dict[tuple[str, int], str] = {}
         for (size, budget), results in self._cells.items():
             best = min(results, key=lambda result: result.losses[budget])
             if reason := self._mistuning(self.rungs[size], budget, best.job.lr):
@@ -145,7 +147,15 @@ class Evidence:
     def fit(self) -> Fit | None:
         """The law of the well-tuned points, once they can give one."""
         rows = [
-            (result.job.id, rung.params, budget, rung.flops_per_token * budget, result.losses[budget], result.job.lr, "")
+            (
+                result.job.id,
+                rung.params,
+                budget,
+                rung.flops_per_token * budget,
+                result.losses[budget],
+                result.job.lr,
+                "",
+            )
             for size, budget in self.tuned_cells
             for rung in [self.rungs[size]]
             for result in self._cells[size, budget]

@@ -45,11 +45,13 @@ class Decision:
     target: tuple[float, float] | None
 
 
-def decide(settings: StudySettings, results: Iterable[Result], pending: Iterable[Job], slots: int) -> Decision:
+def decide(
+    settings: StudySettings, results: Iterable[Result], pending: Iterable[Job], slots: int
+) -> Decision:
     """Choose at most `slots` jobs to launch, or say why the study is over.
 
-    What was spent, and what is reserved for the pending and the new jobs, never exceeds the budget. A check is
-    given alone, when nothing is pending, so that its forecast can be published first.
+    What was spent, and what is reserved for the pending and the new jobs, never exceeds the budget. A check
+    is given alone, when nothing is pending, so that its forecast can be published first.
 
     Raises:
         InputError: Nothing has run yet, and the budget is too small for any study.

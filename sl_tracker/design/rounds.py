@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.design.evidence import Evidence
-from sl_tracker.design.jobs import CHECK, FINISHED, LADDER, TUNE, Job
+from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, LADDER, TUNE, Job
 from sl_tracker.design.next_runs import choose_runs
-from sl_tracker.design.rungs import MOST_BRANCHES, Rung, measure_rungs
+from sl_tracker.design.rungs import LEAST_MARGIN, MOST_BRANCHES, Rung, measure_rungs
 from sl_tracker.design.study_settings import FEWEST_SIZES, StudySettings
 from sl_tracker.design.target import USUAL_RATIO
 from sl_tracker.design.tuner import Sweep
@@ -22,10 +22,10 @@ from sl_tracker.wording import format_flops
 _CHECK_SHARE, _MOST_CHECK_SHARE = 1 / 3, 1 / 2
 # When a study is continued, the check gets at most this share of the new compute.
 _CHECK_SHARE_OF_MORE = 0.6
-# The check is to be this many times the largest rung. It is worth running only at the second multiple or more.
+# The check is to be this many times the largest rung. Below the second multiple it is not run.
 _CHECK_REACH, _LEAST_CHECK_REACH = 2.0, 1.25
 _TUNING_SHARE = 0.25
-# The rule is tested by a sweep each time that the size has grown this much. A sweep takes about so many trials.
+# A sweep tests the rule each time that the size has grown this much. It takes about so many trials.
 _SWEEP_SPACING = 2.9
 _TRIALS, _FIRST_TRIALS = 3.5, 5
 # Two sizes with this many budgets each are the least that give a law.
@@ -35,7 +35,7 @@ _LADDER_SIZES, _LEAST_RATIO_SHARE = 4, 0.25
 # Trials and rungs train for at most these multiples of the target's ratio of tokens to parameters.
 _TRIAL_RATIOS, _RUNG_RATIOS = 2, 8
 # This many trunks are planned at a time, and one that narrows the forecast by less than this is not run.
-_TRUNKS_PLANNED, _LEAST_NARROWING = 5, 0.01
+_TRUNKS_PLANNED, _LEAST_NARROWING = 6, 0.005
 
 
 def least_budget(settings: StudySettings) -> float:
@@ -107,12 +107,12 @@ class Round:
     @staticmethod
     def _within(job: Job, flops: float) -> Job | None:
         """Give the job if it can be afforded. A wide margin for a guess is cut to what there is."""
-        if min(job.max_flops, 1.15 * job.flops) > flops:
+        if min(job.max_flops, LEAST_MARGIN * job.flops) > flops:
             return None
         return replace(job, max_flops=min(job.max_flops, flops))
 
     def _reserve(self, job: Job) -> float:
-        """Give the FLOPs that a job must leave. A law comes before its check, so the first jobs leave none."""
+        """Give the FLOPs that a job must leave. A law comes before its check, so the first leave none."""
         return self._check_flops if self.evidence.fit or self._is_second_size_begun(job) else 0
 
     def _is_second_size_begun(self, job: Job) -> bool:
@@ -120,7 +120,7 @@ class Round:
 
     @cached_property
     def _check_flops(self) -> float:
-        """The FLOPs that are set aside for the check, or none if a larger one than the last is out of reach."""
+        """The FLOPs set aside for the check, or none if a larger one than the last is out of reach."""
         earlier = [result for result in self.evidence.results if result.job.study_flops < self.flops]
         more = self.flops - sum(result.flops for result in earlier)
         largest = max((self.evidence.compute_of(result.job) for result in earlier), default=0)
@@ -143,7 +143,9 @@ class Round:
     def _sizes_begun(self) -> int:
         """The number of sizes up to the largest that has been trained."""
         begun = {job.size for job in self._jobs if job.role != CHECK} | self.evidence.tuned_sizes
-        return max((count for count, rung in enumerate(self.evidence.working, 1) if rung.size in begun), default=0)
+        return max(
+            (count for count, rung in enumerate(self.evidence.working, 1) if rung.size in begun), default=0
+        )
 
     def _check_rung(self, flops: float) -> Rung | None:
         """Choose the size whose run on these FLOPs is most like the target, above those trained if one is."""
@@ -161,7 +163,7 @@ class Round:
         possible = [
             count
             for count in range(max(self._sizes_begun, FEWEST_SIZES) - 1, len(working))
-            if replace(working[count], margin=1.15).steps_within(flops) >= working[count].fewest_steps
+            if working[count].steps_within(flops) >= working[count].fewest_steps
         ]
         return working[min(possible, key=rank)] if possible else None
 
@@ -216,7 +218,7 @@ class Round:
 
     @cached_property
     def _new_sweep(self) -> list[Job]:
-        """The first trial of the next sweep, if one is due. The sweeps to come share what is left for tuning."""
+        """The first trial of the next sweep, if one is due. Those to come share what is left for tuning."""
         if self._sweeps and not self._is_first_sweep_over:
             return []
         due, last = [], self._sweeps[-1][0].params if self._sweeps else 0
@@ -227,7 +229,7 @@ class Round:
         spent = sum(job.flops for job in self._jobs if job.role == TUNE)
         flops = min(_TUNING_SHARE * self.flops - spent, self._left - self._check_flops)
         for count in range(len(due), 0, -1):
-            # Each sweep to come is priced at the same length, and the largest is dropped if that is too short.
+            # The sweeps to come get one length, and the largest is dropped if that is too short for it.
             cost = _TRIALS * sum(rung.cost([256, 512, 1024]) / 1024 for rung in due[:count])
             if due[count - 1].lengths(flops / cost) or (count == 1 and not self._sweeps):
                 rung, shortest = due[0], _shortest_trunk(due[0])
@@ -240,7 +242,7 @@ class Round:
     # The ladder.
 
     def _rungs(self) -> list[Job]:
-        """Plan the rest of the ladder, and list it from the cheapest up, so that each rung informs the next."""
+        """Plan the rest of the ladder, and list it cheapest first, so that each rung informs the next."""
         evidence = self.evidence
         coming = [(job.size, budget) for job in self.pending for budget in job.budgets]
         if evidence.fit is None:
@@ -249,7 +251,7 @@ class Round:
             wanted = [self._job(rung, LADDER, steps) for rung in fresh if (steps := _shortest_trunk(rung))]
             return [] if len({size for size, _ in coming} | sizes) > 1 and coming else wanted
         candidates = self._candidates({*evidence.tuned_cells, *coming})
-        flops = (self._left - self._check_flops - self._for_open_sweeps) / 1.05
+        flops = (self._left - self._check_flops - self._for_open_sweeps) / LEAST_MARGIN
         if candidates.empty or flops <= 0:
             return []
         pending = [(job.params, float(budget)) for job in self.pending for budget in job.budgets]
@@ -265,18 +267,23 @@ class Round:
 
     @property
     def _for_open_sweeps(self) -> float:
-        return sum(job.flops for job in self._open_trials) + _TRIALS * sum(job.flops for job in self._new_sweep)
+        return sum(job.flops for job in self._open_trials) + _TRIALS * sum(
+            job.flops for job in self._new_sweep
+        )
 
     def _candidates(self, known: set[tuple[object, int]]) -> pd.DataFrame:
         """List the points that a rung could give. None is so large that the check would not stand out."""
         largest = (self._check_flops or _CHECK_SHARE * self.flops) / _CHECK_REACH
         step, rows = self.evidence.settings.tokens_per_step, []
+        # A second trunk of one size would repeat the steps of the first, so a round gives each size one.
+        jobs = [*self.pending, *(each.job for each in self.evidence.results if each.status == FINISHED)]
+        done = {job.size for job in jobs if job.role == LADDER and job.study_flops >= self.flops}
         for number, rung in enumerate(self._ladder):
             longest = max(self._steps_at(rung, _RUNG_RATIOS), 2**MOST_BRANCHES * rung.fewest_steps)
             rows += [
-                (number, rung.params, steps * step, 0.0, rung.margin * rung.flops_per_token)
+                (number, rung.params, steps * step, 0.0, rung.flops_per_token)
                 for steps in rung.lengths(min(longest, largest / rung.flops_per_step))
-                if (rung.size, steps * step) not in known
+                if rung.size not in done and (rung.size, steps * step) not in known
             ]
         return pd.DataFrame(rows, columns=["run", "params", "tokens", "reached", "flops_per_token"])
 
@@ -287,11 +294,13 @@ class Round:
         passed = [result.job for result in self.evidence.results if result.status == FINISHED]
         if any(job.role == CHECK and job.study_flops >= self.flops for job in passed):
             return None
-        return self._check(max(self._check_flops, min(_MOST_CHECK_SHARE * self.flops, self.evidence.target_flops)))
+        return self._check(
+            max(self._check_flops, min(_MOST_CHECK_SHARE * self.flops, self.evidence.target_flops))
+        )
 
     def early_check(self) -> Job | None:
         """Give the check of a study that needs no more runs."""
-        return self._check(1.15 * _CHECK_REACH * self.evidence.largest_run)
+        return self._check(LEAST_MARGIN * _CHECK_REACH * self.evidence.largest_run)
 
     def _check(self, flops: float) -> Job | None:
         left = self.evidence.settings.flops - self.evidence.spent
@@ -299,7 +308,10 @@ class Round:
             return None
         longest = max(self._steps_at(rung, _RUNG_RATIOS), 2**MOST_BRANCHES * rung.fewest_steps)
         steps = min(rung.steps_within(min(flops, left)), int(longest))
-        if steps < rung.fewest_steps or steps * rung.flops_per_step < _LEAST_CHECK_REACH * self.evidence.largest_run:
+        if (
+            steps < rung.fewest_steps
+            or steps * rung.flops_per_step < _LEAST_CHECK_REACH * self.evidence.largest_run
+        ):
             return None
         job = replace(self._job(rung, CHECK, [steps]), max_flops=min(flops, left))
         return None if job.id in {each.id for each in self._jobs} else job
@@ -307,14 +319,16 @@ class Round:
     def why_it_ends(self) -> str:
         evidence = self.evidence
         if not any(result.status == FINISHED for result in evidence.results):
-            if any(result.status != "crashed" for result in evidence.results):
+            if any(result.status != CRASHED for result in evidence.results):
                 lowest = min(job.lr for job in evidence.jobs)
                 return f"no job finished, even at a learning rate of {lowest:g}"
             if evidence.results:
                 return "every job crashed"
         if evidence.fit is None:
             return "the runs that could be trained give no law"
-        unchecked = "" if evidence.is_checked else ", and no run larger than the ladder's could be trained as a check"
+        unchecked = (
+            "" if evidence.is_checked else ", and no run larger than the ladder's could be trained as a check"
+        )
         if self._left > self.flops / 3:
             return (
                 f"no further run of these sizes would narrow the forecast, so {format_flops(self._left)} "

@@ -11,7 +11,9 @@ from sl_tracker.planning.warmup import FEWEST_STEPS, fewest_steps, warmup_for
 
 # A job reserves this multiple of its expected cost: when its size has been measured, when another size has,
 # and when there is only the user's rough count to go by.
-_MEASURED_MARGIN, _SCALED_MARGIN, _GUESSED_MARGIN = 1.02, 1.15, 4.0
+_MEASURED_MARGIN, _SCALED_MARGIN, _GUESSED_MARGIN = 1.02, 1.25, 4.0
+# Where the budget is tight, a margin is cut to this. A job that then proves too costly is planned again.
+LEAST_MARGIN = 1.08
 # The callback repeats these steps once, to prove that it can replay a branch.
 _TRIAL_STEPS = 4
 # A trunk has at most this many budgets, since one rate does not suit runs of very different lengths.
@@ -58,7 +60,8 @@ class Rung:
 
     def steps_within(self, flops: float) -> int:
         """Give the longest run without branches that can be reserved for these FLOPs."""
-        return floor(min(flops / self.margin / self.flops_per_step - _TRIAL_STEPS - 1e-6, self.most_steps))
+        steps = flops / min(self.margin, LEAST_MARGIN) / self.flops_per_step
+        return floor(min(steps - _TRIAL_STEPS, self.most_steps))
 
     def job(self, role: str, lr: float, steps: Sequence[int], study_flops: float) -> Job:
         settings, flops = self.settings, self.cost(steps)

@@ -8,7 +8,7 @@ from typing import Any
 from sl_tracker.design.target import Target
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_CANDIDATES
-from sl_tracker.planning.request import Amount, check_count, read_amount, read_whole_number
+from sl_tracker.planning.request import Amount, check_count, read_amount
 
 # A law needs two sizes, and the run that checks it needs a third.
 FEWEST_SIZES = 3
@@ -68,6 +68,13 @@ class StudySettings:
             seed=int(seed),
             max_tokens=None if max_tokens is None else read_amount("max_tokens", max_tokens),
         )
+
+
+def read_whole_number(name: str, value: Any, least: int = 1) -> int:
+    number = 0.0 if value in (0, "0") and value is not False else read_amount(name, value)
+    if not number.is_integer() or number < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(number)
 
 
 def _read_share(name: str, value: Any, example: str) -> float:

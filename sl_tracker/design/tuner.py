@@ -1,6 +1,6 @@
 """Finds the best learning rate where it can be swept, and carries it to larger runs by a fitted rule.
 
-A setting is a tuple with the learning rate first. It may go on with the batch size, which is then tuned in the
+A setting is a tuple with the learning rate first. It may go on with the batch size, which is tuned in the
 same way. docs/study-method.md explains the method.
 """
 
@@ -17,7 +17,7 @@ Setting = tuple[float, ...]
 
 # Trials are this factor apart. A sweep that has run this many trials in one direction takes double steps.
 STEP = 2.0
-_HURRY_AFTER = 3
+_HURRY_AFTER = 4
 _MOST_TRIALS = 16
 # When this many trials have all diverged, over a range of 4,000 times, the rate is not to blame.
 _MOST_FAILURES = 7
@@ -25,7 +25,7 @@ _MOST_FAILURES = 7
 _FLAT = 0.001
 # Two trials of one seed still differ by about this share of the loss, by chance.
 _NOISE = 0.003
-# The loss is not quite a parabola in the log of a setting, so its lowest point is known only to this, in logs.
+# The loss is not quite a parabola in the log of a setting, so the log of its best is known only to this.
 _LEAST_ERROR = 0.12
 _EDGE_ERROR = 0.5
 
@@ -67,8 +67,8 @@ class Sweep:
     def next_trials(self, pending: Collection[Setting] = ()) -> list[Setting]:
         """List the trials that a sweep which has begun still needs, the most useful first.
 
-        There are none once the best has a worse trial about one step away on every side. So a best value at the
-        edge widens the sweep, and a divergence narrows it.
+        There are none once the best has a worse trial about one step away on every side. So a best value
+        at the edge widens the sweep, and a divergence narrows it.
         """
         tried = {*self.losses, *pending}
         if len(tried) >= _MOST_TRIALS:
@@ -140,7 +140,9 @@ def _moved(setting: Setting, axis: int, factor: float) -> Setting:
 def _along(best: Setting, axis: int, side: int, tried: Collection[Setting]) -> list[Setting]:
     """List the trials that differ from `best` in one setting alone, on one side of it, the nearest first."""
     others = _moved(best, axis, 0)
-    line = [each for each in tried if _moved(each, axis, 0) == others and side * (each[axis] - best[axis]) > 0]
+    line = [
+        each for each in tried if _moved(each, axis, 0) == others and side * (each[axis] - best[axis]) > 0
+    ]
     return sorted(line, reverse=side < 0)
 
 
