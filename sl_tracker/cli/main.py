@@ -4,6 +4,8 @@ The commands import what they need when they run, so that --help loads no heavy 
 """
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -36,6 +38,7 @@ COMMANDS = {
 }
 # The other commands need no source, or can take it from a settings file.
 _NEED_A_SOURCE = ("predict", "plan", "compare")
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -50,6 +53,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # The process is ours. Loading MLflow and reading runs make millions of objects that stay, and
+        # searching them for garbage, again and again and once more at exit, took a quarter of the time.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe with a narrow encoding must not turn a finished answer into a traceback.
         sys.stdout.reconfigure(errors="replace")

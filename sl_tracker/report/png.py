@@ -7,10 +7,12 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
+from matplotlib.image import BboxImage
+from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
+from matplotlib.transforms import Bbox, TransformedBbox
 from PIL import Image
 
 from sl_tracker.report.chart import (
@@ -117,9 +119,14 @@ def _draw_layer(axes: Axes, layer: Layer, scale: Axis | None, order: int) -> Non
 
 
 def _draw_scale(figure: Figure, scale: Axis) -> None:
-    bar = figure.colorbar(ScalarMappable(cmap=COLORMAP), figure.add_axes((0.85, 0.205, 0.016, 0.72)))
-    ticks = scale.ticks()
-    bar.set_ticks(scale.position(list(ticks)).tolist(), labels=list(ticks.values()))
-    bar.ax.tick_params(labelsize=8.5, length=2)
-    bar.ax.spines["outline"].set_visible(False)
-    bar.set_label(scale.label)
+    """Draw the colour bar by hand, since one with axes of its own takes a third of the figure's time."""
+    left, bottom, width, height = 0.85, 0.205, 0.016, 0.72
+    box = TransformedBbox(Bbox.from_bounds(left, bottom, width, height), figure.transFigure)
+    bar = BboxImage(box, cmap=COLORMAP, origin="lower")
+    bar.set_data(np.linspace(0, 1, 256)[:, None])
+    figure.add_artist(bar)
+    ticks, right = scale.ticks(), left + width
+    for level, label in zip(bottom + height * scale.position(list(ticks)), ticks.values(), strict=True):
+        figure.add_artist(Line2D([right, right + 0.004], [level, level], color=INK, linewidth=0.7))
+        figure.text(right + 0.011, level, label, fontsize=8.5, va="center_baseline")
+    figure.text(0.96, bottom + height / 2, scale.label, rotation=90, ha="center", va="center")

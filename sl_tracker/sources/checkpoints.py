@@ -122,7 +122,7 @@ def _falling_ever_faster(points: pd.DataFrame) -> np.ndarray:
 def _evenly_spaced_models(points: pd.DataFrame) -> list[np.ndarray]:
     """Give the index labels of each model's rows, if most models have rows at evenly spaced tokens."""
     points = points[points["tokens"] > 0]
-    if len(points) < _MANY_EVEN:
+    if points["params"].value_counts().to_numpy().max(initial=0) < _MANY_EVEN:
         return []
     tokens, even = points["tokens"].to_numpy(float), []
     models = pd.Series(tokens).groupby(_models(points)).indices.values()

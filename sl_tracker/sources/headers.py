@@ -45,6 +45,8 @@ _NO_COUNT = re.compile(
     r"\b(per|s|sec|batch|step|eval|val|test|valid|warmup|vocab|max|embeddings?|emb|ratio)\b"
 )
 _LEAST_COUNT = 1e5
+# This many rows are enough to show whether a column follows the loss.
+_ROWS_COMPARED = 1000
 
 # The words of a loss's header.
 _LOSS = {"loss", "losses", "ce", "nll", "xent", "crossentropy", "entropy"}
@@ -223,7 +225,8 @@ def _refuse_unnamed_loss(sheet: Sheet, loss: str, unused: Collection[str]) -> No
         if (_loss_rank(header) or rank) < LossRank.UNMARKED
         and np.isfinite(last_of_lists(sheet.cells[header])).any()
     ]
-    rivals += unnamed_losses(loss, unused, lambda header: read_measures(sheet.cells[header]).values)
+    sample = sheet.cells.iloc[:: 1 + len(sheet.cells) // _ROWS_COMPARED]
+    rivals += unnamed_losses(loss, unused, lambda header: read_measures(sample[header]).values)
     if rivals:
         raise InputError(
             f"{sheet.origin}: {loss!r} may be a training loss, and the validation loss could be "
