@@ -34,11 +34,13 @@ _LEAST_ODDS = 5
 # point, for the offset that the points of a trunk share, and for a smooth bend.
 _STEP = 0.06
 _NOISES = np.geomspace(1e-4, 0.1, 25)
-_OFFSETS = np.array([1e-5, 0.002, 0.005, 0.01, 0.02])
-_BENDS = np.array([1e-5, 0.003, 0.01, 0.03])
+_OFFSETS = np.array([1e-5, 0.002, 0.005, 0.01, 0.02, 0.04])
+_BENDS = np.array([1e-5, 0.003, 0.01, 0.03, 0.1])
 # How common each of those offsets is taken to be.
-_OFFSET_CHANCES = np.array([0.35, 0.3, 0.2, 0.1, 0.05])
+_OFFSET_CHANCES = np.array([0.35, 0.3, 0.2, 0.08, 0.04, 0.03])
 _MOST_GROUPS = 64
+# Runs that scatter by twice the usual noise, even with the step, are not explained by it.
+_MOST_SCATTER = 0.02
 _SIDE = 3
 _IMPORT_GAP = 0.005
 _MOST_PLACES, _REFITS = 64, 2
@@ -74,13 +76,16 @@ def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
     without, with_each = _log_likelihoods(plain, plain.best, steps)
     found = []
     for at in np.argsort(-with_each)[:_REFITS]:
-        coefficients, height = _refit(plain, steps[at])
-        found.append((_log_likelihoods(plain, coefficients, steps[[at]])[1][0], height, at))
-    with_step, height, at = max(found)
+        coefficients, height, scatter = _refit(plain, steps[at])
+        found.append((_log_likelihoods(plain, coefficients, steps[[at]])[1][0], height, scatter, at))
+    with_step, height, scatter, at = max(found)
     if abs(height) < _LEAST_JUMP or with_step - without < np.log(_LEAST_ODDS * len(places)):
         return None
     words, formula, later = places[at]
     follows_size = not set(sample.size[later]) & set(sample.size[~later])
+    # Very small models follow no power law, and a step between them and the rest mends only a part of that.
+    if follows_size and scatter > _MOST_SCATTER:
+        return None
     return Jump(words, float(np.expm1(height)), follows_size, formula)
 
 
@@ -124,9 +129,9 @@ def _offsets(sample: Sample) -> Array:
 
 
 def _bends(sample: Sample) -> Array:
-    """Give the quadratic terms in log N and log D, each with a spread of 1 where it varies."""
+    """Give smooth terms in log N and log D, each with a spread of 1 where it varies."""
     x, y = (logs - logs.mean() for logs in np.log([sample.params, sample.tokens]))
-    bends = np.array([x * x, x * y, y * y])
+    bends = np.array([x * x, x * y, y * y, x**3])
     return np.asarray(bends / (bends.std(axis=1, keepdims=True) + 1e-6))
 
 
@@ -159,8 +164,11 @@ def _date(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().removesuffix("T00:00:00+00:00")
 
 
-def _refit(plain: Regression, step: Array) -> tuple[Array, float]:
-    """Fit the law plus a multiple of `step` to the log loss. Give its coefficients and that multiple."""
+def _refit(plain: Regression, step: Array) -> tuple[Array, float, float]:
+    """Fit the law plus a multiple of `step` to the log loss.
+
+    The result is the law's coefficients, that multiple, and the standard deviation of what is left.
+    """
     form = plain.form
 
     def residuals(parameters: Array) -> tuple[Array, Array]:
@@ -171,4 +179,4 @@ def _refit(plain: Regression, step: Array) -> tuple[Array, float]:
     problem = Problem(residuals, np.append(form.low, -1), np.append(form.high, 1))
     start = np.append(plain.best, 0)[None]
     found = solve(problem, start, np.ones((1, len(step))), steps=60, tolerance=1e-5)[0][0]
-    return found[:-1], float(found[-1])
+    return found[:-1], float(found[-1]), float(residuals(found[None])[0].std())

@@ -140,8 +140,9 @@ def _too_good(table: Arrays) -> np.ndarray:
     if not odd.any():
         return odd
     losers = others[beaten[:, odd].any(axis=1), 0]
-    trend = np.cov(np.log([compute[losers], loss[losers]]))
-    falls = trend[0, 1] < -0.5 * np.sqrt(trend[0, 0] * trend[1, 1])
+    # Pairs are counted, so that a few large runs which did diverge cannot hide the trend of the rest.
+    grows = compute[losers][:, None] > compute[losers]
+    falls = 3 * (grows & (loss[losers][:, None] < loss[losers])).sum() > 2 * grows.sum()
     kept = others[~odd[others[:, 0]], 0]
     return np.asarray(
         odd & bool(falls and odd[others].sum() < len(kept) and 2 * len(losers) >= odd[others].sum())

@@ -121,9 +121,8 @@ def _splitting(table: Arrays, factors: Collection[str]) -> list[str]:
         return corpora
     evidence = {}
     for name in factors:
-        if name not in _CONDITION_NAMES and (
-            may_split(name, _is_text(table[name])) or _is_unswept(name, table)
-        ):
+        # This includes a corpus that only some rows name, as when two tables are imported.
+        if may_split(name, _is_text(table[name])) or _is_unswept(name, table):
             level = levels_of(table[name])
             if 0 < level.max() < _MOST_STUDIES and _has_rival_ladders(table, level):
                 evidence[name] = _evidence(table, level)

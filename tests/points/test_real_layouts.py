@@ -479,3 +479,28 @@ def test_jumps_are_told_from_noise_and_from_lucky_trunks():
     assert found(noise=0.01, offsets=0, change=-0.05) >= 14
     assert found(noise=0.01, offsets=0, change=0) == 0
     assert found(noise=0.003, offsets=0.01, change=0) <= 3
+
+
+def test_toy_runs_do_not_evict_a_study_whose_largest_runs_diverged():
+    toys = pd.DataFrame({"params": [1e5, 1e5, 2e5], "tokens": [1e6, 2e6, 2e6], "loss": [0.3, 0.2, 0.1]})
+    diverged = pd.DataFrame({"params": 1e9, "tokens": [2e10, 4e10], "loss": [9.0, 11.0]})
+    points = read_points(pd.concat([GRID, toys, diverged]))
+
+    assert_is_grid(points)
+    assert points["left_out"].tolist()[20:] == [TOO_GOOD] * 3 + [DIVERGED] * 2
+
+
+def test_a_corpus_that_only_some_rows_name_splits_them_if_it_explains_the_losses(store):
+    for table in (GRID, GRID.assign(dataset="code", loss=0.6 * L)):
+        import_points(table, store.experiment, tracking_uri=store.uri)
+    assert usable(store.points()).groupby("study").size().to_dict() == {
+        "dataset=code": 20,
+        "dataset=unknown": 20,
+    }
+
+    assert set(read_points(noisy(GRID).assign(dataset=["web"] + [""] * 19))["study"]) == {""}
+    assert set(read_points(noisy(two("dataset", "web", "", ratio=1)))["study"]) == {""}
+
+
+def test_the_smallest_models_of_a_real_ladder_are_no_jump(ladder_csv):
+    assert "jump" not in [each.name for each in sl_tracker.fit(ladder_csv, draws=20).diagnostics]
