@@ -21,9 +21,9 @@ from sl_tracker.numerics import Array, group_close_values, number_groups
 # Each unknown is the log of a size, or a power by which sizes grow. These are its prior's centre and spread.
 PRIORS = {
     # The gap, in log compute: its mean, and as multiples of that, its changes of shape and its drift.
-    "gap": (np.log(0.5), 0.7),
-    "gap shape": (np.log(0.5), 0.6),
-    "gap drift": (np.log(0.3), 0.6),
+    "gap": (np.log(0.4), 0.9),
+    "gap shape": (np.log(0.6), 0.8),
+    "gap drift": (np.log(0.45), 0.8),
     # The misfit that both share: the law's own error in log compute, and the rest in log loss.
     "law": (np.log(0.1), 1.5),
     "broad misfit": (np.log(0.003), 1.5),
@@ -34,8 +34,8 @@ PRIORS = {
     # Each recipe's own noise, in log loss: that of every run, and as multiples of that, the other kinds.
     "noise": (np.log(0.002), 1.5),
     "growing noise": (np.log(0.5), 1.0),
-    "trunk noise": (np.log(0.5), 1.0),
-    "size noise": (np.log(0.3), 1.0),
+    "trunk noise": (np.log(0.7), 1.3),
+    "size noise": (np.log(0.5), 1.5),
     "noise by loss": (2.0, 2.5),
     "noise by tokens": (-0.2, 0.4),
     "noise by recipe": (0.0, 0.5),
@@ -45,9 +45,9 @@ _DRIFT, _BROAD, _LOCAL, _ALONG_TRUNK, _SAME = 4.0, 2.5, 0.7, 3.0, 0.05
 # The drift is a sum of waves. They are the same in every comparison, so the seed does not change the model.
 _WAVES = np.random.default_rng(0).standard_t(5, (2, 48)) / _DRIFT
 # The work grows with the cube of the number of runs, and more than this many of a recipe add little.
-_MOST_RUNS = 150
-# The gap is drawn under twice this many draws of the unknowns.
-_UNKNOWN_PAIRS = 20
+_MOST_RUNS = 100
+# The gap is drawn under this many draws of the unknowns.
+_UNKNOWN_DRAWS = 50
 _STEP = 0.05
 
 
@@ -119,7 +119,7 @@ class Gap:
         sources = [Source(each @ each.T, size) for each, size in zip(own, sizes, strict=True)]
         sources += _shared_misfit(runs, np.hstack(columns), expected) + _own_noise(runs, expected)
         variances, random = Variances(sources, PRIORS, observed), np.random.default_rng(seed)
-        unknowns = variances.draws(_UNKNOWN_PAIRS, random)
+        unknowns = variances.draws(_UNKNOWN_DRAWS, random)
         means, draws = [], []
         for each in unknowns:
             spreads = np.repeat(variances.sizes(each)[: len(own), 0], [part.shape[1] for part in own])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from sl_tracker.numerics import Array
 
@@ -12,7 +13,10 @@ _LEAST_NOISE = 1e-4
 # An observation that is further than this many standard deviations from what the others imply is an outlier.
 # Its variance is raised until it is no further.
 _OUTLIER = 3.0
-_MOST_STEPS, _LONGEST_STEP, _TOLERANCE = 30, 1.0, 0.05
+# The search for the mode takes at most this many steps. It ends at one this short, in the priors' spreads.
+_MOST_STEPS, _TOLERANCE = 30, 0.05
+# Each move of the chain replaces this share of the spread, and one state in _THINNING is kept.
+_MOVE, _THINNING = 0.45, 8
 
 
 @dataclass(frozen=True)
@@ -29,38 +33,20 @@ class Source:
 
 
 class Variances:
-    """The sizes of the sources that make `observed`, with a normal prior (centre, spread) on each unknown.
-
-    The posterior of the unknowns is approximated by a normal distribution at its mode.
-    """
+    """The sizes of the sources that make `observed`, with a normal prior (centre, spread) on each unknown."""
 
     def __init__(
         self, sources: Sequence[Source], priors: Mapping[str, tuple[float, float]], observed: Array
     ) -> None:
-        self._kernels, ones = [source.kernel for source in sources], np.ones(len(observed))
+        self._observed, ones = observed, np.ones(len(observed))
+        self._centres, self._spreads = np.array(list(priors.values())).T
+        self._kernels = np.array([source.kernel for source in sources])
         # This is shaped (sources, observations, unknowns).
         self._design = np.array(
             [np.column_stack([source.log_size.get(name, 0) * ones for name in priors]) for source in sources]
         )
         self._own_variance: Array = _LEAST_NOISE**2 * ones
-        centres, spreads = np.array(list(priors.values())).T
-        self._mode, stride, last = centres, 1.0, 0 * centres
-        for _ in range(_MOST_STEPS):
-            gradient, information = self._score(observed)
-            self._precision = information + np.diag(spreads**-2)
-            step = np.linalg.solve(self._precision, gradient - (self._mode - centres) / spreads**2)
-            # A step that turns back has overshot, so the following ones are shorter.
-            stride *= 0.6 if step @ last < 0 else 1
-            last = stride * step / max(np.abs(step / spreads).max() / _LONGEST_STEP, 1)
-            self._mode = self._mode + last
-            if np.abs(last / spreads).max() < _TOLERANCE:
-                break
-
-    def draws(self, pairs: int, random: np.random.Generator) -> Array:
-        """Draw the unknowns, each time with the mirror image, so that chance does not tilt the result."""
-        root = np.linalg.cholesky(np.linalg.inv(self._precision))
-        half = random.standard_normal((pairs, len(self._mode))) @ root.T
-        return np.asarray(self._mode + np.vstack([half, -half]))
+        self._mode, self._precision = self._find_mode()
 
     def sizes(self, unknowns: Array) -> Array:
         """Give the size of each source at each observation."""
@@ -68,23 +54,63 @@ class Variances:
 
     def covariance(self, unknowns: Array, skip: int = 0) -> Array:
         """Give the covariance of the observations that is due to all the sources but the first `skip`."""
-        return np.asarray(sum(self._parts(unknowns)[skip:], np.diag(self._own_variance)))
+        sizes = self.sizes(unknowns)[skip:]
+        total = np.einsum("si,sj,sij->ij", sizes, sizes, self._kernels[skip:])
+        return np.asarray(total + np.diag(self._own_variance))
 
-    def _parts(self, unknowns: Array) -> list[Array]:
-        sizes = self.sizes(unknowns)
-        return [np.outer(size, size) * kernel for size, kernel in zip(sizes, self._kernels, strict=True)]
+    def draws(self, count: int, random: np.random.Generator) -> Array:
+        """Draw the unknowns from their posterior.
 
-    def _score(self, observed: Array) -> tuple[Array, Array]:
+        The normal approximation at the mode would not do: it allows a source that the observations rule out
+        to be large. So it only proposes the moves of a Markov chain (preconditioned Crank-Nicolson).
+        """
+        root = np.linalg.cholesky(np.linalg.inv(self._precision))
+        state, value, kept = 0 * self._mode, self._log_posterior(self._mode), []
+        for step in range((count + 2) * _THINNING):
+            trial = np.sqrt(1 - _MOVE**2) * state + _MOVE * random.standard_normal(len(state))
+            trial_value = self._log_posterior(self._mode + root @ trial) + trial @ trial / 2
+            if random.standard_exponential() > value - trial_value:
+                state, value = trial, trial_value
+            if step % _THINNING == 0:
+                kept.append(self._mode + root @ state)
+        return np.array(kept[-count:])
+
+    def _log_posterior(self, unknowns: Array) -> float:
+        try:
+            root = np.linalg.cholesky(self.covariance(unknowns))
+        except np.linalg.LinAlgError:
+            # Only sizes that are many orders of magnitude too large lose the least noise to rounding.
+            return -np.inf
+        misses = solve_triangular(root, self._observed, lower=True, check_finite=False)
+        distance = (unknowns - self._centres) / self._spreads
+        return float(-(misses @ misses + distance @ distance) / 2 - np.log(root.diagonal()).sum())
+
+    def _find_mode(self) -> tuple[Array, Array]:
+        """Find the most likely unknowns by Fisher scoring, and the precision of the posterior there."""
+        mode, stride, last = self._centres, 1.0, 0 * self._centres
+        for _ in range(_MOST_STEPS):
+            gradient, information = self._score(mode)
+            precision = information + np.diag(self._spreads**-2)
+            step = np.linalg.solve(precision, gradient - (mode - self._centres) / self._spreads**2)
+            # A step that turns back has overshot, so the following ones are shorter.
+            stride *= 0.6 if step @ last < 0 else 1
+            last = stride * step / max(np.abs(step / self._spreads).max(), 1)
+            mode = mode + last
+            if np.abs(last / self._spreads).max() < _TOLERANCE:
+                break
+        return mode, precision
+
+    def _score(self, unknowns: Array) -> tuple[Array, Array]:
         """Give the gradient of the log likelihood, and its average information. Outliers are marked anew."""
-        parts = self._parts(self._mode)
-        inverse = np.linalg.inv(sum(parts, np.diag(self._own_variance)))
-        weights, precision = inverse @ observed, np.diag(inverse)
+        inverse = np.linalg.inv(self.covariance(unknowns))
+        weights, precision = inverse @ self._observed, inverse.diagonal()
         # Leaving each observation out in turn gives its miss, and the variance that the sources allow it.
         misses, allowed = weights / precision, 1 / precision - self._own_variance
         self._own_variance = np.maximum((misses / _OUTLIER) ** 2 - allowed, _LEAST_NOISE**2)
         surprise = np.outer(weights, weights) - inverse
-        gradient, moves = 0, 0
-        for part, design in zip(parts, self._design, strict=True):
+        gradient, moves = np.zeros(len(unknowns)), np.zeros(self._design.shape[1:])
+        for size, kernel, design in zip(self.sizes(unknowns), self._kernels, self._design, strict=True):
+            part = np.outer(size, size) * kernel
             gradient += (surprise * part).sum(axis=1) @ design
             moves += design * (part @ weights)[:, None] + part @ (design * weights[:, None])
-        return np.asarray(gradient), np.asarray(np.transpose(moves) @ inverse @ moves / 2)
+        return gradient, moves.T @ inverse @ moves / 2
