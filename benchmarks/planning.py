@@ -1,10 +1,9 @@
-"""The planner on real studies: tuned settings, repeated data, and recipe against recipe.
+"""The planner on real studies: tuned settings and repeated data.
 
 python -m benchmarks.planning DATA_FOLDER
 """
 
 import sys
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,14 +11,11 @@ import numpy as np
 import pandas as pd
 
 import sl_tracker
-from benchmarks.studies import GIVEN, all_studies, read_file
+from benchmarks.studies import read_file
 from benchmarks.timing import print_table
 from sl_tracker.fitting.repeated_data import Corpus, repeated_points
-from sl_tracker.progress import progress
 
-SPLITS = 2
 DRAWS = 500
-SEED_NOISE = 0.003
 
 
 def tuning(folder: Path) -> Iterator[tuple[object, ...]]:
@@ -53,50 +49,6 @@ def repeats(folder: Path) -> Iterator[tuple[object, ...]]:
         yield band, len(rows), *rows.median()
 
 
-def corpora(folder: Path) -> Iterator[tuple[object, ...]]:
-    table = sl_tracker.compare(
-        read_file(folder, "gadre"), baseline="rpj", flops=[1e18, 1e19, 1e20, 1e21]
-    ).table
-    for row in table.itertuples():
-        multiplier = f"{row.multiplier:.2f} ({row.multiplier_low:.2f} to {row.multiplier_high:.2f})"
-        yield row.study, f"{row.flops:.0e}", multiplier, row.verdict
-
-
-def pairs(rows: pd.DataFrame, random: np.random.Generator) -> dict[str, tuple[pd.DataFrame, pd.DataFrame]]:
-    """Studies made from one real study, so that its misfit is real and the truth is known."""
-
-    def reseeded(efficiency: float = 1.0) -> pd.DataFrame:
-        noise = np.exp(SEED_NOISE * random.normal(size=len(rows)))
-        scaled = {name: rows[name] / efficiency for name in ("tokens", "flops")}
-        return rows.assign(loss=rows["loss"] * noise, **scaled)
-
-    runs = random.permutation(rows["run"].unique())
-    half = rows["run"].isin(runs[::2])
-    lower = reseeded()
-    return {
-        "two halves of its runs": (rows[half], rows[~half]),
-        "two seeds (0.3% noise added)": (reseeded(), reseeded()),
-        "two seeds, one lacking a fifth of the runs": (
-            reseeded(),
-            reseeded()[rows["run"].isin(runs[len(runs) // 5 :])],
-        ),
-        "loss 1% lower": (reseeded(), lower.assign(loss=0.99 * lower["loss"])),
-        "half the tokens for the same loss": (reseeded(), reseeded(2.0)),
-    }
-
-
-def verdicts(folder: Path) -> Iterator[tuple[object, ...]]:
-    random, told = np.random.default_rng(0), defaultdict(Counter)
-    studies = [rows[GIVEN] for _, _, rows in all_studies(folder)]
-    for rows in progress(studies * SPLITS, "comparing"):
-        for case, (first, second) in pairs(rows, random).items():
-            both = pd.concat([first.assign(study="a"), second.assign(study="b")])
-            told[case][sl_tracker.compare(both, draws=DRAWS).verdicts["b"]] += 1
-    for case, answers in told.items():
-        better, unsure = answers["better"], answers["cannot tell"]
-        yield case, answers.total(), better, unsure, answers.total() - better - unsure
-
-
 def main(folder: Path) -> None:
     for measure, title, header in (
         (
@@ -108,12 +60,6 @@ def main(folder: Path) -> None:
             repeats,
             "Median error on datablations' repeated runs:",
             ["epochs", "runs", "repeats taken as fresh", "published constants", "fitted, that corpus hidden"],
-        ),
-        (corpora, "gadre's corpora against RedPajama:", ["study", "FLOPs", "multiplier", "verdict"]),
-        (
-            verdicts,
-            "Verdicts on pairs made from each real study; in the first three, the truth is no difference:",
-            ["pair", "pairs", "better", "cannot tell", "worse or mixed"],
         ),
     ):
         rows = ([f"{x:.2%}" if isinstance(x, float) else x for x in row] for row in measure(folder))

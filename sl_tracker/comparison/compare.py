@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from sl_tracker.comparison.comparison import Comparison
+from sl_tracker.comparison.comparison import Comparison as Comparison
 from sl_tracker.comparison.pairs import Pair
 from sl_tracker.comparison.recipes import (
     Recipe,
@@ -59,7 +59,7 @@ def compare(
         source: A table with two or more studies, or a fit or a table for each study, by name.
         studies: The table's studies to compare. The default is all of them.
         baseline: The study to measure against. The default is the first of `studies` or of the names, or else
-            the first in alphabetical order.
+            the first in alphabetical order, that has enough runs for a law.
         flops: The budgets. The default is those that the studies share with the baseline, and two beyond.
         level: The share that the intervals hold, such as 0.8.
         columns, law, count, metric, ceiling, pin, residuals, draws, seed: How to fit a table, as for `fit`.
@@ -80,14 +80,14 @@ def compare(
         raise InputError('compare takes a table, or fits by name, as in {"old": old_fit, "new": new_fit}')
     if not isinstance(source, Mapping):
         points = read_table(source, settings.columns(columns), settings.higher_is_better)
-        return compare_recipes(recipes_of(points, settings, studies), baseline, flops, level)
+        return JointFit(recipes_of(points, settings, studies), baseline, level).at(flops)
     fits = [each for each in source.values() if isinstance(each, Fit)]
     if studies or (fits and settings != FitSettings()) or (columns and len(fits) == len(source)):
         raise InputError("studies, columns and settings apply to a table; these laws are already fitted")
     # A table beside a fit is read and fitted as that fit was.
     settings = fits[0].settings if fits else settings
     recipes = {name: _named_recipe(name, each, settings, columns) for name, each in source.items()}
-    return compare_recipes(recipes, baseline, flops, level)
+    return JointFit(recipes, baseline, level).at(flops)
 
 
 def _named_recipe(
@@ -99,42 +99,48 @@ def _named_recipe(
     return recipes_of(points.assign(study=name), settings, None)[name]
 
 
-def compare_recipes(
-    recipes: Mapping[str, Recipe],
-    baseline: str | None,
-    flops: Amount | Iterable[Amount] | None,
-    level: float = DEFAULT_LEVEL,
-) -> Comparison:
-    baseline = check_laws(recipes, baseline)
-    fits = {name: recipe.fit for name, recipe in recipes.items() if recipe.fit}
-    level = read_level(level, min(fit.surface.size for fit in fits.values()) - 1)
-    settings = recipes[baseline].settings
-    notes = [*check_comparable(recipes), *metric_notes(settings)]
-    notes += [f"Warning on {name}: {d}" for name, fit in fits.items() for d in fit.diagnostics if d.serious]
-    studies = {name: recipe for name, recipe in recipes.items() if name != baseline}
-    if flops is None:
-        budgets = _covered_budgets(studies.values(), recipes[baseline])
-    else:
-        budgets = np.unique(read_amounts("flops", flops))
-    rows, pairs, answers = max(_ROWS, round(_ROWS_OUTSIDE / (1 - level))), {}, {}
-    for name in progress(studies, "comparing"):
-        pairs[name] = Pair.of(studies[name], recipes[baseline], rows)
-        answers[name] = PairAnswers(pairs[name], name, baseline, budgets, level)
-        if not same_validation_set(studies[name], recipes[baseline]):
-            _refuse_implausible(name, baseline, answers[name].table)
-    return Comparison(
-        baseline,
-        {name: each.verdict() for name, each in answers.items()},
-        pd.concat([each.table for each in answers.values()], ignore_index=True),
-        pd.DataFrame(
-            [row for each in answers.values() for row in each.crossings()], columns=CROSSING_COLUMNS
-        ),
-        pd.DataFrame([each.evidence() for each in answers.values()]),
-        settings.count,
-        tuple(notes),
-        level,
-        pairs,
-    )
+class JointFit:
+    """Each of `recipes` fitted together with the baseline, which can then be compared at any budgets."""
+
+    def __init__(
+        self, recipes: Mapping[str, Recipe], baseline: str | None, level: float = DEFAULT_LEVEL
+    ) -> None:
+        self._name = check_laws(recipes, baseline)
+        self._baseline = recipes[self._name]
+        fits = {name: recipe.fit for name, recipe in recipes.items() if recipe.fit}
+        self._level = read_level(level, min(fit.surface.size for fit in fits.values()) - 1)
+        self._notes = (
+            *check_comparable(recipes),
+            *metric_notes(self._baseline.settings),
+            *(f"Warning on {name}: {d}" for name, fit in fits.items() for d in fit.diagnostics if d.serious),
+        )
+        rows = max(_ROWS, round(_ROWS_OUTSIDE / (1 - self._level)))
+        studies = progress([name for name in recipes if name != self._name], "comparing")
+        self._pairs = {name: Pair.of(recipes[name], self._baseline, rows) for name in studies}
+
+    def at(self, flops: Amount | Iterable[Amount] | None) -> Comparison:
+        """Compare at these budgets, or with None at those that the runs cover."""
+        if flops is None:
+            budgets = _covered_budgets([pair.study for pair in self._pairs.values()], self._baseline)
+        else:
+            budgets = np.unique(read_amounts("flops", flops))
+        answers = {}
+        for name, pair in self._pairs.items():
+            answers[name] = PairAnswers(pair, name, self._name, budgets, self._level)
+            if not same_validation_set(pair.study, pair.baseline):
+                _refuse_implausible(name, self._name, answers[name].table)
+        crossings = [row for each in answers.values() for row in each.crossings()]
+        return Comparison(
+            self._name,
+            {name: each.verdict() for name, each in answers.items()},
+            pd.concat([each.table for each in answers.values()], ignore_index=True),
+            pd.DataFrame(crossings, columns=CROSSING_COLUMNS),
+            pd.DataFrame([each.evidence() for each in answers.values()]),
+            self._baseline.settings.count,
+            self._notes,
+            self._level,
+            self._pairs,
+        )
 
 
 def _covered_budgets(studies: Iterable[Recipe], baseline: Recipe) -> Array:

@@ -88,7 +88,8 @@ class Comparison:
                 runs = pluralize(len(recipe.sample), "run")
                 yield f"With {runs}, {name} has no law of its own, and borrows the shape of {other}'s."
         if row["matched"]:
-            yield f"Where both ran the same N and D, {names[0]} is ahead in {row['wins']:,} of {row['matched']:,}."
+            ahead = f"{row['wins']:,} of {row['matched']:,}"
+            yield f"Where both ran the same N and D, {names[0]} is ahead in {ahead}."
         else:
             yield "No run has the N and D of one of the baseline's; matched runs would tell much more."
         if not np.isfinite([row["trend"], row["trend_low"], row["trend_high"]]).all():

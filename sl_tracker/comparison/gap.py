@@ -172,7 +172,7 @@ def _shared_misfit(runs: pd.DataFrame, shapes: Array, expected: Array) -> list[S
 def _own_noise(runs: pd.DataFrame, expected: Array) -> list[Source]:
     side, tokens = runs["side"].to_numpy(), np.log(runs["tokens"].to_numpy())
     trunk, size = (number_groups(side, runs[name].to_numpy()) for name in ("trunk", "size"))
-    steady = {"noise": 1.0, "noise by recipe": side - 0.5}
+    steady: dict[str, Array | float] = {"noise": 1.0, "noise by recipe": side - 0.5}
     growing = steady | {
         "noise by loss": expected - expected.mean(),
         "noise by tokens": tokens - tokens.mean(),

@@ -1,4 +1,4 @@
-"""A recipe beside its baseline: their losses for any run, and their best runs at each budget, draw by draw."""
+"""A recipe beside its baseline: their losses for any run and their best runs by budget, draw by draw."""
 
 from dataclasses import dataclass
 

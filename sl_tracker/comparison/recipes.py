@@ -1,6 +1,7 @@
 """A recipe's runs, with its own law if they are enough for one, and the checks that recipes compare."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,9 +14,9 @@ from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample, count_in_use, select_points
 from sl_tracker.fitting.surface import TokenCost
-from sl_tracker.laws.forms import FLOPS
+from sl_tracker.laws.forms import FLOPS, law_named
 from sl_tracker.numerics import Array
-from sl_tracker.points.table import left_out_rows, one_study, usable
+from sl_tracker.points.table import by_study, left_out_rows, one_study, usable
 from sl_tracker.progress import progress
 from sl_tracker.sources.missing_tokens import has_tokens
 
@@ -93,13 +94,25 @@ def recipes_of(
     return recipes
 
 
+def small_recipes(points: pd.DataFrame, settings: FitSettings) -> dict[str, Recipe]:
+    """Find the studies that have enough runs to be compared, but too few for a law. Nothing is fitted."""
+    recipes = {}
+    for name, rows in by_study(points).items():
+        with suppress(InputError):
+            recipe = Recipe.without_law(rows, settings)
+            if recipe.sample.lack(law_named(settings.law), len(settings.pin)):
+                recipes[name] = recipe
+    return recipes
+
+
 def check_laws(recipes: Mapping[str, Recipe], baseline: str | None) -> str:
     """Check that each study has a law to share with the baseline, and give the baseline's name."""
     if len(recipes) < 2:
         raise InputError(
             f"compare needs two or more studies, not {list(recipes)}; name them in a study column"
         )
-    baseline = next(iter(recipes)) if baseline is None else baseline
+    if baseline is None:
+        baseline = min(recipes, key=lambda name: recipes[name].fit is None)
     if baseline not in recipes:
         raise InputError(f"the baseline must be one of {', '.join(map(repr, recipes))}, not {baseline!r}")
     for name, recipe in recipes.items():

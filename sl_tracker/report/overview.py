@@ -10,7 +10,9 @@ import pandas as pd
 from sl_tracker.analysis.forecasts import along_own_variable, runs_by_budget, target_flops
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import Outcome
-from sl_tracker.comparison.compare import compare_fits
+from sl_tracker.comparison.compare import JointFit
+from sl_tracker.comparison.comparison import Comparison
+from sl_tracker.comparison.recipes import Recipe
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.findings import NOTE, SERIOUS, Badge
 from sl_tracker.fitting.result import Fit
@@ -59,22 +61,32 @@ class ListedStudy:
         return list(dict.fromkeys([*self.warnings, *own]))
 
 
-def render_overview(studies: Sequence[ListedStudy], options: AnalysisOptions, title: str) -> str:
-    """Give the page. At least one study must have a fit.
+def render_overview(
+    studies: Sequence[ListedStudy],
+    options: AnalysisOptions,
+    title: str,
+    small: Mapping[str, Recipe] | None = None,
+) -> str:
+    """Give the page. At least one study must have a fit, and the `small` ones borrow the baseline's shape.
 
     The common budget is the lowest of the studies' own targets, which agree if `options` has a budget. So far
     out the data often cannot tell studies apart, so they are also compared where all of them have runs.
     """
-    studies = sorted(studies, key=lambda study: study.name)
+    small = small or {}
+    listed = {name: ListedStudy(name, None) for name in small} | {study.name: study for study in studies}
+    studies = [listed[name] for name in sorted(listed)]
     fits = {study.name: study.fit for study in studies if study.fit is not None}
     flops = min(target_flops(fit, options.flops, options.plan) for fit in fits.values())
-    measured = float(f"{min(fit.sample.flops.max() for fit in fits.values()):.2g}")
-    try:
-        # Each budget is asked for alone, so that the page and `compare --flops` agree to the last digit.
-        comparisons = [compare_fits(fits, None, each) for each in sorted({flops, min(flops, measured)})[::-1]]
-        refusal = ""
-    except InputError as error:
-        comparisons, refusal = [], str(error)
+    recipes = {name: Recipe.of_fit(fit) for name, fit in fits.items()}
+    comparisons: list[Comparison] = []
+    refusal = ""
+    # A few stray runs that do not compare must not keep the studies with a law from being ranked.
+    for chosen in [{**recipes, **small}] + [recipes] * (bool(small) and len(recipes) > 1):
+        try:
+            comparisons = _comparisons(chosen, flops)
+            break
+        except InputError as error:
+            refusal = str(error)
     return render(
         "overview.html",
         title=title,
@@ -82,9 +94,21 @@ def render_overview(studies: Sequence[ListedStudy], options: AnalysisOptions, ti
         flops=flops,
         settings=next(iter(fits.values())).settings,
         runs={name: _run_for(fit, options.plan.at_budget(flops)) for name, fit in fits.items()},
-        comparisons=[(each, _with_bars(each.table)) for each in comparisons],
+        comparisons=[(each, _with_bars(each.table)) for each in comparisons[1:]],
+        by_scale=comparisons[0] if comparisons else None,
+        rows_by_scale={
+            study: _with_bars(rows) for each in comparisons[:1] for study, rows in each.table.groupby("study")
+        },
         refusal=refusal,
     )
+
+
+def _comparisons(recipes: Mapping[str, Recipe], flops: float) -> list[Comparison]:
+    """Compare across the budgets that the runs cover, then at `flops`, then at the most that all have run."""
+    joint = JointFit(dict(sorted(recipes.items())), None)
+    measured = float(f"{min(recipe.sample.flops.max() for recipe in recipes.values()):.2g}")
+    # Each budget is asked for alone, so that the page and `compare --flops` agree to the last digit.
+    return [joint.at(each) for each in (None, *sorted({flops, min(flops, measured)}, reverse=True))]
 
 
 def _run_for(fit: Fit, request: PlanRequest) -> Mapping[Any, Any] | str | None:

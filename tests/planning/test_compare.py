@@ -4,7 +4,7 @@ import pytest
 
 import sl_tracker
 from sl_tracker import Fit, InputError
-from sl_tracker.comparison.frontiers import joint_interval
+from sl_tracker.comparison.verdicts import joint_interval
 
 
 def compare(*studies, **choices):

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.analysis.study import MlflowUi, digest
+from sl_tracker.comparison.recipes import small_recipes
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.fitting.result import Fit
 from sl_tracker.report.folder import FIT_FILE, REPORT_FILE
@@ -96,7 +97,8 @@ def publish_overview(
 ) -> tuple[Run | None, list[Run]]:
     """Keep the overview of this job's studies current. Give its run, and the runs of all overviews.
 
-    One run holds the page for as long as two studies have a law. It is deleted when they no longer do.
+    One run holds the page for as long as one study has a law, and another has a law or can borrow its shape.
+    It is deleted when that is no longer so.
     """
     metric, experiments = lineage.options.settings.metric, " ".join(lineage.experiment_ids)
     runs = sorted(filter(is_active, lineage.experiments.runs.values()), key=lambda run: run.info.run_id)
@@ -111,19 +113,23 @@ def publish_overview(
         for (study, its_metric), series in sorted(newest_by_study(lineage, ours).items())
         if its_metric == metric
     }
-    has_several = sum(keys.WITHDRAWN not in run.data.tags for run in latest.values()) > 1
+    with_law = [study for study, run in latest.items() if keys.WITHDRAWN not in run.data.tags]
+    points = lineage.experiments.points
+    small = small_recipes(points[~points["study"].isin(with_law)], lineage.options.settings)
+    has_several = bool(with_law) and len(with_law) + len(small) > 1
     for spare in own[has_several:]:
         with suppress(MlflowException):  # This user may not be allowed to delete.
             client.delete_run(spare.info.run_id)
     if not has_several:
         return None, others
-    state = digest({study: (run.info.run_id, caveat_of(run)) for study, run in latest.items()})
+    shown = {study: (run.info.run_id, caveat_of(run)) for study, run in latest.items()}
+    state = digest(shown, *((study, each.sample.inputs, each.loss) for study, each in small.items()))
     run = own[0] if own else None
     if run is None or run.data.tags.get(keys.SHOWN) != state:
         listed = [_listed(lineage, study, each, outcomes.get(study), ui) for study, each in latest.items()]
         if all(study.fit is None for study in listed):
             return None, others
-        page = render_overview(listed, lineage.options, lineage.title)
+        page = render_overview(listed, lineage.options, lineage.title, small)
         run = _upload(client, lineage, run, page, state)
     return run, sorted([run, *others], key=metric_of)
 
