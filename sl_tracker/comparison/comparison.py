@@ -87,6 +87,8 @@ class Comparison:
             if recipe.fit is None:
                 runs = pluralize(len(recipe.sample), "run")
                 yield f"With {runs}, {name} has no law of its own, and borrows the shape of {other}'s."
+        if pair.shape.law.has_optimum and not pair.anchor.has_best_size:
+            yield "The runs' tokens follow from their sizes, so the recipes are compared along that path."
         if row["matched"]:
             ahead = f"{row['wins']:,} of {row['matched']:,}"
             yield f"Where both ran the same N and D, {names[0]} is ahead in {ahead}."

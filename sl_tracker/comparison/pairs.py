@@ -7,7 +7,7 @@ import numpy as np
 from sl_tracker.comparison.gap import Gap, law_inputs
 from sl_tracker.comparison.recipes import Recipe
 from sl_tracker.fitting.result import Fit
-from sl_tracker.numerics import Array
+from sl_tracker.numerics import Array, LeastSquares
 
 # The best size is sought among these logs of multiples of the shared law's own, and then between them.
 _SIZES = np.linspace(-4, 4, 17)
@@ -50,12 +50,13 @@ class Pair:
     def of(cls, study: Recipe, baseline: Recipe, rows: int) -> "Pair":
         """Fit two recipes, at least one of which has a law.
 
-        The baseline's law gives the shape, unless the study's rests on over twice as many runs.
+        The baseline's law gives the shape, unless the study's says more of the best size, or rests on over
+        twice as many runs.
         """
 
         def merit(recipe: Recipe) -> tuple[bool, bool, int]:
             runs = (recipe.sample.cell.max() + 1) * (2 if recipe is baseline else 1)
-            return recipe.fit is not None, recipe.fit is not None and recipe.fit.law.has_optimum, runs
+            return recipe.fit is not None, recipe.has_best_size, runs
 
         anchor, other = sorted((baseline, study), key=merit, reverse=True)
         assert anchor.fit is not None
@@ -72,8 +73,11 @@ class Pair:
         return loss if recipe is self.anchor else np.asarray(loss * np.exp(self.gap(*inputs)))
 
     def frontier(self, recipe: Recipe, flops: Array) -> Frontier:
-        if not self.shape.law.has_optimum:
-            params = np.sqrt(flops)
+        """Give a recipe's best runs. Where the best size is unknown, the runs grow as the anchor's did."""
+        if not self.anchor.has_best_size:
+            runs = self.anchor.sample
+            growth = LeastSquares(np.log(runs.flops)[:, None], np.log(runs.params))
+            params = np.exp(growth.predict(np.log(flops)[:, None]))
             loss = self.loss(recipe, params, flops / recipe.cost(params))
             return Frontier(flops, np.nan * loss, loss)
         middles = self.shape.surface.first(1).best_params(flops)[0]

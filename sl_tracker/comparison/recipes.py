@@ -74,6 +74,13 @@ class Recipe:
         best = self.fit.surface.first(1)
         return np.asarray(sample.loss * best(sample.params, sample.tokens)[0] / best.fitted(sample))
 
+    @cached_property
+    def has_best_size(self) -> bool:
+        """Whether it can trade N against D, as a ladder that grows along one path, such as D = 20N, cannot."""
+        sample = self.sample
+        is_one_path = sample.on_one_line and np.ptp(np.log(sample.flops)) > np.ptp(np.log(sample.params)) / 2
+        return self.fit is not None and self.fit.law.has_optimum and not is_one_path
+
     def recorded(self, column: str) -> set[str]:
         rows = usable(self.points)
         return set(rows[column].dropna().astype(str)) - {""} if column in rows else set()

@@ -1,4 +1,4 @@
-"""What fitting recipes together gives: paired runs, a borrowed shape, and intervals that follow the evidence."""
+"""What fitting recipes together gives: paired runs, a borrowed shape, and honest intervals."""
 
 import numpy as np
 import pandas as pd
@@ -98,6 +98,15 @@ def test_a_small_recipe_keeps_the_others_budgets_and_gets_its_own(make_study, cl
     covered = pd.DataFrame(answer["table"]).query("not bet").groupby("study")["flops"].max()
     assert covered["c"] < 3e16 < 1e19 < covered["b"]
     assert [row["matched"] for row in answer["evidence"]] == [35, 4]
+
+
+@pytest.mark.parametrize("runs", [4, 7])
+def test_ladders_at_one_ratio_are_compared_along_it(make_study, runs):
+    result = compare(make_study("a")[2::5], make_study("b", seed=1, efficiency=1.5)[2::5][:runs])
+    assert result.verdicts == {"b": "better"}
+    assert ((result.table["multiplier_low"] < 1.5) & (result.table["multiplier_high"] > 1.5)).all()
+    assert result.table["params_ratio"].isna().all()
+    assert "compared along that path" in str(result)
 
 
 def test_the_baseline_keeps_its_own_law(make_study, fitted):
