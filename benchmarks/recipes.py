@@ -61,6 +61,9 @@ class Variants:
         self.trunk = random.permutation(rows["run"].nunique())[pd.factorize(rows["run"])[0]]
         self.rank = self.rows["flops"].rank(pct=True).to_numpy()
         self.four = self.rows.index.isin(random.choice(np.flatnonzero(self.rank <= 0.7), 4, replace=False))
+        ratio = np.log(self.rows["tokens"] / self.rows["params"])
+        # Each size keeps its run that is nearest to the study's usual tokens per parameter.
+        self.path = self.rows.index.isin((ratio - ratio.median()).abs().groupby(self.rows["params"]).idxmin())
 
     def reseeded(self, noise: np.ndarray | float = SEED_NOISE, shift: np.ndarray | float = 0) -> pd.DataFrame:
         errors = noise * self.random.normal(size=len(self.rows)) + shift
@@ -92,6 +95,7 @@ class Variants:
                 rows[(rank < 0.25) | mixed & (rank < 0.75)],
                 rows[(rank >= 0.75) | ~mixed & (rank >= 0.25)],
             ),
+            "one run of each size": (seed()[self.path], seed()[self.path]),
             "four runs repeated": (seed(), seed()[self.four]),
             "four runs taken out": (rows[~self.four], rows[self.four]),
             "four recipes: any of three calls": (seed(), seed(), self.by_trunk(), seed()[half]),
@@ -104,6 +108,10 @@ class Variants:
             "loss 1% lower": (seed(), seed(shift=-0.01)),
             "loss 2% lower, four runs": (seed(), seed(shift=-0.02)[self.four]),
             "1.5× the compute": (seed(), _scaled(seed(), 1.5**0.5, 1.5**0.5)),
+            "1.5× the compute, one run of each size": (
+                seed()[self.path],
+                _scaled(seed(), 1.5**0.5, 1.5**0.5)[self.path],
+            ),
             "2× the compute, two halves": (rows[half], _scaled(rows[~half], 2**0.5, 2**0.5)),
             "a crossover, from 2% worse to 2% better": (seed(), seed(shift=0.02 - 0.04 * self.rank)),
             "half the best size, at equal loss": (seed(), _scaled(seed(), 2, 0.5)),

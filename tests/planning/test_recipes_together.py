@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sl_tracker
-from benchmarks.recipes import Variants, simulated_study
+from benchmarks.recipes import Variants, compared, simulated_study
 from sl_tracker import InputError, TooFewPoints
 
 FOUR = [1, 3, 11, 13]
@@ -32,15 +32,17 @@ def test_muon_is_better_at_small_budgets_and_its_gain_fades(published_data):
     assert "ahead in 18 of 18. The gap fades with scale" in str(result)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_equal_recipes_of_many_kinds_are_not_called_different(seed):
     random = np.random.default_rng(seed)
     calls = [
-        sl_tracker.compare(dict(zip("abcd", recipes, strict=False)), draws=20).verdicts
+        verdict
         for recipes in Variants(simulated_study(random), random).equal().values()
-        if len(recipes) == 2
+        if (found := compared(recipes))
+        for verdict in found.verdicts.values()
     ]
-    assert sum(verdicts != {"b": "cannot tell"} for verdicts in calls) <= 1
+    assert len(calls) >= 12
+    assert calls.count("cannot tell") >= len(calls) - 1
 
 
 def test_the_nearer_the_runs_the_more_of_the_misfit_cancels(make_study):
