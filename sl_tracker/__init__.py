@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from sl_tracker.analysis.analysis import Analysis
     from sl_tracker.analysis.outcomes import Outcome, Outcomes
     from sl_tracker.analysis.verdict import Verdict
-    from sl_tracker.comparison.compare import Comparison, compare
+    from sl_tracker.comparison.compare import compare
+    from sl_tracker.comparison.comparison import Comparison
     from sl_tracker.design.suggest import suggest
     from sl_tracker.design.suggestion import Suggestion
     from sl_tracker.fitting.diagnostics import Diagnostic
@@ -34,7 +35,8 @@ _NAMES_BY_MODULE = {
     "analysis.analysis": ["Analysis"],
     "analysis.outcomes": ["Outcome", "Outcomes"],
     "analysis.verdict": ["Verdict"],
-    "comparison.compare": ["Comparison", "compare"],
+    "comparison.compare": ["compare"],
+    "comparison.comparison": ["Comparison"],
     "design.suggest": ["suggest"],
     "design.suggestion": ["Suggestion"],
     "fitting.diagnostics": ["Diagnostic"],

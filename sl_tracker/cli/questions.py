@@ -12,7 +12,7 @@ from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 
 if TYPE_CHECKING:
-    from sl_tracker.comparison.compare import Comparison
+    from sl_tracker.comparison.comparison import Comparison
     from sl_tracker.design.suggestion import Suggestion
     from sl_tracker.fitting.result import Fit
 
@@ -87,13 +87,14 @@ def run_suggest(args: argparse.Namespace) -> None:
         refuse_fitting_flags(args, "neither was given")
     fit = fit_of(args) if has_source else None
     result = suggest(fit, **values_of(args, SUGGEST_REQUEST))
-    _emit_with_evidence(args, result, {"": fit} if fit else {})
+    _emit_with_evidence(args, result, vars(result), {"": fit} if fit else {})
 
 
 def run_compare(args: argparse.Namespace) -> None:
     import pandas as pd
 
-    from sl_tracker.comparison.compare import compare_fits, fit_studies
+    from sl_tracker.comparison.compare import JointFit
+    from sl_tracker.comparison.recipes import recipes_of
 
     if args.study is not None:
         raise InputError("compare takes two or more studies: name them with --studies")
@@ -106,12 +107,17 @@ def run_compare(args: argparse.Namespace) -> None:
             points = pd.concat(table.assign(study=name) for name, table in tables.items())
     else:
         points = points_of(args, settings, None)
-    fits = fit_studies(points, settings, args.studies)
-    _emit_with_evidence(args, compare_fits(fits, args.baseline, args.flops, args.level), fits)
+    recipes = recipes_of(points, settings, args.studies)
+    result = JointFit(recipes, args.baseline, args.level).at(args.flops)
+    fits = {name: recipe.fit for name, recipe in recipes.items() if recipe.fit}
+    _emit_with_evidence(args, result, result.record(), fits)
 
 
 def _emit_with_evidence(
-    args: argparse.Namespace, result: "Suggestion | Comparison", fits: "Mapping[str, Fit]"
+    args: argparse.Namespace,
+    result: "Suggestion | Comparison",
+    record: Mapping[str, object],
+    fits: "Mapping[str, Fit]",
 ) -> None:
     """Print an answer between the doubts about its laws, by study, and the columns that they came from."""
     from sl_tracker.fitting.findings import Findings
@@ -128,4 +134,4 @@ def _emit_with_evidence(
     origins = dict.fromkeys(describe_origins(fit.columns) for fit in fits.values())
     columns = next((fit.columns for fit in fits.values()), {})
     text = "\n".join(filter(None, [doubts.around(str(answer)), *origins]))
-    emit(args, vars(result) | doubts.record() | {"columns": columns}, text)
+    emit(args, {**record, **doubts.record(), "columns": columns}, text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from sl_tracker.comparison.comparison import Comparison as Comparison
+from sl_tracker.comparison.comparison import Comparison
 from sl_tracker.comparison.pairs import Pair
 from sl_tracker.comparison.recipes import (
     Recipe,
