@@ -76,7 +76,7 @@ class Recipe:
 
     @cached_property
     def has_best_size(self) -> bool:
-        """Whether it can trade N against D, as a ladder that grows along one path, such as D = 20N, cannot."""
+        """Whether it can trade N against D. A ladder along one path, such as D = 20N, cannot."""
         sample = self.sample
         is_one_path = sample.on_one_line and np.ptp(np.log(sample.flops)) > np.ptp(np.log(sample.params)) / 2
         return self.fit is not None and self.fit.law.has_optimum and not is_one_path
