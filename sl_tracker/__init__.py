@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sl_tracker.planning.cluster import Cluster
     from sl_tracker.planning.hyperparameters import TunedSetting
     from sl_tracker.planning.planner import plan
-    from sl_tracker.planning.plans import Impossible, MatchedModel, Plan, ScoreForecast
+    from sl_tracker.planning.plans import DenseModel, Impossible, MatchedModel, Plan, ScoreForecast
     from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling
     from sl_tracker.scores.score_curve import ScoreCurve, fit_score
     from sl_tracker.sources.tables import read_points
@@ -47,7 +47,7 @@ _NAMES_BY_MODULE = {
     "planning.cluster": ["Cluster"],
     "planning.hyperparameters": ["TunedSetting"],
     "planning.planner": ["plan"],
-    "planning.plans": ["Impossible", "MatchedModel", "Plan", "ScoreForecast"],
+    "planning.plans": ["DenseModel", "Impossible", "MatchedModel", "Plan", "ScoreForecast"],
     "fitting.repeated_data": ["Repetition"],
     "scores.pass_at_k": ["Sampling", "SamplingComparison", "fit_sampling"],
     "scores.score_curve": ["ScoreCurve", "fit_score"],
@@ -57,11 +57,11 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
-    "Analysis", "Cluster", "Comparison", "Diagnostic", "Fit", "FitSettings", "Forecast", "Impossible",
-    "InputError", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan", "Repetition", "Sampling",
-    "SamplingComparison", "ScoreCurve", "ScoreForecast", "SlTrackerError", "Suggestion", "TooFewPoints",
-    "TunedSetting", "Verdict", "add_law", "analyze", "compare", "fit", "fit_sampling", "fit_score",
-    "load_points", "plan", "read_points", "suggest",
+    "Analysis", "Cluster", "Comparison", "DenseModel", "Diagnostic", "Fit", "FitSettings", "Forecast",
+    "Impossible", "InputError", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan", "Repetition",
+    "Sampling", "SamplingComparison", "ScoreCurve", "ScoreForecast", "SlTrackerError", "Suggestion",
+    "TooFewPoints", "TunedSetting", "Verdict", "add_law", "analyze", "compare", "fit", "fit_sampling",
+    "fit_score", "load_points", "plan", "read_points", "suggest",
 ]  # fmt: skip
 
 

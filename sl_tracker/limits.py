@@ -23,3 +23,5 @@ MAX_BUDGETS = 100
 
 # The number of consecutive correct steps that one score may need.
 MAX_STEPS = 1000
+# The most numeric inputs of a law, weights of its mixture, and losses that it averages.
+MAX_INPUTS, MAX_DOMAINS, MAX_LOSSES = 12, 200, 100

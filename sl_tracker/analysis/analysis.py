@@ -10,11 +10,14 @@ import pandas as pd
 
 from sl_tracker.analysis.alternatives import PlanAlternatives
 from sl_tracker.analysis.changes import Changes, changes_since
+from sl_tracker.analysis.fixed_inputs import FixedInputs
 from sl_tracker.analysis.forecasts import (
     ScoreForecasts,
     along_own_variable,
+    can_plan,
     extrapolations,
     forecast_scores,
+    has_scale,
     round_budgets,
     runs_by_budget,
     target_flops,
@@ -25,9 +28,11 @@ from sl_tracker.errors import InputError
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit, Forecast, Optimum
 from sl_tracker.fitting.run_findings import FRESH_DATA
+from sl_tracker.fitting.summary import describe_inputs
 from sl_tracker.numerics import Array
 from sl_tracker.planning.planner import make_plan
-from sl_tracker.planning.request import HARDWARE_KEYWORDS, PlanRequest
+from sl_tracker.planning.plans import Plan
+from sl_tracker.planning.request import HARDWARE_KEYWORDS, INPUT_KEYWORDS, PlanRequest
 from sl_tracker.points.table import in_metric, left_out_rows
 
 _LEFT_OUT_COLUMNS = ["name", "run", "run_id", "params", "tokens", "loss", "left_out"]
@@ -83,26 +88,58 @@ class Analysis:
     @cached_property
     def run(self) -> Forecast:
         """The run that is recommended for the target budget."""
-        return self.plans.plan if self.plans else Forecast.from_row(self._at_target)
+        return self.plan or Forecast.from_row(self._at_target)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """That run as a plan, or None for a law that ignores N or D."""
+        if not can_plan(self.fit):
+            return None
+        return make_plan(
+            self.fit, self.request if self.request.has_question else self.request.at_budget(self.flops)
+        )
+
+    @cached_property
+    def inputs(self) -> FixedInputs | None:
+        """The further inputs as the plan chose them, if the law has any."""
+        return FixedInputs(self.fit, self.fit.effects, self.plan) if self.fit.effects and self.plan else None
+
+    @cached_property
+    def scale_fit(self) -> Fit:
+        """The law in N and D alone, with any further inputs as the plan chose them."""
+        return self.inputs.as_law() if self.inputs else self.fit
 
     @cached_property
     def optimum(self) -> Optimum | None:
-        """The best run without the request's constraints, or None for a law in one variable."""
-        return self.fit.optimum(self.flops) if self.fit.law.has_optimum else None
+        """The best run without the request's constraints on N and D, or None for a law in one variable."""
+        return self.scale_fit.optimum(self.flops) if self.fit.law.has_optimum else None
 
     @cached_property
     def plans(self) -> PlanAlternatives | None:
         """The plan and its alternatives, or None for a law in one variable."""
-        if not self.fit.law.has_optimum:
+        if not (self.plan and self.fit.law.has_optimum):
             return None
-        request = self.request.at_budget(self.flops)
-        plan = make_plan(self.fit, self.request if self.request.has_question else request)
-        return PlanAlternatives(self.fit, plan, request, self._budgets)
+        return PlanAlternatives(self.scale_fit, self.plan, self._scale_request, self._budgets)
+
+    @cached_property
+    def _scale_request(self) -> PlanRequest:
+        """The request for the target budget, with a cap on all parameters as one on the active ones."""
+        kept = {
+            name: value
+            for name, value in self.request.at_budget(self.flops).given.items()
+            if name not in INPUT_KEYWORDS
+        }
+        if self.request.domain_tokens and not self.request.unique_tokens:
+            kept.pop("max_epochs", None)
+        if (cap := self.request.max_total_params) and self.plan and self.plan.total_params:
+            active = max(cap / self.plan.total_params, 1) * self.plan.params
+            kept["max_params"] = min(active, self.request.max_params or np.inf)
+        return PlanRequest(**kept)
 
     @cached_property
     def ridge(self) -> pd.DataFrame:
         """The best run without any constraint at each of a range of round budgets, the target among them."""
-        runs = along_own_variable(self.fit, runs_by_budget(self.fit, self._budgets))
+        runs = along_own_variable(self.scale_fit, runs_by_budget(self.scale_fit, self._budgets))
         return runs.assign(budget=self._budgets)
 
     @cached_property
@@ -115,7 +152,9 @@ class Analysis:
     @cached_property
     def extrapolations(self) -> pd.DataFrame:
         """Forecasts for a grid of runs beyond the data."""
-        return extrapolations(self.fit, self.request, self.plans.data if self.plans else FRESH_DATA)
+        return extrapolations(
+            self.scale_fit, self._scale_request, self.plans.data if self.plans else FRESH_DATA
+        )
 
     @cached_property
     def changes(self) -> Changes | None:
@@ -127,6 +166,8 @@ class Analysis:
         """The scores that the recommended run is expected to reach."""
         if self.plans:
             return forecast_scores(self.fit, self.plans.loss)
+        if self.plan:
+            return forecast_scores(self.fit, self.scale_fit.surface(self.plan.params, self.plan.tokens))
         run = runs_by_budget(self.fit, np.array([self.flops]))
         return forecast_scores(self.fit, self.fit.surface(run["params"], run["tokens"]))
 
@@ -142,8 +183,11 @@ class Analysis:
         )
         tables = {
             "points": points,
-            "optimum_by_budget" if self.plans else "forecast_by_budget": by_budget,
-            "extrapolations": beyond,
+            "optimum_by_budget" if self.plans else "forecast_by_budget": by_budget
+            if has_scale(fit)
+            else by_budget[:0],
+            "extrapolations": beyond if has_scale(fit) else beyond[:0],
+            "domain_effects": fit.domain_effects,
             "backtests": self.fit.backtests,
             "scores": self.scores.forecasts,
             "ledger": self.ledger,
@@ -159,7 +203,7 @@ class Analysis:
         return verdict.warnings.record() | {
             "headline": verdict.headline,
             "conditions": verdict.conditions,
-            "plan": self.plans.plan.record() if self.plans else None,
+            "plan": self.plan.record() if self.plan else None,
             "optimum": self.optimum,
             "law": fit.settings.law,
             "count": fit.settings.count,
@@ -186,7 +230,11 @@ class Analysis:
 
     def __str__(self) -> str:
         fit = self.fit
-        law = [fit.formula, f"Fitted to {len(fit.sample):,} of {len(fit.points):,} points."]
+        law = [
+            fit.formula,
+            *describe_inputs(fit),
+            f"Fitted to {len(fit.sample):,} of {len(fit.points):,} points.",
+        ]
         return "\n".join([str(self.verdict), "", *law, *self.verdict.sources])
 
     def __repr__(self) -> str:

@@ -9,12 +9,13 @@ import pandas as pd
 
 from sl_tracker.analysis.forecasts import runs_by_budget
 from sl_tracker.fitting.result import Fit
+from sl_tracker.planning.held_scales import held_scales
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
 from sl_tracker.wording import format_change, format_flops, format_number, pluralize
 
 # If one of these settings differs, the two fits' numbers mean different things.
-_MEANING = {"count", "metric", "ceiling"}
+_MEANING = {"count", "metric", "ceiling", "losses"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def changes_since(previous: Fit, fit: Fit, flops: float) -> Changes:
     causes = [f"{pluralize(count, 'point')} {how}" for how, count in points["change"].value_counts().items()]
     summary = f"Since the last fit: {', '.join([*causes, *settings.values()]) or 'no point changed'}."
     rows = [_row("Points fitted", len(previous.sample), len(fit.sample), "{:,}".format)]
-    if previous.law.scales == fit.law.scales:
+    if previous.law.scales == fit.law.scales and held_scales(previous) == held_scales(fit):
         before, now = (runs_by_budget(each, np.array([flops])).iloc[0].to_dict() for each in (previous, fit))
         if fit.law.has_optimum:
             rows += [_row("Best size", before["params"], now["params"], format_size)]

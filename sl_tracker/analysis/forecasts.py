@@ -14,6 +14,7 @@ from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
 from sl_tracker.limits import MAX_SIZE
 from sl_tracker.numerics import Array
 from sl_tracker.planning.cluster import cluster_for
+from sl_tracker.planning.held_scales import held_scales
 from sl_tracker.planning.planner import budget_of, make_plan
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling, pass_columns
@@ -32,14 +33,25 @@ _MOST_TASKS = 3
 _COLUMNS = ["name", "score", "score_low", "score_high", "best_measured", "steps", "step_rate", "problem"]
 
 
+def has_scale(fit: Fit) -> bool:
+    """Tell whether the law says anything of scale. It does not if it holds both N and D."""
+    return len(held_scales(fit)) < 2
+
+
+def can_plan(fit: Fit) -> bool:
+    return fit.law.has_optimum or bool(held_scales(fit))
+
+
 def default_target(fit: Fit) -> float:
-    """Choose a round budget near ten times the largest run."""
+    """Choose a round budget near ten times the largest run, or the only one that the law holds for."""
+    if not has_scale(fit):
+        return float(fit.cost(held_scales(fit)["params"]) * held_scales(fit)["tokens"])
     return float(f"{_DEFAULT_REACH * fit.sample.flops.max():.0e}")
 
 
 def target_flops(fit: Fit, flops: float | None, request: PlanRequest) -> float:
     """Give an analysis's budget: what its goal takes, what its hours or money buy, or else `flops`."""
-    if request.has_goal and fit.law.has_optimum:
+    if request.has_goal and can_plan(fit):
         plan = make_plan(fit, request)
         return plan.flops + plan.serving_flops
     budget = budget_of(request, cluster_for(fit.points, request))

@@ -118,12 +118,29 @@ def _unseen(rows: pd.DataFrame, fit: Fit, ledger: pd.DataFrame, points: pd.DataF
     return rows[np.array(is_unseen, bool)]
 
 
+def _forecast(fit: Fit, rows: pd.DataFrame) -> pd.DataFrame:
+    at = {name: rows.get(name, 0) for name in fit.settings.input_names}
+    # Points without tokens feed a law in N, which ignores D.
+    return fit.predict(rows["params"], rows["tokens"].fillna(1), at=at)
+
+
+def _can_forecast(fit: Fit, row: pd.DataFrame) -> bool:
+    """Tell whether a law said anything of a point. It did not if it held what the point varies."""
+    try:
+        _forecast(fit, row)
+    except InputError:
+        return False
+    return True
+
+
 def _scored(unseen: pd.DataFrame, publication: Publication, fit: Fit) -> pd.DataFrame:
+    if fit.effects:
+        unseen = unseen[
+            np.array([_can_forecast(fit, unseen[at : at + 1]) for at in range(len(unseen))], bool)
+        ]
     if unseen.empty:
         return empty_ledger()
-    entries = unseen[_OF_POINT].reset_index(drop=True)
-    # Points without tokens feed a law in N, which ignores D.
-    forecast = fit.predict(entries["params"], entries["tokens"].fillna(1))
+    entries, forecast = unseen[_OF_POINT].reset_index(drop=True), _forecast(fit, unseen)
     return entries.assign(
         forecast=forecast["loss"],
         low=forecast["low"],

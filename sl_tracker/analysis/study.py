@@ -14,6 +14,7 @@ import pandas as pd
 from sl_tracker.analysis.ledger import History
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.watch import Watch
+from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.plain import to_plain
 from sl_tracker.points.table import by_study, one_study
 from sl_tracker.sources.tables import read_table
@@ -68,6 +69,7 @@ class Study:
 
 def studies_of_table(file: str, options: AnalysisOptions) -> list[Study]:
     points = read_table(file, options.mapping, options.settings.higher_is_better)
+    points = with_inputs(points, options.settings, options.columns)
     return [
         Study(name, rows, Path(file).name) for name, rows in chosen_studies(points, options.study).items()
     ]

@@ -11,7 +11,14 @@ from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.intervals import describe_in_compute
 from sl_tracker.fitting.result import Forecast
 from sl_tracker.fitting.run_findings import findings_on
-from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run, describe_sources
+from sl_tracker.fitting.summary import (
+    describe_conditions,
+    describe_reach,
+    describe_run,
+    describe_sources,
+    format_setting,
+)
+from sl_tracker.fitting.with_inputs import UNSEEN_INPUTS
 from sl_tracker.laws.forms import FLOPS, PARAMS, TOKENS
 from sl_tracker.planning.plans import Plan, describe_time
 from sl_tracker.planning.request import BUDGET_KEYWORDS, HARDWARE_KEYWORDS, PlanRequest
@@ -26,6 +33,8 @@ from sl_tracker.wording import (
     listed,
     pluralize,
 )
+
+_NAMED_DOMAINS = 4
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,7 @@ def build_verdict(
         serving = shares if run.serving_flops else ""
         model = describe_run(run.params, run.tokens, run.count, run.unit)
         headline = f"With {format_flops(run.flops + run.serving_flops)} FLOPs, train {model}{serving}."
-        facts += _plan_figures(run, request)
+        facts += _plan_figures(fit, run, request)
         found, conditions = run.findings, run.conditions
     else:
         (scale,) = fit.law.scales
@@ -128,7 +137,7 @@ def build_verdict(
     return Verdict(headline, tuple(facts), warnings, conditions, describe_sources(fit), changed)
 
 
-def _plan_figures(plan: Plan, request: PlanRequest) -> Iterator[KeyFigure]:
+def _plan_figures(fit: FittedLaw, plan: Plan, request: PlanRequest) -> Iterator[KeyFigure]:
     size, low, high = map(format_size, (plan.params, plan.params_low, plan.params_high))
     if low != high:
         tokens = f"{format_size(plan.tokens_low)} to {format_size(plan.tokens_high)} {plan.unit}"
@@ -137,12 +146,39 @@ def _plan_figures(plan: Plan, request: PlanRequest) -> Iterator[KeyFigure]:
         detail = f"set by the constraints; a free choice would need {plan.wasted:.0%} less compute"
     else:
         detail = "the same in every draw"
-    yield KeyFigure("Model size", size, detail)
+    if not math.isnan(plan.valley_low):
+        yield KeyFigure("Model size", size, detail)
+    yield from _input_figures(fit, plan)
     yield KeyFigure(
         "Reach", format_ratio(plan.reach_flops), f"the largest runs: {describe_reach(vars(plan))}"
     )
     if request.given.keys() & {"hours", "dollars", *HARDWARE_KEYWORDS}:
         yield KeyFigure("Cost", format_dollars(plan.dollars), f"{describe_time(plan)}, on {plan.hardware}")
+
+
+def _input_figures(fit: FittedLaw, plan: Plan) -> Iterator[KeyFigure]:
+    for name in fit.settings.inputs:
+        if tuned := plan.tuning.get(name):
+            value, low, high = map(format_setting, (tuned.value, tuned.low, tuned.high))
+            detail = (
+                f"{format_level(plan.level)}: {low} to {high}" if low != high else "the same in every draw"
+            )
+            yield KeyFigure(
+                f"Best {name}", value, detail if tuned.is_separable else "not determined by these runs"
+            )
+    weights = sorted(((plan.inputs | plan.at)[name], name) for name in fit.settings.mixture)[::-1]
+    if shares := [f"{weight:.0%} {name}" for weight, name in weights if weight >= 0.005]:
+        others = shares[1:_NAMED_DOMAINS] + [f"{len(shares) - _NAMED_DOMAINS} more"] * (
+            len(shares) > _NAMED_DOMAINS
+        )
+        yield KeyFigure(
+            "Mixture", f"{weights[0][0]:.0%}", f"{weights[0][1]}, with {listed(others) or 'nothing else'}"
+        )
+    if plan.dense and math.isfinite(plan.dense.params):
+        total = f"; this one has {format_size(plan.total_params)} in total" if plan.total_params else ""
+        yield KeyFigure(
+            "Dense equal", format_size(plan.dense.params), f"parameters, on the same {plan.unit}{total}"
+        )
 
 
 def _no_optimum(fit: FittedLaw, request: PlanRequest) -> Diagnostic:
@@ -160,6 +196,8 @@ def _holdout_figure(fit: FittedLaw) -> KeyFigure:
     error, tests = fit.holdout_error, fit.backtests
     if math.isnan(error):
         detail = "too few points remain without the largest size"
+        if len(unseen := tests.loc[tests["test"] == UNSEEN_INPUTS, "error"]):
+            error, detail = unseen.iloc[0], "the miss on runs whose inputs were hidden"
     else:
         detail = (
             f"the miss on the largest of {pluralize(fit.sample.size.max() + 1, 'size')}, fitted without it"

@@ -28,6 +28,18 @@ class _Once(argparse.Action):
         setattr(args, self.dest, value)
 
 
+class _Pairs(argparse.Action):
+    """Gathers NAME=VALUE from each use of a flag into one mapping."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        pairs, (name, _, text) = getattr(args, self.dest) or {}, value.rpartition("=")
+        if not (name and text) or name in pairs:
+            parser.error(f"{flag} takes {self.metavar}, each name once, not {value!r}")
+        setattr(args, self.dest, pairs | {name: text})
+
+
 class Flag:
     """The arguments of one call to argparse's `add_argument`."""
 
@@ -37,7 +49,7 @@ class Flag:
 
     @property
     def keyword(self) -> str:
-        return self.name.removeprefix("--").replace("-", "_")
+        return str(self.options.get("dest") or self.name.removeprefix("--").replace("-", "_"))
 
 
 Sections = Mapping[str, Sequence[Flag]]
@@ -95,6 +107,9 @@ FITTING: Sections = {
         Flag("--residuals", None, "default: log", choices=RESIDUALS),
         Flag("--draws", None, "resamples (default: 1000)", type=int),
         Flag("--seed", None, "default: 0", type=int),
+        Flag("--input", "NAME", "numeric columns that the loss depends on too", nargs="+", dest="inputs"),
+        Flag("--mixture", "NAME", "the weights of a data mixture, such as 'weight_*'", nargs="+"),
+        Flag("--losses", "NAME[=WEIGHT]", "fit the mean of several losses, such as 'loss_*'", nargs="+"),
     ]
 }
 _READING = {
@@ -109,6 +124,7 @@ _WORTH_OF_TOKENS = [
     Flag("--repetition", "fitted|published", "repeat constants (default: fitted, if runs repeated data)"),
     Flag("--quality", "Q", "what one token is worth against the ladder's, such as 0.5"),
 ]
+_AT = Flag("--at", "NAME=VALUE", "the value of a further input; repeatable", action=_Pairs)
 TRAINING_DATA: Sections = {"data": [_UNIQUE_TOKENS, *_WORTH_OF_TOKENS]}
 
 _INTERVALS: Sections = {
@@ -127,6 +143,7 @@ PREDICT: Sections = {
     "run": [
         Flag("--params", "N", "model size, such as 7B", required=True),
         Flag("--tokens", "D", "training tokens, such as 2T; a law in N alone needs none"),
+        _AT,
     ],
     **TRAINING_DATA,
     **_INTERVALS,
@@ -165,6 +182,15 @@ PLANNING: Sections = {
         Flag("--within", "LOSS", "the extra loss that bounds the valley (default: 0.01)"),
     ],
     "data": [_UNIQUE_TOKENS, Flag("--max-epochs", "E", "the most passes over it"), *_WORTH_OF_TOKENS],
+    "further inputs (the plan chooses those that --at leaves free)": [
+        _AT,
+        Flag("--bounds", "NAME=LOW:HIGH", "the range allowed; either end may be empty", action=_Pairs),
+        Flag(
+            "--domain-tokens", "WEIGHT=U", "a domain's unique tokens, used --max-epochs times", action=_Pairs
+        ),
+        Flag("--max-total-params", "N", "the most parameters, idle experts included"),
+        Flag("--extrapolate", None, "let inputs leave what was tried", action="store_const", const=True),
+    ],
     "hardware": [
         Flag("--gpu", "NAME|PEAK", "A100, H100, B200… or a peak in FLOP/s (default: the ladder's, or H100)"),
         Flag("--gpus", "G", "how many (default: 8)"),

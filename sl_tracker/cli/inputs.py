@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     """Give the fit's settings that were given as flags, and no others."""
     given = values_of(args, FITTING)
+    if args.losses:
+        weighted = (each if "=" in each else f"{each}=1" for each in args.losses)
+        given["losses"] = _numbers("--losses", ",".join(weighted))
     return given | ({"pin": _numbers("--pin", ",".join(args.pin))} if args.pin else {})
 
 
@@ -30,14 +33,18 @@ def points_of(
     args: argparse.Namespace, settings: FitSettings, experiments: Sequence[str] | None
 ) -> "pd.DataFrame":
     """Read every study of these experiments, or of --csv if there are none."""
+    from sl_tracker.fitting.input_columns import with_inputs
+
     columns = settings.columns(columns_of(args))
     if experiments:
         from sl_tracker.tracking.reading.experiments import Experiments
 
-        return Experiments.read(experiments, args.tracking_uri, columns, settings.higher_is_better).points
-    from sl_tracker.sources.tables import read_table
+        points = Experiments.read(experiments, args.tracking_uri, columns, settings.higher_is_better).points
+    else:
+        from sl_tracker.sources.tables import read_table
 
-    return read_table(args.csv, columns, settings.higher_is_better)
+        points = read_table(args.csv, columns, settings.higher_is_better)
+    return with_inputs(points, settings, columns_of(args))
 
 
 def fit_of(args: argparse.Namespace) -> "Fit":
@@ -66,7 +73,9 @@ def refuse_fitting_flags(args: argparse.Namespace, why: str) -> None:
         *settings_of(args),
         *(name for name in ("study", "column", "ignore") if vars(args).get(name)),
     ]:
-        raise InputError(f"--{ignored[0]} applies when fitting --experiment or --csv; {why}")
+        raise InputError(
+            f"--{ignored[0].replace('inputs', 'input')} applies when fitting --experiment or --csv; {why}"
+        )
 
 
 def _pairs(flag: str, items: list[str]) -> dict[str, str]:

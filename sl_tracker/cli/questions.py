@@ -32,7 +32,7 @@ def run_predict(args: argparse.Namespace) -> None:
     asked = PlanRequest.parse(values_of(args, TRAINING_DATA))
     fit = fit_of(args)
     data = TrainingData.of(fit, asked.unique_tokens, asked.repetition, asked.quality)
-    row = forecast_runs(fit, args.params, args.tokens, data, args.level).iloc[0]
+    row = forecast_runs(fit, args.params, args.tokens, data, args.level, args.at).iloc[0]
     forecast = {str(name): value for name, value in row.items()}
     findings = findings_on(fit, forecast, data)
     record = forecast | {"count": fit.settings.count, "diagnostics": fit.diagnostics, "columns": fit.columns}
@@ -67,8 +67,10 @@ def run_plan(args: argparse.Namespace) -> int:
     from sl_tracker.planning.request import PlanRequest
 
     request = PlanRequest.parse(values_of(args, PLANNING))
-    # A mistake in the request is reported before the wait for a fit.
-    request.require_question()
+    # A mistake in the request is reported before the wait for a fit. A law that holds N and D needs no
+    # budget.
+    if not (args.inputs or args.mixture or args.fit):
+        request.require_question()
     try:
         plan = make_plan(fit_of(args), request, args.level)
     except Impossible as error:

@@ -12,12 +12,14 @@ from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.fitting.backtests import run_backtests
 from sl_tracker.fitting.default_fit import FitConstants, WeightedRegression
 from sl_tracker.fitting.diagnostics import diagnose
-from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.fit_settings import FitSettings, Losses, Names
+from sl_tracker.fitting.input_columns import resolve_columns, with_inputs
 from sl_tracker.fitting.regression import Regression, measure_misfit
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample, count_in_use, select_points
 from sl_tracker.fitting.surface import Surface, TokenCost
 from sl_tracker.fitting.uncertainty import IntervalConstants, Reliability
+from sl_tracker.fitting.with_inputs import fit_with_inputs
 from sl_tracker.laws.forms import Law, law_named
 from sl_tracker.numerics import Array
 from sl_tracker.points.table import left_out_rows, one_study, usable
@@ -43,6 +45,9 @@ def fit(
     residuals: str = "log",
     draws: int = 1000,
     seed: int = 0,
+    inputs: Names = (),
+    mixture: Names = (),
+    losses: Losses = None,
 ) -> Fit:
     """Fit a scaling law to the final losses of a study.
 
@@ -59,6 +64,11 @@ def fit(
         residuals: "log" for the Huber loss of the log residuals, or "raw" for the squares of the plain ones.
         draws: How many resampled fits carry the uncertainty.
         seed: The seed of those draws. The order of the rows changes nothing.
+        inputs: Numeric columns that the loss depends on too, such as `["experts", "weight_decay"]`. With
+            these or a mixture, whatever never varies, N and D included, is held at its value.
+        mixture: The columns with the weights of a data mixture, which sum to 1, or a pattern: "weight_*".
+        losses: Several columns whose mean is fitted in place of the loss: names, a pattern, or a mapping
+            to their weights. With further inputs each is forecast too.
 
     Returns:
         The law, which can forecast runs and be passed to `plan` and `suggest`.
@@ -71,9 +81,10 @@ def fit(
         >>> fit = sl_tracker.fit("ladder.csv")
         >>> forecast = fit.predict(params="50M", tokens="1B")
     """
-    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed)
+    further = FitSettings.further(inputs, mixture, losses)
+    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed, *further)
     table = read_table(points, settings.columns(columns), settings.higher_is_better)
-    return fit_study(one_study(table, study), settings)
+    return fit_study(one_study(with_inputs(table, settings, columns), study), settings)
 
 
 def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
@@ -81,12 +92,16 @@ def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
     settings = settings if has_tokens(points) else _without_tokens(points, settings)
     law = law_named(settings.law)
     _check_pins(law, settings.pin)
+    if settings.input_names or settings.losses:
+        points, settings = resolve_columns(points, settings)
     table = select_points(points, settings)
     used = usable(table)
     sample, settings = (
         Sample.of(used, law.further_inputs),
         replace(settings, count=count_in_use(used, settings)),
     )
+    if settings.input_names:
+        return fit_with_inputs(table, settings, fit_study, best_regression)
     if lack := sample.lack(law, len(settings.pin)):
         reasons = left_out_rows(table)["left_out"].value_counts().head(3)
         lack += "".join(f"; {count} left out: {reason}" for reason, count in reasons.items())

@@ -20,11 +20,12 @@ SERIOUS, NOTE, SOUND = "serious", "note", "sound"
 # no group counts as such a doubt, so that a new check is never hidden by oversight.
 _DOUBTS = ("unidentified", "few_points", "poor_fit", "backtest", "failed_backtest")
 # These concern the run that was asked about. They are urgent, but say nothing against the law.
-_ABOUT_THE_RUN = ("idle_compute", "corpus", BET)
+_ABOUT_THE_RUN = ("idle_compute", "corpus", "input_edge", BET)
 # These can wait for a careful reader, unless they are serious.
 _REMARKS = (
     "given_law", "no_optimum", "optimum_outside", "methods_disagree", "few_params", "few_tokens", "few_flops",
-    "baseline", "far_backtest", "published_repeats", "sweep_edge", "outlier", "arc", "floor", "seed_noise",
+    "baseline", "far_backtest", "published_repeats", "sweep_edge", "input_cost",
+    "outlier", "arc", "floor", "seed_noise",
 )  # fmt: skip
 _RANKS = {name: rank for rank, name in enumerate((*_DOUBTS, "", *_ABOUT_THE_RUN, *_REMARKS))}
 

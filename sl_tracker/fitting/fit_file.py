@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from sl_tracker.effects.effects import Effects
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.backtests import BACKTEST_COLUMNS
 from sl_tracker.fitting.diagnostics import Diagnostic
@@ -44,6 +45,7 @@ def write_fit(fit: FittedLaw, path: str | os.PathLike[str]) -> None:
             "coefficients": {name: values[1:] for name, values in surface.coefficients.items()},
             "bends": dict(zip(PERTURBATIONS, surface.perturbations[:, 1:], strict=True)),
         },
+        "effects": fit.effects and fit.effects.record(),
         "columns": fit.columns,
         "diagnostics": fit.diagnostics,
         "backtests": fit.backtests.to_dict("list"),
@@ -75,7 +77,7 @@ def read_fit(path: str | os.PathLike[str], kind: type[AnyFit]) -> AnyFit:
         return _from_record(record, kind)
     except InputError as error:
         raise InputError(f"cannot open {file} as a fit: {error}") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise InputError(
             f"cannot open {file} as a fit: it is damaged ({error!r}); fit the points again"
         ) from None
@@ -107,4 +109,5 @@ def _from_record(record: dict[str, Any], kind: type[AnyFit]) -> AnyFit:
         ),
         float(np.array(record["objective"], dtype=float)),
         partial(list, [Diagnostic(**found) for found in record["diagnostics"]]),
+        Effects.from_record(record["effects"]) if settings.input_names else None,
     )

@@ -1,12 +1,14 @@
 """What a fit holds, and the figures that follow directly from it. Nothing here fits anything."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from sl_tracker.effects.domains import domain_effects
+from sl_tracker.effects.effects import Effects
 from sl_tracker.fitting.allocation import allocation_exponents
 from sl_tracker.fitting.backtests import BACKTEST_COLUMNS, holdout_error, supported_reach
 from sl_tracker.fitting.diagnostics import Diagnostic
@@ -15,6 +17,7 @@ from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface, TokenCost
 from sl_tracker.laws.forms import FLOPS, SCALES, Law
+from sl_tracker.numerics import Array
 from sl_tracker.points.origins import origins_of
 from sl_tracker.points.schema import FIRST_COLUMNS
 from sl_tracker.points.table import usable
@@ -36,6 +39,8 @@ class FittedLaw:
         backtests: How the law did on runs that were hidden from it.
         objective: What the solver minimised.
         run_checks: Gives the diagnostics, from what the fit has already found or from a fit file.
+        effects: How the further inputs move the loss, if there are any. The surface, the formula and the
+            coefficients then describe runs with the `reference_inputs`.
     """
 
     settings: FitSettings
@@ -44,6 +49,7 @@ class FittedLaw:
     backtests: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=list(BACKTEST_COLUMNS)))
     objective: float = np.nan
     run_checks: Callable[[], list[Diagnostic]] = list
+    effects: Effects | None = None
 
     @property
     def law(self) -> Law:
@@ -81,17 +87,49 @@ class FittedLaw:
     @property
     def formula(self) -> str:
         """The law as text, with its coefficients filled in."""
+        if self.coefficients.get("A") == 0 and not self.law.has_optimum:
+            return f"L = {self.coefficients['E']:.4g}"
         return "L = " + self.law.formula.format(**{k: f"{v:.4g}" for k, v in self.coefficients.items()})
 
     @cached_property
     def sample(self) -> Sample:
-        """The rows that fed the law, as arrays."""
-        return Sample.of(usable(self.points), self.law.further_inputs)
+        """The rows that fed the law, as arrays. Each loss is as it would be with the reference inputs."""
+        sample = Sample.of(usable(self.points), (*self.law.further_inputs, *self.settings.input_names))
+        return replace(sample, loss=sample.loss / self._input_factors)
+
+    @property
+    def _input_factors(self) -> Array | float:
+        return np.exp(self.effects.tried_excess) if self.effects else 1.0
+
+    @property
+    def reference_inputs(self) -> dict[str, float]:
+        """The further inputs of the best run, or of the usual dense one if there are experts.
+
+        A forecast takes these where it is given none. A setting whose best value moves with N and D moves
+        too.
+        """
+        if self.effects is None:
+            return {}
+        space = self.effects.space
+        return dict(zip(space.names, space.tried[self.effects.reference].tolist(), strict=True)) | dict(
+            space.held
+        )
+
+    @property
+    def domain_effects(self) -> pd.DataFrame:
+        """What each domain of a mixture helps and harms, at the largest N and D that were fitted.
+
+        There is a row for each `domain` and `loss`. `change`, with its 95% interval from `low` to `high`, is
+        the relative change in the loss when the domain's weight rises by `step` from the average mixture, and
+        the others make room in proportion. The table is empty for a law without a mixture.
+        """
+        return domain_effects(self.effects)
 
     @cached_property
     def residuals(self) -> pd.DataFrame:
         """The rows that fed the law, with the `fitted` loss and its relative `error`."""
-        rows, fitted = usable(self.points), self.surface.fitted(self.sample)[np.argsort(self.sample.rows)]
+        rows, fitted = usable(self.points), self.surface.fitted(self.sample) * self._input_factors
+        fitted = fitted[np.argsort(self.sample.rows)]
         return rows.assign(fitted=fitted, error=fitted / rows["loss"] - 1)
 
     @cached_property

@@ -40,7 +40,8 @@ def in_compute(surface: Surface, loss: Array, low: Array, high: Array) -> dict[s
     it reaches `loss`. So a run off the frontier is taken to keep its efficiency as it is scaled. The multiple
     is infinite for a loss under the law's floor, and zero for one that is worse than any run's.
     """
-    if surface.size == 1:
+    # A law for one N and D has no frontier.
+    if surface.size == 1 or not np.any(surface.coefficients.get("A", 1)):
         return {"compute_low": loss * np.nan, "compute_high": loss * np.nan}
     falling = -np.minimum.accumulate(_frontier(surface.first(1)))
     own, less, more = (

@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.errors import InputError
+from sl_tracker.fitting.at_inputs import At, SurfaceAt, input_columns, read_at, values_for_runs
 from sl_tracker.fitting.backtests import REACHES
 from sl_tracker.fitting.fit_file import read_fit, write_fit
 from sl_tracker.fitting.fit_settings import FitSettings
@@ -181,6 +182,7 @@ class Fit(FittedLaw):
         params: Sizes,
         tokens: Sizes | None = None,
         *,
+        at: At | None = None,
         unique_tokens: float | str | None = None,
         repetition: str | None = None,
         quality: float = 1.0,
@@ -191,6 +193,8 @@ class Fit(FittedLaw):
         Args:
             params: One model size or several, as numbers or as text such as "7B".
             tokens: One token count, or one for each size. A law in N alone needs none.
+            at: The law's further inputs, as a mapping or a DataFrame, with one value or one for each run.
+                Any that is not given takes its value in `reference_inputs`.
             unique_tokens, repetition, quality: The size of the corpus, the constants for its repeats, and the
                 worth of one token, as for `sl_tracker.plan`.
             level: The share that the intervals hold, such as 0.8.
@@ -198,18 +202,20 @@ class Fit(FittedLaw):
         Returns:
             A row for each run, with the fields of `Forecast` as columns. If the law was fitted with a
             ceiling, `score`, `score_low` and `score_high` give the metric itself. With `unique_tokens`
-            there is also `epochs`.
+            there is also `epochs`. Each further input has a column, and `reach_inputs` is above 1 outside the
+            values that were tried. Each of several `losses` has NAME, NAME_low and NAME_high.
 
         Raises:
             InputError: A size is not a positive number, the lengths differ, or the level is not between 0
-                and 1 or is too high for the number of draws.
+                and 1 or is too high for the number of draws. Also if an input is unknown, or if the question
+                is about another value of something that never varied among the runs.
 
         Example:
             >>> forecasts = fit.predict(params=["30M", "60M"], tokens="1B")
         """
         unique = None if unique_tokens is None else _read_one("unique_tokens", unique_tokens)
         data = TrainingData.of(self, unique, repetition, _read_one("quality", quality))
-        return forecast_runs(self, params, tokens, data, level)
+        return forecast_runs(self, params, tokens, data, level, at)
 
     def ridge(self, flops: Sizes, *, level: float = DEFAULT_LEVEL) -> pd.DataFrame:
         """Find the compute-optimal run for each of several budgets.
@@ -267,16 +273,36 @@ class Fit(FittedLaw):
 
 
 def forecast_runs(
-    fit: FittedLaw, params: Sizes, tokens: Sizes | None, data: TrainingData, level: float = DEFAULT_LEVEL
+    fit: FittedLaw,
+    params: Sizes,
+    tokens: Sizes | None,
+    data: TrainingData,
+    level: float = DEFAULT_LEVEL,
+    at: At | None = None,
 ) -> pd.DataFrame:
     """Give the table of `Fit.predict`."""
+    effects, given = fit.effects, read_at(at, fit.effects)
+    if tokens is None and effects and fit.sample.has_tokens:
+        tokens = effects.space.held_scales.get("tokens")
     if tokens is None and fit.law.scales != (PARAMS,):
         raise InputError(f"the {fit.law.name} law needs the run's training tokens (--tokens, or tokens=)")
     size, length = read_sizes(params=params, tokens=1 if tokens is None else tokens)
     level = read_level(level, fit.surface.size - 1)
-    stride = max(1, _BATCH // fit.surface.size)
+    size, length, values = values_for_runs(fit, size, length, given)
+    stride = max(1, _BATCH // fit.surface.size // (1 + 10 * values.shape[1]))
     batches = [slice(first, first + stride) for first in range(0, len(size), stride)]
-    losses = np.hstack([interval(data.loss(fit.surface, size[at], length[at]), level) for at in batches])
+    surfaces = (
+        SurfaceAt.of(fit.surface, effects, values[rows]) if effects else fit.surface for rows in batches
+    )
+    losses = np.hstack(
+        [
+            interval(data.loss(each, size[rows], length[rows]), level)
+            for each, rows in zip(surfaces, batches, strict=True)
+        ]
+    )
+    further = [
+        input_columns(fit, data, size[rows], length[rows], values[rows], level) for rows in batches if effects
+    ]
     if tokens is None:
         length = np.full_like(size, np.nan)
     runs = {"params": size, "tokens": length, "flops": fit.cost(size) * length}
@@ -285,7 +311,14 @@ def forecast_runs(
         columns |= dict(zip(("score", "score_high", "score_low"), ceiling - losses, strict=True))
     if data.corpus is not None:
         columns["epochs"] = length / data.unique_tokens
-    columns |= reach_columns(fit, **runs, data=data) | in_compute(fit.surface, *losses)
+    columns |= reach_columns(fit, **runs, data=data)
+    if not effects:
+        return pd.DataFrame(columns | in_compute(fit.surface, *losses)).assign(level=level)
+    table = pd.concat(further, ignore_index=True)
+    # The frontier is that of the reference inputs, so the intervals are moved there to be priced in compute.
+    columns |= in_compute(fit.surface, *(losses / table.pop("factor").to_numpy()))
+    columns["bet"] |= table.pop("bet").to_numpy()
+    columns |= {name: table[name].to_numpy() for name in table.columns if name not in columns}
     return pd.DataFrame(columns).assign(level=level)
 
 

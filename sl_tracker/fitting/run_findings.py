@@ -9,6 +9,7 @@ from sl_tracker.fitting.backtests import REACHES, failed, reach_beyond
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.findings import BET, Findings
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.input_findings import on_inputs
 from sl_tracker.fitting.repeated_data import TrainingData, corpus_size
 from sl_tracker.laws.forms import SCALES
 from sl_tracker.numerics import Array
@@ -37,7 +38,9 @@ def reach_columns(
 
 def findings_on(fit: FittedLaw, run: Mapping[str, Any], data: TrainingData = FRESH_DATA) -> Findings:
     """Gather the law's findings and those on one run, which is a row of `Fit.predict`."""
-    return Findings([*fit.findings, *_on_reach(fit, run), *_on_data(fit, run["tokens"], data)])
+    return Findings(
+        [*fit.findings, *_on_reach(fit, run), *on_inputs(fit, run), *_on_data(fit, run["tokens"], data)]
+    )
 
 
 def _on_reach(fit: FittedLaw, run: Mapping[str, Any]) -> Iterator[Diagnostic]:

@@ -119,17 +119,23 @@ def select_points(points: pd.DataFrame, settings: FitSettings) -> pd.DataFrame:
     and the metric that the settings ask for.
     """
     law = law_named(settings.law)
-    points = points.reset_index(drop=True)
+    points, inputs = points.reset_index(drop=True), (*law.further_inputs, *settings.input_names)
     for name in law.further_inputs:
         _use_column(points, name, name, f"the {law.name} law")
-    points = exclude_for_law(points, higher_is_better=settings.higher_is_better, inputs=law.further_inputs)
+    # A mixture may move a loss by any amount, so a run is judged only against those of the same mixture.
+    mixtures = (
+        points.groupby(list(settings.mixture), dropna=False).ngroup() if settings.mixture else points["study"]
+    )
+    points = exclude_for_law(
+        points.assign(study=mixtures), higher_is_better=settings.higher_is_better, inputs=inputs
+    ).assign(study=points["study"])
     if settings.count == "flops_per_token":
         points["params"] = points["flops"] / points["tokens"]
     elif settings.count != "params":
         _use_column(points, "params", settings.count, f"count={settings.count!r}")
     if settings.ceiling is not None:
         _use_ceiling(points, settings.metric, settings.ceiling)
-    if not law.has_optimum:
+    if not (law.has_optimum or settings.input_names):
         _keep_frontier(points, law.scales[0].column)
     return points
 

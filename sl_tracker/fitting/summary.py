@@ -17,7 +17,15 @@ from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
 from sl_tracker.points.origins import describe_origins
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
-from sl_tracker.wording import format_flops, format_level, format_ratio, format_rough, listed
+from sl_tracker.wording import (
+    format_change,
+    format_flops,
+    format_level,
+    format_ratio,
+    format_rough,
+    listed,
+    with_interval,
+)
 
 _REASONS_SHOWN = 5
 # A law in one variable is fitted to the best runs at each value of it.
@@ -49,6 +57,45 @@ def describe_sources(fit: FittedLaw) -> tuple[str, ...]:
     if settings.loss_name != "loss":
         lines.append(f"Loss here is {settings.loss_name}.")
     return (*lines, *(f"{line}." for line in describe_left_out(fit.points)))
+
+
+def describe_inputs(fit: FittedLaw) -> list[str]:
+    """Say which further inputs the law has, which of them its formula is for, and what it holds."""
+    if fit.effects is None:
+        return []
+    space, lines = fit.effects.space, []
+    if space.names:
+        ranges = [
+            f"{name} ({format_setting(axis.lowest)} to {format_setting(axis.highest)})"
+            for name, axis in zip(space.settings, space.axes, strict=True)
+        ]
+        ranges += [f"a mixture of {len(space.domains)} domains"] * bool(space.domains)
+        drifts = dict(zip(space.settings, fit.effects.main.settings.drifts, strict=True))
+        fixed = {name: fit.reference_inputs[name] for name in space.settings if not drifts[name]}
+        moving = listed([name for name in drifts if drifts[name]])
+        parts = [describe_values(fixed), moving and f"{moving} near the best for each N and D"]
+        values = listed([*filter(None, parts), *["the best mixture that was tried"] * bool(space.domains)])
+        lines += [f"The loss depends on {listed(ranges)} too. The formula is for {values}."]
+    scales = {
+        name: size for name, size in space.held_scales.items() if fit.sample.has_tokens or name == "params"
+    }
+    held = [f"{name} {format_size(size)}" for name, size in scales.items()] + [
+        f"{name} {value:g}" for name, value in space.held.items()
+    ]
+    return lines + [f"Every run had {listed(held)}, so the law holds only there."] * bool(held)
+
+
+def describe_values(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {format_setting(value)}" for name, value in values.items())
+
+
+def format_setting(value: float) -> str:
+    if abs(value) >= 1000:
+        return format_size(value) if value >= 1e5 else f"{value:.0f}"
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.2e}".replace("e-0", "e-")
+    # A momentum of 0.9995 is not one of 1.
+    return f"{value:.4g}" if 0.99 < value < 1 else f"{value:.3g}"
 
 
 def describe_data(data: TrainingData, tokens: float, unit: str) -> Iterator[str]:
@@ -96,10 +143,9 @@ def _facts(fit: FittedLaw) -> list[str]:
     training = f", D {spans[1]}, C {spans[2]} FLOPs" if fit.points["tokens"].notna().any() else ""
     facts.append(f"Fitted to {len(sample):,} points{study}: N {spans[0]}{training}.")
     facts += [f"{name} is held at {value:g}." for name, value in fit.surface.held.items()]
-    facts.append(
-        "Standard errors: " + ", ".join(f"{name} {error:.2g}" for name, error in fit.errors.items()) + "."
-    )
-    return facts
+    facts += describe_inputs(fit)
+    errors = ", ".join(f"{name} {error:.2g}" for name, error in fit.errors.items())
+    return facts + [f"Standard errors: {errors}."] * any(fit.errors.values())
 
 
 def _tables(fit: FittedLaw) -> list[pd.DataFrame]:
@@ -116,8 +162,27 @@ def _tables(fit: FittedLaw) -> list[pd.DataFrame]:
     tables = [
         pd.DataFrame(backtests),
         pd.DataFrame({"method": methods["method"], "a in N* ∝ C^a": exponents}),
+        domain_summary(fit.domain_effects),
     ]
     return [table for table in tables if len(table)]
+
+
+def domain_summary(effects: pd.DataFrame) -> pd.DataFrame:
+    """Give a row for each domain, with the losses that more of it surely lowers and raises most."""
+
+    def named(rows: pd.DataFrame) -> str:
+        strongest = rows.sort_values("change", key=abs, ascending=False).head(2).to_dict("records")
+        return ", ".join(f"{row['loss']} {format_change(row['change'])}" for row in strongest) or "–"
+
+    return pd.DataFrame(
+        {
+            "domain": domain,
+            "more by": f"{rows['step'].iloc[0]:.2g}",
+            "helps": named(rows[rows["high"] < 0]),
+            "harms": named(rows[rows["low"] > 0]),
+        }
+        for domain, rows in effects.groupby("domain", sort=False)
+    )
 
 
 def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any], data: TrainingData) -> str:
@@ -130,7 +195,15 @@ def describe_forecast(fit: FittedLaw, forecast: Mapping[str, Any], data: Trainin
         f"{run}{cost}: {fit.settings.metric} {value:.4g}",
         describe_conditions(list(describe_data(data, forecast["tokens"], fit.data_unit))),
     ]
-    if not fit.law.has_optimum:
+    if fit.effects:
+        space = fit.effects.space
+        lines.append(
+            f"With {describe_values({name: forecast[name] for name in (*space.names, *space.held)})}."
+        )
+        for name in fit.effects.responses if len(fit.effects.responses) > 1 else ():
+            own, least, most = (forecast[name + end] for end in ("", "_low", "_high"))
+            lines.append(f"  {name} {with_interval('{:.4g}'.format, own, least, most, forecast['level'])}")
+    if not (fit.law.has_optimum or (fit.effects and fit.effects.space.held_scales)):
         lines.append(_BLIND_SPOTS[fit.law.scales[0]])
     if len(fit.sample):
         lines[0] += f" ({format_level(forecast['level'])}: {low:.4g} to {high:.4g})"

@@ -1,12 +1,13 @@
 """What a plan was given, what it assumes, and what may be wrong with it beyond its forecast."""
 
+import math
 from collections.abc import Iterator
 
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.fit_settings import FitSettings, size_unit
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.repeated_data import TrainingData
-from sl_tracker.fitting.summary import describe_data
+from sl_tracker.fitting.summary import describe_data, describe_values, format_setting
 from sl_tracker.planning.plans import Plan
 from sl_tracker.planning.request import PlanRequest
 from sl_tracker.points.sizes import format_size
@@ -33,6 +34,7 @@ def conditions_of(plan: Plan, request: PlanRequest, data: TrainingData) -> Itera
         yield f"a size of {listed(sizes, 'or')}" if few else f"one of {len(sizes)} sizes"
     if request.max_params:
         yield f"at most {format_size(request.max_params)} {size_unit(plan.count)}"
+    yield from _input_conditions(plan, request)
     if request.tokens_per_param:
         yield f"{request.tokens_per_param:g} {plan.unit} {plan.ratio_unit}"
     if request.served_tokens:
@@ -40,6 +42,21 @@ def conditions_of(plan: Plan, request: PlanRequest, data: TrainingData) -> Itera
     if request.max_epochs:
         yield f"at most {request.max_epochs:g} epoch{'' if request.max_epochs == 1 else 's'}"
     yield from describe_data(data, plan.tokens, plan.unit)
+
+
+def _input_conditions(plan: Plan, request: PlanRequest) -> Iterator[str]:
+    if request.max_total_params:
+        yield f"at most {format_size(request.max_total_params)} parameters in total"
+    if request.at:
+        yield describe_values(request.at)
+    for name, (low, high) in (request.bounds or {}).items():
+        yield f"{name} " + " and ".join(
+            [f"at least {low:g}"] * math.isfinite(low) + [f"at most {high:g}"] * math.isfinite(high)
+        )
+    for name, tokens in (request.domain_tokens or {}).items():
+        yield f"{format_size(tokens)} unique {plan.unit} for {name}"
+    if request.extrapolate:
+        yield "inputs beyond those that were tried"
 
 
 def metric_notes(settings: FitSettings) -> Iterator[str]:
@@ -76,7 +93,15 @@ def idle_compute(budget: float) -> Diagnostic:
 
 def sweep_edges(plan: Plan) -> Iterator[Diagnostic]:
     for name, tuned in plan.tuning.items():
-        if tuned.at_edge > tuned.sweeps / 4:
+        if tuned.edge:
+            yield Diagnostic(
+                "input_edge",
+                False,
+                f"The best {name}, {format_setting(tuned.value)}, is at or near the edge of what was "
+                f"tried, so a {'higher' if tuned.edge == 'highest' else 'lower'} value may be better still.",
+                "Try one on a small model.",
+            )
+        if name not in plan.inputs and tuned.at_edge > tuned.sweeps / 4:
             yield Diagnostic(
                 "sweep_edge",
                 False,

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.at_inputs import At
 from sl_tracker.fitting.findings import Findings
+from sl_tracker.fitting.input_findings import MOST_INPUT_REACH
 from sl_tracker.fitting.intervals import in_compute, read_level
 from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.fitting.result import Fit, require_fit
@@ -17,11 +20,13 @@ from sl_tracker.fitting.surface import require_optimum
 from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array
 from sl_tracker.planning.cluster import Cluster, cluster_for
+from sl_tracker.planning.held_scales import FixedTokens, held_scales, within_held_scales
 from sl_tracker.planning.hyperparameters import tune_settings
+from sl_tracker.planning.input_choice import InputChoice
 from sl_tracker.planning.nearest_plan import nearest_possible
 from sl_tracker.planning.plan_notes import assumptions_of, conditions_of, idle_compute, sweep_edges
 from sl_tracker.planning.plans import Impossible, MatchedModel, Plan
-from sl_tracker.planning.request import Amount, PlanRequest
+from sl_tracker.planning.request import INPUT_KEYWORDS, Amount, PlanRequest
 from sl_tracker.planning.score_targets import ScoreTarget
 from sl_tracker.planning.tradeoff import UNLIMITED, Solution, Tradeoff
 
@@ -54,6 +59,11 @@ def plan(
     gpus: Amount | None = None,
     mfu: Amount | None = None,
     price: Amount | None = None,
+    at: At | None = None,
+    bounds: Mapping[str, Sequence[float | None]] | None = None,
+    domain_tokens: Mapping[str, Amount] | None = None,
+    max_total_params: Amount | None = None,
+    extrapolate: bool = False,
     level: float = DEFAULT_LEVEL,
 ) -> Plan:
     """Choose the run to launch: the lowest loss for a budget, or the fewest FLOPs for a goal.
@@ -61,7 +71,8 @@ def plan(
     Give a budget, a goal, or both. Of several budgets the tightest holds. Sizes may be text such as "7B".
 
     Args:
-        fit: A law in both N and D.
+        fit: A law in both N and D, or one with further inputs. If that holds both N and D, no budget is
+            needed.
         flops: A budget in FLOPs, for training and serving together.
         hours: A budget of wall-clock hours on `gpus`.
         dollars: A budget in money, at `price`.
@@ -83,6 +94,13 @@ def plan(
         gpus: How many accelerators there are. The default is 8.
         mfu: The share of the peak that training reaches. The default is the ladder's, or 0.4.
         price: Dollars for a GPU-hour. The default is 2.
+        at: The further inputs to hold, as in `{"experts": 64}`. The plan chooses the others.
+        bounds: The least and the most of some inputs, as in `{"weight_code": (0.1, None)}`.
+        domain_tokens: The unique tokens of some domains, by weight. Each is used at most `max_epochs` times,
+            or once.
+        max_total_params: The most parameters, idle experts included.
+        extrapolate: Whether inputs may leave what was tried: weights anywhere, and settings up to their
+            bounds.
         level: The share that the intervals hold, such as 0.8.
 
     Returns:
@@ -103,19 +121,35 @@ def plan(
 
 def make_plan(fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL) -> Plan:
     """Plan for a request that has already been parsed."""
+    require_fit(fit)
+    cluster = cluster_for(fit.points, request)
+    asked, request = request, within_held_scales(fit, request, budget_of(request, cluster))
     request.require_question()
     tradeoff, data = tradeoff_for(fit, request, level)
-    cluster, target = cluster_for(fit.points, request), ScoreTarget.of(fit, request)
+    target = ScoreTarget.of(fit, request)
     budget, goal = budget_of(request, cluster), _goal(fit, request, target)
-    solution = Solution(tradeoff, budget) if goal is None else Solution(tradeoff, goal=goal)
-    obstacles, affordable = nearest_possible(_fresh_if_nothing_repeats(solution), request, budget)
+
+    def solve(under: Tradeoff) -> tuple[list[str], Solution]:
+        solution = (
+            Solution(under, budget) if goal is None else Solution(under, goal=goal[: under.surface.size])
+        )
+        return nearest_possible(_fresh_if_nothing_repeats(solution), request, budget)
+
+    choice = fit.effects and InputChoice(fit, fit.effects, request, tradeoff, lambda under: solve(under)[1])
+    obstacles, affordable = solve(choice.chosen.tradeoff if choice else tradeoff)
     solution = _without_idle_compute(affordable)
     result = _fill_in(fit, request, solution, cluster, data, target)
+    if choice:
+        fields = choice.plan_fields(result.params, result.tokens, result.loss, result.level)
+        fields["tuning"] |= result.tuning
+        result = replace(result, **fields, bet=result.bet or fields["reach_inputs"] > MOST_INPUT_REACH)
     idle = [] if solution is affordable else [idle_compute(affordable.budget)]
     result = replace(
         result,
-        conditions=tuple(conditions_of(result, request, data)),
-        findings=Findings([*findings_on(fit, vars(result), data), *idle, *sweep_edges(result)]),
+        conditions=tuple(conditions_of(result, asked, data)),
+        findings=Findings(
+            [*findings_on(fit, result.inputs | result.at | vars(result), data), *idle, *sweep_edges(result)]
+        ),
         assumptions=tuple(assumptions_of(result, fit, request)),
         sources=describe_sources(fit),
         columns=fit.columns,
@@ -143,7 +177,13 @@ def require_two_variables(fit: Fit) -> None:
 def tradeoff_for(
     fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL
 ) -> tuple[Tradeoff, TrainingData]:
-    require_two_variables(fit)
+    if not (held := held_scales(fit)):
+        require_two_variables(fit)
+    if not fit.effects and (unused := [name for name in INPUT_KEYWORDS if name in request.given]):
+        raise InputError(
+            f"{unused[0]} is for a law with further inputs; fit one with inputs= or mixture= "
+            "(--input, --mixture)"
+        )
     level = read_level(level, fit.surface.size - 1)
     data = TrainingData.of(fit, request.unique_tokens, request.repetition, request.quality, level)
     max_params = min(request.max_params or UNLIMITED, UNLIMITED)
@@ -158,6 +198,10 @@ def tradeoff_for(
         sizes=None if request.params is None else np.unique([n for n in request.params if n <= max_params]),
         level=level,
     )
+    if "tokens" in held:
+        assert fit.effects is not None
+        fit.effects.space.require_held("tokens", min(tradeoff.max_tokens, held["tokens"]))
+        return replace(FixedTokens(**vars(tradeoff)), max_tokens=held["tokens"]), data
     return tradeoff, data
 
 
@@ -210,7 +254,10 @@ def _run(fit: Fit, solution: Solution, data: TrainingData) -> dict[str, Any]:
     params, tokens, flops, *losses = (
         np.array([run[name]]) for name in ("params", "tokens", "flops", "loss", "low", "high")
     )
-    columns = reach_columns(fit, params, tokens, flops, data) | in_compute(fit.surface, *losses)
+    # The frontier is that of the reference inputs, so the interval is moved there to be priced in compute.
+    factor = solution.tradeoff.surface.first(1)(params, tokens) / fit.surface.first(1)(params, tokens)
+    scaled = np.array(losses) / factor[0]
+    columns = reach_columns(fit, params, tokens, flops, data) | in_compute(fit.surface, *scaled)
     run |= {name: value.item() for name, value in columns.items()} | {"level": solution.tradeoff.level}
     return run | ({"epochs": run["tokens"] / data.unique_tokens} if data.corpus else {})
 
@@ -226,22 +273,24 @@ def _fill_in(
     run = _run(fit, solution, data)
     params, tokens, flops = (run[name] for name in ("params", "tokens", "flops"))
     tradeoff, gpu_hours = solution.tradeoff, request.hours and request.hours * cluster.gpus
-    valley_low, valley_high = tradeoff.first(1).valley(tradeoff.total_flops(params, tokens), request.within)
+    valley, has_choice = np.full(2, np.nan), fit.law.has_optimum
+    if has_choice:
+        valley = np.ravel(tradeoff.first(1).valley(tradeoff.total_flops(params, tokens), request.within))
     return Plan(
         **run,
-        **_size_penalty(solution),
+        **(_size_penalty(solution) if has_choice else {}),
         serving_flops=tradeoff.serving_flops(params).item(),
         count=fit.settings.count,
         unit=fit.data_unit,
         hardware=cluster,
         needed_mfu=request.flops and gpu_hours and cluster.mfu * cluster.gpu_hours(request.flops) / gpu_hours,
         within=request.within,
-        valley_low=valley_low.item(),
-        valley_high=valley_high.item(),
+        valley_low=valley[0].item(),
+        valley_high=valley[1].item(),
         match=_match(fit, request, params, flops),
         score=target.score_at(tradeoff.loss(params, tokens), tradeoff.level) if target else None,
         repetition=data.repetition,
-        tuning=tune_settings(fit.points, run),
+        tuning=tune_settings(fit, run),
     )
 
 

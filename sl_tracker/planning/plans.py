@@ -13,11 +13,14 @@ from sl_tracker.fitting.fit_settings import COUNTS
 from sl_tracker.fitting.intervals import describe_in_compute
 from sl_tracker.fitting.repeated_data import Repetition
 from sl_tracker.fitting.result import Optimum
-from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run
+from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run, format_setting
 from sl_tracker.planning.cluster import Cluster
 from sl_tracker.planning.hyperparameters import TUNED_SETTINGS, TunedSetting
 from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_dollars, format_flops, format_rough, with_interval
+
+# A smaller price would be printed as zero.
+_NOTABLE_PRICE = 5e-5
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,20 @@ class MatchedModel:
     tokens: float
     training_ratio: float
     serving_ratio: float
+
+
+@dataclass(frozen=True)
+class DenseModel:
+    """The dense model that reaches a sparse plan's loss on the same tokens.
+
+    Its size has an interval, and is infinite if no dense model does. `flops_ratio` is its cost over the
+    plan's.
+    """
+
+    params: float
+    low: float
+    high: float
+    flops_ratio: float
 
 
 @dataclass(frozen=True)
@@ -55,7 +72,12 @@ class Plan(Optimum):
         extra_loss, wasted: What the constraints on size cost, in loss and as a share of the compute.
         size_is_constrained: Whether any of those constraints binds.
         candidates: A row for each size that was offered in `params`.
-        match, score, epochs, repetition, tuning: These are filled in where they apply.
+        match, score, epochs, repetition: These are filled in where they apply.
+        inputs, at: The best value of each further input that was left free, and the values that were given.
+        tuning: For each free input, and for a learning rate or a batch size that the study swept, the best
+            value with its interval and the price of missing it.
+        reach_inputs: How far out the inputs lie, where 1 is the edge of what was tried.
+        total_params, dense: With experts, all the parameters, and the dense model of equal loss.
         conditions: The goals, constraints and what-ifs that the plan was given, in words.
         findings: What may be wrong with the law or the run, with the one that matters most first.
         columns: The columns that gave the law its N, D, FLOPs and loss.
@@ -77,6 +99,11 @@ class Plan(Optimum):
     repetition: Repetition | None
     tuning: dict[str, TunedSetting]
     epochs: float | None = None
+    inputs: dict[str, float] = field(default_factory=dict)
+    at: dict[str, float] = field(default_factory=dict)
+    reach_inputs: float = 0.0
+    total_params: float | None = None
+    dense: DenseModel | None = None
     extra_loss: float = 0.0
     extra_loss_low: float = 0.0
     extra_loss_high: float = 0.0
@@ -141,7 +168,9 @@ class Plan(Optimum):
         return f"<Plan {'on a fit that failed its checks: ' * self.failed_checks}{run}, loss {self.loss:.4g}>"
 
     def __str__(self) -> str:
-        rows = "\n".join(f"  {label:<13} {text}" for label, text in plan_rows(self))
+        facts = plan_rows(self)
+        width = max(13, *(len(label) for label, _ in facts))
+        rows = "\n".join(f"  {label:<{width}} {text}" for label, text in facts)
         candidates = [_candidates(self.candidates)] if len(self.candidates) > 1 else []
         headline = "\n".join(
             filter(None, [f"Train {_headline(self)}.", describe_conditions(self.conditions)])
@@ -212,7 +241,8 @@ def _duration(days: float) -> str:
 def _shape_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     sizes = f"{format_size(plan.valley_low)} to {format_size(plan.valley_high)}"
     proviso = ", were the size free" if plan.size_is_constrained else ""
-    yield "valley", f"{sizes} come within {plan.within:g} of the best loss on this compute{proviso}"
+    if not math.isnan(plan.valley_low):
+        yield "valley", f"{sizes} come within {plan.within:g} of the best loss on this compute{proviso}"
     if plan.wasted or len(plan.candidates):
         extra = with_interval(
             "{:+.4f}".format, plan.extra_loss, plan.extra_loss_low, plan.extra_loss_high, plan.level
@@ -230,8 +260,23 @@ def _recipe_rows(plan: Plan) -> Iterator[tuple[str, str]]:
         error = f", {law.error:.1%} median error on {law.points} repeated points" if law.points else ""
         yield "repeats", f"R_D* {repeats}, R_N* {format_rough(law.param_repeats)} ({law.source}{error})"
     for name, tuned in plan.tuning.items():
-        label, show = TUNED_SETTINGS[name]
-        yield label, f"{with_interval(show, tuned.value, tuned.low, tuned.high)}, from {tuned.formula}"
+        text = with_interval(format_setting, tuned.value, tuned.low, tuned.high, plan.level)
+        text += f", from {tuned.formula}" * bool(tuned.formula)
+        if not tuned.is_separable:
+            text += "; not determined by these runs"
+        elif tuned.price >= _NOTABLE_PRICE:
+            text += f"; {format_setting(tuned.missed)} would cost {tuned.price:+.4f} in loss"
+        yield TUNED_SETTINGS.get(name, name), text
+    if plan.total_params:
+        yield "total params", format_size(plan.total_params)
+    if (dense := plan.dense) and math.isinf(dense.params):
+        yield "dense equal", f"no dense model reaches this loss on these {plan.unit}"
+    elif dense:
+        size = with_interval(format_size, dense.params, dense.low, dense.high, plan.level)
+        yield (
+            "dense equal",
+            f"{size} on the same {plan.unit}, at {format_rough(dense.flops_ratio)}× the FLOPs",
+        )
 
 
 def _candidates(table: pd.DataFrame) -> str:

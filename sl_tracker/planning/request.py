@@ -6,8 +6,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sl_tracker.errors import InputError, refuse_unknown
+from sl_tracker.fitting.at_inputs import read_values
 from sl_tracker.fitting.repeated_data import check_repetition
 from sl_tracker.limits import MAX_CANDIDATES, MAX_SIZE
 from sl_tracker.points.sizes import parse_size
@@ -28,11 +30,13 @@ _BARE = re.compile(r"[-+\d.,eE\s]+")
 
 BUDGET_KEYWORDS = ("flops", "hours", "dollars")
 GOAL_KEYWORDS = ("loss", "score", "match")
+INPUT_KEYWORDS = ("at", "bounds", "domain_tokens", "max_total_params", "extrapolate")
 HARDWARE_KEYWORDS = ("gpu", "gpus", "mfu", "price")
 _NUMBERS = (
     *BUDGET_KEYWORDS,
     "loss",
     "max_params",
+    "max_total_params",
     "tokens_per_param",
     "unique_tokens",
     "max_epochs",
@@ -66,6 +70,28 @@ def read_amounts(name: str, values: Amount | Iterable[Amount]) -> tuple[float, .
     return tuple(read_amount(name, value) for value in several)
 
 
+def _read_value(name: str, given: Any) -> float:
+    if len(values := read_values(name, given)) > 1:
+        raise InputError(f"a plan is for one run, so it takes one value of {name}, not {len(values)}")
+    return float(values[0])
+
+
+def _read_bounds(name: str, given: Any) -> tuple[float, float]:
+    """Read a least and a most value. Either may be None or empty, and text has a colon between them."""
+    ends = given.split(":") if isinstance(given, str) else given
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise InputError(
+            f"the bounds of {name} are a least and a most value, such as (0, 0.3) or 0:0.3, not {given!r}"
+        )
+    low, high = (
+        side if end in (None, "", side) else _read_value(name, end)
+        for end, side in zip(ends, (-np.inf, np.inf), strict=True)
+    )
+    if low > high:
+        raise InputError(f"the bounds of {name} must be in order, and {low:g} is above {high:g}")
+    return low, high
+
+
 @dataclass(frozen=True)
 class PlanRequest:
     """The keywords of `sl_tracker.plan`, which describes them, passed inward as one object."""
@@ -92,6 +118,11 @@ class PlanRequest:
     gpus: Amount | None = None
     mfu: Amount | None = None
     price: Amount | None = None
+    at: Mapping[str, float] | None = None
+    bounds: Mapping[str, tuple[float, float]] | None = None
+    domain_tokens: Mapping[str, float] | None = None
+    max_total_params: float | None = None
+    extrapolate: bool = False
 
     @property
     def max_tokens(self) -> float:
@@ -107,6 +138,13 @@ class PlanRequest:
             values["served_tokens"] = read_amount("served_tokens", served)
         values |= {name: read_amount(name, values[name]) for name in _NUMBERS if name in values}
         values |= {name: read_amounts(name, values[name]) for name in ("params", "match") if name in values}
+        for name, read in (("at", _read_value), ("bounds", _read_bounds), ("domain_tokens", read_amount)):
+            if name in values:
+                if not isinstance(values[name], Mapping | pd.DataFrame):
+                    raise InputError(
+                        f"{name} maps the names of inputs to values, and is not {values[name]!r}"
+                    )
+                values[name] = {str(key): read(str(key), each) for key, each in values[name].items()} or None
         return cls(**values)
 
     @property
@@ -153,11 +191,17 @@ class PlanRequest:
 
     def _check_limits(self) -> None:
         check_repetition(self.repetition, self.unique_tokens)
-        if self.max_epochs and self.unique_tokens is None:
-            raise InputError("max_epochs describes a limited corpus, so it needs unique_tokens")
-        for name in ("params", "max_params", "unique_tokens", "match"):
+        if self.max_epochs and self.unique_tokens is None and not self.domain_tokens:
+            raise InputError(
+                "max_epochs describes a limited corpus, so it needs unique_tokens or domain_tokens"
+            )
+        for name in ("params", "max_params", "max_total_params", "unique_tokens", "match"):
             if (value := getattr(self, name)) is not None:
                 check_count(name, *np.ravel(value))
+        if self.domain_tokens:
+            check_count("domain_tokens", *self.domain_tokens.values())
+        if not isinstance(self.extrapolate, bool):
+            raise InputError(f"extrapolate is true or false, not {self.extrapolate!r}")
         if (self.tokens_per_param or 1) > self.max_tokens:
             raise InputError(f"{self.max_tokens:g} tokens in all are too few for any model at this ratio")
         if self.params and self.max_params and min(self.params) > self.max_params:

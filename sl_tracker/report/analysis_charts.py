@@ -8,8 +8,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.forecasts import has_scale
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.numerics import Array, group_close_values
+from sl_tracker.planning.held_scales import held_scales
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
 from sl_tracker.report.chart import (
@@ -35,6 +37,7 @@ from sl_tracker.report.chart import (
     star,
     thin_rows,
 )
+from sl_tracker.report.input_charts import input_charts
 from sl_tracker.scores.pass_at_k import Sampling
 from sl_tracker.scores.score_curve import ScoreCurve
 from sl_tracker.wording import format_number, pluralize, shorten
@@ -56,13 +59,16 @@ _MOST_MODELS = 8
 
 def charts_of(analysis: Analysis) -> dict[str, Chart]:
     """Give the charts by file name. Names of runs and scores are the user's, so those charts are numbered."""
-    fit = analysis.fit
-    charts = {"forecast": _forecast_chart(analysis)}
+    fit = analysis.scale_fit
+    charts = input_charts(analysis.inputs) if analysis.inputs else {}
+    if not has_scale(analysis.fit):
+        return charts | _of_scores(analysis)
+    charts = {"forecast": _forecast_chart(analysis)} | charts
     if analysis.optimum:
         charts |= {"surface": _surface_chart(analysis), "isoflop": _isoflop_chart(analysis)}
     for column in ("flops",) if analysis.axes == ("flops",) else ("params", "tokens"):
-        if fit.residuals[column].notna().any():
-            charts[f"residuals_{column}"] = _residuals_chart(fit, column)
+        if fit.residuals[column].notna().any() and column not in held_scales(analysis.fit):
+            charts[f"residuals_{column}"] = _residuals_chart(analysis.fit, column)
     if analysis.optimum:
         charts["trunks"] = _trunks_chart(analysis)
     if len(analysis.watch):
@@ -85,7 +91,7 @@ def _of_scores(analysis: Analysis) -> dict[str, Chart]:
 
 
 def _forecast_chart(analysis: Analysis) -> Chart:
-    fit, run, rows = analysis.fit, vars(analysis.run), analysis.fit.residuals
+    fit, run, rows = analysis.scale_fit, vars(analysis.run), analysis.scale_fit.residuals
     column = "flops" if analysis.optimum else fit.law.scales[0].column
     shade = "tokens" if column == "params" else "params"
     path, top = analysis.by_budget, rows[column].max()
@@ -103,14 +109,19 @@ def _forecast_chart(analysis: Analysis) -> Chart:
         star(
             run[column],
             run["loss"],
-            f"{'Recommended' if analysis.optimum else 'Forecast'}: {format_number(run['loss'])}",
+            f"{'Recommended' if analysis.plan else 'Forecast'}: {format_number(run['loss'])}",
         ),
     ]
     return Chart("Forecast", x, y, layers, scale_of(fit, rows, shade))
 
 
 def _surface_chart(analysis: Analysis) -> Chart:
-    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.ridge
+    fit, run, rows, ridge = (
+        analysis.scale_fit,
+        vars(analysis.run),
+        analysis.scale_fit.residuals,
+        analysis.ridge,
+    )
     x, y = (
         axis_of(fit, name, rows[name], run[name], 1.6 * run[name], margin=0.07)
         for name in ("params", "tokens")
@@ -134,7 +145,12 @@ def _surface_chart(analysis: Analysis) -> Chart:
 
 
 def _isoflop_chart(analysis: Analysis) -> Chart:
-    fit, run, rows, ridge = analysis.fit, vars(analysis.run), analysis.fit.residuals, analysis.ridge
+    fit, run, rows, ridge = (
+        analysis.scale_fit,
+        vars(analysis.run),
+        analysis.scale_fit.residuals,
+        analysis.ridge,
+    )
     budgets = _busiest_budgets(fit.sample.flops)
     near = rows[np.abs(np.log(rows["flops"].to_numpy()[:, None] / budgets)).min(axis=1) <= _NEAR]
     x = axis_of(fit, "params", rows["params"], run["params"] / 4, run["params"] * 6, margin=0.03)
@@ -232,7 +248,7 @@ def _residuals_chart(fit: FittedLaw, column: str) -> Chart:
 
 
 def _trunks_chart(analysis: Analysis) -> Chart:
-    fit, rows = analysis.fit, analysis.fit.residuals
+    fit, rows = analysis.scale_fit, analysis.scale_fit.residuals
     curves, caption = _curves(analysis)
     if caption:
         rows = rows[rows["run"].isin(curves["run"])]
@@ -264,10 +280,10 @@ def _on_track_chart(fit: FittedLaw, rows: pd.DataFrame) -> Chart:
 
 def _curves(analysis: Analysis) -> tuple[pd.DataFrame, str]:
     """Choose the evaluations to draw, and give a caption if some trunks are not drawn."""
-    fit, curves = analysis.fit, analysis.curves
+    fit, curves = analysis.scale_fit, analysis.curves
     rows = fit.residuals
-    if fit.settings.ceiling is not None or fit.settings.metric != "loss":
-        # Curves hold the loss, which is not what this law was fitted to.
+    if fit.settings.loss_name != "loss" or analysis.inputs:
+        # Curves hold each trunk's own loss, which is not what this law's points hold.
         return rows[:0], ""
     if not len(curves):
         curves = fit.points

@@ -19,10 +19,21 @@ FIT_FILE = "fit.json"
 # Only some analyses have these, and one left from an earlier analysis would pass for current.
 _OCCASIONAL = (
     *(f"tables/{name}_by_budget.csv" for name in ("optimum", "forecast")),
-    *(f"tables/{name}.csv" for name in ("backtests", "next_runs", "ledger", "watch", "scores")),
-    *(f"figures/{name}.png" for name in ("surface", "isoflop", "trunks")),
+    *(
+        f"tables/{name}.csv"
+        for name in (
+            "backtests",
+            "next_runs",
+            "ledger",
+            "watch",
+            "scores",
+            "domain_effects",
+            "extrapolations",
+        )
+    ),
+    *(f"figures/{name}.png" for name in ("forecast", "surface", "isoflop", "trunks")),
     *(f"figures/residuals_{name}.png" for name in ("params", "tokens", "flops")),
-    *(f"figures/{name}_[1-9].png" for name in ("on_track", "score", "emergence", "sampling")),
+    *(f"figures/{name}_[1-9].png" for name in ("on_track", "score", "emergence", "sampling", "input")),
 )
 
 

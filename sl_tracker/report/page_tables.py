@@ -13,6 +13,7 @@ from sl_tracker.analysis.forecasts import ScoreForecasts
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.summary import format_setting
 from sl_tracker.laws.forms import FLOPS, SCALES, Input
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
@@ -261,6 +262,42 @@ def plan_tables(analysis: Analysis) -> dict[str, PageTable]:
         "extrapolations": PageTable.of(analysis.extrapolations, run | forecast),
     }
     return tables | _scores(analysis.scores) | (_plans(analysis.plans) if analysis.plans else {})
+
+
+def input_tables(analysis: Analysis) -> dict[str, PageTable]:
+    if analysis.inputs is None:
+        return {}
+    plan = analysis.inputs.plan
+    tuned = pd.DataFrame(
+        [{"name": name} | vars(each) for name, each in plan.tuning.items() if name in plan.inputs]
+    )
+
+    def remark(row: TableRow) -> Cell:
+        text = f"the {row['edge']} that was tried" if row["edge"] else row["formula"] or _UNKNOWN
+        return Cell(
+            text if row["is_separable"] else "not determined", words=True, flagged=not row["is_separable"]
+        )
+
+    def change(loss: str) -> TableColumn:
+        return lambda row: Cell(format_change(row[loss]) if row[loss] else _UNKNOWN)
+
+    columns = {
+        "Input": _words("name"),
+        "Best value": _with_interval("value", format_setting, ends=""),
+        "Price of a miss": lambda row: Cell(f"{row['price']:+.4f}", f"at {format_setting(row['missed'])}"),
+        "Rule or limit": remark,
+    }
+    effects = analysis.fit.domain_effects
+    sure = effects.assign(change=effects["change"].where(effects["low"] * effects["high"] > 0, 0))
+    domains = (
+        sure.pivot_table("change", ["domain", "step"], "loss", sort=False) if len(sure) else pd.DataFrame()
+    )
+    by_loss = {shorten(str(loss), 30): change(str(loss)) for loss in domains}
+    first = {"Domain": _words("domain"), "More by": _value("step", "{:.2g}".format)}
+    return {
+        "inputs": PageTable.of(tuned, columns),
+        "domains": PageTable.of(domains.reset_index(), first | by_loss) if by_loss else PageTable([], [], 0),
+    }
 
 
 def _scores(scores: ScoreForecasts) -> dict[str, PageTable]:

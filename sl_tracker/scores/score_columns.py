@@ -26,7 +26,8 @@ _STEPS = re.compile(r"(?:(?:exact_?match|(?<![a-z])em|correct)@(\d{1,3})|(?<!\d)
 def score_names(fit: FittedLaw) -> list[str]:
     """Find the columns that look like scores, by their name or by varying between 0 and 1."""
     rows, found = usable(fit.points), []
-    taken = [fit.settings.metric, *(column.name for column in table_columns(rows.columns))]
+    taken = [fit.settings.metric, *fit.settings.input_names, *fit.settings.losses]
+    taken += [column.name for column in table_columns(rows.columns)]
     for name in rows.select_dtypes("number").columns.difference(taken, sort=False):
         words, values = _words(name), rows[name].dropna()
         is_fraction = values.between(0, 1).all() and values.nunique() > 2 and not words & _OTHER_WORDS

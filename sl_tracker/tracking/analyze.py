@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,8 @@ from sl_tracker.analysis.outcomes import FAILED, WAITING, Outcome, Outcomes
 from sl_tracker.analysis.pipeline import analyze_studies
 from sl_tracker.analysis.study import chosen_studies
 from sl_tracker.errors import SlTrackerError, TooFewPoints
-from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.fit_settings import FitSettings, Losses, Names
+from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.planning.request import Amount
 from sl_tracker.points.schema import FIRST_COLUMNS
 from sl_tracker.report.folder import FolderOutput
@@ -47,6 +49,9 @@ def analyze(
     residuals: str = "log",
     draws: int = 1000,
     seed: int = 0,
+    inputs: Names = (),
+    mixture: Names = (),
+    losses: Losses = None,
 ) -> Outcomes:
     """Fit each study of an experiment, and log its report as a run and its law as a registered model.
 
@@ -62,6 +67,8 @@ def analyze(
         ui_url: The address of the MLflow UI, for the links in the report.
         out: A folder to write the analyses to. MLflow is then only read.
         law, count, metric, ceiling, pin, residuals, draws, seed: How to fit, as for `fit`.
+        inputs, mixture, losses: What the law depends on beside N and D, and the losses to average, as for
+            `fit`.
 
     Returns:
         An outcome for each study. With one study, its `fit`, `run_id` and `report` are at the top too.
@@ -75,7 +82,8 @@ def analyze(
         >>> result = sl_tracker.analyze("ladder", flops=1e18)
         >>> law, address = result.fit, result.report
     """
-    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed)
+    further = FitSettings.further(inputs, mixture, losses)
+    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed, *further)
     options = AnalysisOptions.parse(settings, study, columns, flops, plan, model, ui_url)
     return analyze_experiments(experiment, tracking_uri, options, out=out).require_one()
 
@@ -99,6 +107,9 @@ def analyze_experiments(
             if out is None and (withdrawn := _withdraw_all(names, tracking_uri, options)).studies:
                 return withdrawn
             raise
+        experiments = replace(
+            experiments, points=with_inputs(experiments.points, options.settings, options.columns)
+        )
         lineage = Lineage(experiments, options)
         tables = chosen_studies(experiments.points, lineage.renamed(options.study))
         studies = [TrackedStudy(name, points, lineage) for name, points in tables.items()]

@@ -20,7 +20,7 @@ MODEL_FOLDER = "model"
 WITHDRAWN_FILE = f"{MODEL_FOLDER}/data/law/withdrawn.txt"
 
 # `Fit.load` and `Fit.predict` import these folders and these libraries.
-_PACKAGES = ("fitting", "laws", "points", "sources")
+_PACKAGES = ("effects", "fitting", "laws", "points", "sources")
 _REQUIREMENTS = ("numpy", "pandas", "scipy")
 # The loader is copied into the model and runs there, so this package never imports it.
 _LOADER = Path(__file__).with_name("sl_tracker_model.py")
@@ -46,7 +46,10 @@ def save_model(fit_file: Path, folder: Path) -> None:
 
 def _signature(fit: Fit) -> ModelSignature:
     """The inputs may have any type: doubles would refuse integers, longs 7e9, and either of them "7B"."""
-    inputs = [ColSpec(AnyType(), name) for name in ("params", "tokens")]  # type: ignore[no-untyped-call]
+    inputs = [
+        ColSpec(AnyType(), name, required=name not in fit.reference_inputs)  # type: ignore[no-untyped-call]
+        for name in ("params", "tokens", *fit.reference_inputs)
+    ]
     forecast = fit.predict(fit.sample.params[:1], fit.sample.tokens[:1])
     outputs = [
         ColSpec("boolean" if pd.api.types.is_bool_dtype(column) else "double", str(name))

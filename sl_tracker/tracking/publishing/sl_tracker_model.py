@@ -20,6 +20,7 @@ WITHDRAWN_FILE = "withdrawn.txt"
 class ServedLaw:
     """A model that takes the columns `params` and `tokens`, and gives the table of `Fit.predict`.
 
+    Each of the law's further inputs may have a column too.
     MLflow's own `params` of a request, which have nothing to do with that column, may hold the `level`.
     """
 
@@ -37,7 +38,8 @@ class ServedLaw:
             # The signature has made a table of the input. It takes a mapping of lists of text for one row.
             runs = pd.DataFrame(model_input)
             sizes = (runs[name].explode().infer_objects() for name in ("params", "tokens"))
-            return self.fit.predict(*sizes, **(params or {}))
+            at = {name: runs[name].explode() for name in self.fit.reference_inputs if name in runs}
+            return self.fit.predict(*sizes, at=at, **(params or {}))
         except InputError as error:
             # The model server shows the caller an error's message only if the error is one of MLflow's own.
             raise MlflowException.invalid_parameter_value(str(error)) from None

@@ -98,7 +98,9 @@ class Lineage:
         settings, mapping = self.options.settings, self.options.mapping or {}
         # A column that is ignored changes no meaning, unless it held the FLOPs.
         mapped = {name: key for name, key in mapping.items() if key or name == "flops"}
-        return digest(mapped or None, settings.count, settings.ceiling)
+        # A law that lacks an input cannot be held to its forecasts of runs that vary it.
+        further = filter(None, [settings.input_names, settings.losses])
+        return digest(mapped or None, settings.count, settings.ceiling, *further)
 
     @cached_property
     def stored(self) -> dict[str, Series]:

@@ -39,6 +39,9 @@ class TrackedStudy(Study):
 
     @cached_property
     def watch(self) -> Watch:
+        if self._options.settings.input_names:
+            # Trunks with other inputs say nothing of where this one should be.
+            return Watch({})
         return (
             Watch.of(self.curves, self._judged_points)
             if self.trunks_digest and len(self.curves)

@@ -1,0 +1,139 @@
+"""Robust nonlinear regression whose priors and noise are chosen by the marginal likelihood.
+
+Parameters come in groups that share a prior spread. Each step improves the parameters by Gauss-Newton, and
+then sets each group's spread by MacKay's rule, so that a group for which the runs show no need shrinks away.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sl_tracker.numerics import Array
+
+# The noise is Student's t with this many degrees of freedom, so that a run that went wrong counts for little.
+NOISE_FREEDOM = 4
+# With no runs to spare, the noise in log loss is taken to be this.
+_USUAL_NOISE = 0.003
+# A group's first spread counts as this many observed parameters, so it stands where the runs are silent.
+_SPREAD_COUNT = 0.25
+# The noise may have doubled by the time a run is this far above the best, in units of the noise itself.
+_DOUBLING = np.array([np.inf, 100, 30, 10, 5, 2.5])
+_STEPS, _SETTLED = 60, 0.02
+
+
+class Group(NamedTuple):
+    """`size` parameters with one normal prior. The spread is learned, unless it `is_fixed`."""
+
+    size: int
+    spread: float
+    centre: float = 0.0
+    is_fixed: bool = False
+
+
+class Fitted(NamedTuple):
+    """What a model gives for its parameters."""
+
+    values: Array
+    # This is shaped (runs, parameters).
+    jacobian: Array
+    # How far each run's inputs put its log loss above that of the best inputs.
+    excess: Array
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The scale of a run's own noise. It may grow with the excess, since badly set runs are less regular."""
+
+    least: float
+    growth: float
+
+    def __call__(self, excess: Array) -> Array:
+        return np.asarray(np.hypot(self.least, self.growth * np.maximum(excess, 0)))
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """A normal approximation around the best parameters.
+
+    Attributes:
+        spreads: The prior spread that each group ended with.
+        weights: How much each run counted, as a precision.
+    """
+
+    best: Array
+    covariance: Array
+    spreads: Array
+    noise: Noise
+    weights: Array
+
+
+def regress(
+    model: Callable[[Array], Fitted], observed: Array, groups: Sequence[Group], start: Array, shares: Array
+) -> Posterior:
+    """Fit `model` to the observed log losses, from the parameters `start`. Each run counts by its share."""
+    sizes, first_spreads, centres, is_fixed = map(np.array, zip(*groups, strict=True))
+    member = np.repeat(np.arange(len(groups)), sizes)
+    centre, spreads = centres[member], first_spreads.astype(float)
+    best, fitted = start, model(start)
+    noise = Noise(max(0.3 * float(np.std(observed - fitted.values)), _USUAL_NOISE), 0.0)
+    weights, stride = shares / noise.least**2, 1.0
+    for step in range(_STEPS):
+        prior = spreads[member]
+        # The parameters are measured in prior spreads, which keeps the matrix well conditioned.
+        design = fitted.jacobian * prior
+        information = (design.T * weights) @ design + np.eye(len(prior))
+        inverse = np.linalg.inv(information)
+        gradient = design.T @ (weights * (observed - fitted.values)) - (best - centre) / prior
+        move = prior * (inverse @ gradient)
+
+        before = weights @ (observed - fitted.values) ** 2 + (((best - centre) / prior) ** 2).sum()
+        gain, stride = 0.0, min(2 * stride, 1.0)
+        while stride > 1e-3:
+            trial = best + stride * move
+            with np.errstate(all="ignore"):
+                tried = model(trial)
+                after = weights @ (observed - tried.values) ** 2 + (((trial - centre) / prior) ** 2).sum()
+            if after < before:
+                best, fitted, gain = trial, tried, float(before - after)
+                break
+            stride /= 3
+
+        determined = np.bincount(member, 1 - np.diag(inverse), len(groups))
+        squares = np.bincount(member, (best - centre) ** 2, len(groups))
+        # The pull of the first spread is on the log scale, so a group can shrink by orders of magnitude.
+        measured = np.log(squares / np.maximum(determined, 1e-9) + 1e-14) / 2
+        share = np.where(is_fixed, 0, determined / (determined + _SPREAD_COUNT))
+        spreads = np.exp(share * measured + (1 - share) * np.log(first_spreads))
+
+        errors, earlier = observed - fitted.values, noise.least
+        noise = _measure_noise(errors, fitted.excess, noise, len(observed) - determined.sum())
+        scale = noise(fitted.excess)
+        weights = shares * (NOISE_FREEDOM + 1) / (NOISE_FREEDOM * scale**2 + errors**2)
+        if step > 5 and gain < _SETTLED * len(groups) and abs(np.log(noise.least / earlier)) < _SETTLED:
+            break
+    return Posterior(best, inverse * np.outer(prior, prior), spreads, noise, weights)
+
+
+def _measure_noise(errors: Array, excess: Array, last: Noise, spare: float) -> Noise:
+    """Take the likeliest of several rates of growth, each with the scale that suits it."""
+    spare = max(spare, 0.01)
+    squares = errors**2 * len(errors) / spare
+    growth = 1 / _DOUBLING[:, None]
+    shapes = 1 + (growth * np.maximum(excess, 0) / last.least) ** 2
+    variance = np.full_like(growth, last.least**2)
+    for _ in range(3):
+        trust = (NOISE_FREEDOM + 1) / (NOISE_FREEDOM + squares / (variance * shapes))
+        variance = (trust * squares / shapes).mean(axis=1, keepdims=True) + 1e-12
+    # Growth is one more parameter, so it has to earn its place.
+    misfit = _misfit(np.sqrt(squares), np.sqrt(variance * shapes)) + 2 * (growth[:, 0] > 0)
+    choice = int(misfit.argmin())
+    least = float(np.sqrt((spare * variance[choice, 0] + _USUAL_NOISE**2) / (spare + 1)))
+    return Noise(least, float(growth[choice, 0] * np.sqrt(variance[choice, 0]) / last.least))
+
+
+def _misfit(errors: Array, scale: Array) -> Array:
+    """Give minus the log likelihood of the errors, summed over the last axis."""
+    tails = (NOISE_FREEDOM + 1) / 2 * np.log1p((errors / scale) ** 2 / NOISE_FREEDOM)
+    return np.asarray((np.log(scale) + tails).sum(axis=-1))
