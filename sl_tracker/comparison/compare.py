@@ -16,7 +16,8 @@ from sl_tracker.comparison.recipes import (
 )
 from sl_tracker.comparison.verdicts import CROSSING_COLUMNS, PairAnswers
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.fit_settings import FitSettings, Losses, Names
+from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.fitting.intervals import read_level
 from sl_tracker.fitting.result import Fit
 from sl_tracker.limits import DEFAULT_LEVEL
@@ -49,6 +50,9 @@ def compare(
     residuals: str = "log",
     draws: int = 1000,
     seed: int = 0,
+    inputs: Names = (),
+    mixture: Names = (),
+    losses: Losses = None,
 ) -> Comparison:
     """Measure how much compute each study's recipe saves against a baseline, at several budgets.
 
@@ -63,6 +67,7 @@ def compare(
         flops: The budgets. The default is those that the studies share with the baseline, and two beyond.
         level: The share that the intervals hold, such as 0.8.
         columns, law, count, metric, ceiling, pin, residuals, draws, seed: How to fit a table, as for `fit`.
+        inputs, mixture, losses: Also as for `fit`. Each study is then taken at its `reference_inputs`.
 
     Returns:
         The compute multipliers with their intervals, and a verdict on each study.
@@ -75,11 +80,13 @@ def compare(
         >>> comparison = sl_tracker.compare("recipes.csv", baseline="old")
         >>> verdict = comparison.verdicts["new"]
     """
-    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed)
+    further = FitSettings.further(inputs, mixture, losses)
+    settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed, *further)
     if isinstance(source, Fit | list | tuple):
         raise InputError('compare takes a table, or fits by name, as in {"old": old_fit, "new": new_fit}')
     if not isinstance(source, Mapping):
         points = read_table(source, settings.columns(columns), settings.higher_is_better)
+        points = with_inputs(points, settings, columns)
         return JointFit(recipes_of(points, settings, studies), baseline, level).at(flops)
     fits = [each for each in source.values() if isinstance(each, Fit)]
     if studies or (fits and settings != FitSettings()) or (columns and len(fits) == len(source)):
@@ -95,7 +102,8 @@ def _named_recipe(
 ) -> Recipe:
     if isinstance(source, Fit):
         return Recipe.of_fit(source)
-    points = one_study(read_table(source, settings.columns(columns), settings.higher_is_better), None)
+    points = read_table(source, settings.columns(columns), settings.higher_is_better)
+    points = one_study(with_inputs(points, settings, columns), None)
     return recipes_of(points.assign(study=name), settings, None)[name]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sl_tracker.numerics import Array
+from sl_tracker.numerics import Array, LeastSquares
 
 Transform = Callable[[Array], Array]
 
@@ -17,8 +17,10 @@ _SCALES: dict[str, tuple[Transform, Transform]] = {
     "asinh": (np.arcsinh, np.sinh),
     "linear": (np.asarray, np.asarray),
 }
-# Most settings act by their ratios, so the linear scale must be this much more even than another to win.
+# Most settings act by their ratios, so the linear scale must be this much better than another to win.
 _AGAINST_LINEAR = 2.5
+# Below these, a misfit in log loss and an unevenness in position are no reason to prefer one scale.
+_LEAST_MISFIT, _LEAST_UNEVENNESS = 0.001, 0.05
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,11 @@ class Axis:
     is_whole: bool
 
     @classmethod
-    def of(cls, values: Array) -> "Axis":
-        """Choose the scale on which the values are most evenly spaced, which is how they were chosen."""
+    def of(cls, values: Array, log_scales: Array, log_loss: Array) -> "Axis":
+        """Choose the scale on which the loss is nearest to a parabola, and the values are most evenly spaced.
+
+        The spacing shows how the values were chosen, and decides where they are too few to show a shape.
+        """
         tried = np.unique(values)
         ends = float(tried[0]), float(tried[-1]), bool((tried % 1 == 0).all())
         axes = [cls("log", 1.0, *ends) if tried[0] > 0 else cls("asinh", _least_size(tried), *ends)]
@@ -47,13 +52,16 @@ class Axis:
         if tried[0] >= 0 and 0.5 < tried[-1] < 1:
             axes.append(cls("tail", 1.0, *ends))
 
-        def unevenness(axis: Axis) -> float:
-            gaps = axis.position(tried) - np.linspace(-1, 1, len(tried))
-            return (float(np.sqrt(np.mean(gaps**2))) + 0.02) * (
-                _AGAINST_LINEAR if axis.scale == "linear" else 1
-            )
+        x, y = (log_scales - log_scales.mean(axis=0)).T
 
-        return min(axes, key=unevenness)
+        def awkwardness(axis: Axis) -> float:
+            gaps, z = axis.position(tried) - np.linspace(-1, 1, len(tried)), axis.position(values)
+            columns = np.column_stack([x, y, x * x, x * y, y * y, z, z * z, z * x, z * y])
+            misfit = LeastSquares(columns, log_loss).sum_of_squares / len(values) + _LEAST_MISFIT**2
+            unevenness = np.sqrt(np.mean(gaps**2)) + _LEAST_UNEVENNESS
+            return float(misfit**2 * unevenness * (_AGAINST_LINEAR if axis.scale == "linear" else 1))
+
+        return min(axes, key=awkwardness)
 
     @property
     def half_range(self) -> float:

@@ -1,4 +1,4 @@
-"""Fits the response of one loss to the further inputs, and cross-validates it. docs/inputs.md explains the method."""
+"""Fits the response of one loss to the further inputs, and cross-validates it."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -46,7 +46,9 @@ class InputSpace:
     log_scales: Array
 
     @classmethod
-    def of(cls, runs: Mapping[str, Array], settings: Sequence[str], mixture: Sequence[str]) -> "InputSpace":
+    def of(
+        cls, runs: Mapping[str, Array], loss: Array, settings: Sequence[str], mixture: Sequence[str]
+    ) -> "InputSpace":
         """`runs` has `params`, `tokens` and each input."""
         varied = tuple(
             name for name in settings if np.ptp(runs[name]) > _SAME_VALUE * np.abs(runs[name]).max()
@@ -56,11 +58,9 @@ class InputSpace:
         names = (*varied, *domains)
         held = {name: float(np.median(runs[name])) for name in (*settings, *mixture) if name not in names}
         tried = np.array([runs[name] for name in names]).reshape(len(names), len(runs["params"])).T
-        axes, log_scales = (
-            tuple(Axis.of(runs[name]) for name in varied),
-            np.log([runs["params"], runs["tokens"]]),
-        )
-        return cls(varied, domains, held, tuple(mixture), axes, tried, log_scales.T)
+        log_scales = np.log([runs["params"], runs["tokens"]]).T
+        axes = tuple(Axis.of(runs[name], log_scales, np.log(loss)) for name in varied)
+        return cls(varied, domains, held, tuple(mixture), axes, tried, log_scales)
 
     def where(self, keep: np.ndarray) -> "InputSpace":
         return replace(self, tried=self.tried[keep], log_scales=self.log_scales[keep])

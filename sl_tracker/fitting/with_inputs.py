@@ -96,7 +96,7 @@ def _space_of(sample: Sample, settings: FitSettings, table: pd.DataFrame) -> Inp
         raise TooFewPoints(
             f"too few points: a law with further inputs needs at least 3 (there are {len(sample)}){left_out}"
         )
-    space = InputSpace.of(sample.inputs, settings.inputs, settings.mixture)
+    space = InputSpace.of(sample.inputs, sample.loss, settings.inputs, settings.mixture)
     if (count := int(sample.cell.max()) + 1) < (needed := len(space.names) + _SPARE_RUNS):
         raise TooFewPoints(
             f"too few points: a law in {len(space.names)} further inputs needs at least {needed} "

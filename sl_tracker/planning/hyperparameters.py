@@ -296,7 +296,7 @@ def _fit_sweep(fit: FittedLaw) -> tuple[Effects, Array] | None:
     if rows.empty:
         return None
     sample = Sample.of(rows, (*names, *inputs))
-    space = InputSpace.of(sample.inputs, (*names, *fit.settings.inputs), fit.settings.mixture)
+    space = InputSpace.of(sample.inputs, sample.loss, (*names, *fit.settings.inputs), fit.settings.mixture)
     effects = Effects.fit(
         space, {"loss": sample.loss}, np.ones(1), None, fit.settings.draws, fit.settings.seed
     )
