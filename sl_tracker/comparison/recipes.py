@@ -11,6 +11,7 @@ import pandas as pd
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.fitting.estimate import fit_study
 from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.input_columns import resolve_columns
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample, count_in_use, select_points
 from sl_tracker.fitting.surface import TokenCost
@@ -48,6 +49,10 @@ class Recipe:
 
     @classmethod
     def without_law(cls, points: pd.DataFrame, settings: FitSettings) -> "Recipe":
+        if settings.input_names:
+            raise TooFewPoints("too few points: with further inputs, each recipe needs a law of its own")
+        if settings.losses:
+            points, settings = resolve_columns(points, settings)
         table = select_points(points, settings)
         if (runs := len(usable(table)) if has_tokens(points) else 0) < MIN_RUNS:
             reasons = left_out_rows(table)["left_out"].value_counts().head(3)
