@@ -119,17 +119,26 @@ class Gap:
         sources = [Source(each @ each.T, size) for each, size in zip(own, sizes, strict=True)]
         sources += _shared_misfit(runs, np.hstack(columns), expected) + _own_noise(runs, expected)
         variances, random = Variances(sources, PRIORS, observed), np.random.default_rng(seed)
-        unknowns = variances.draws(_UNKNOWN_DRAWS, random)
-        means, draws = [], []
-        for each in unknowns:
-            spreads = np.repeat(variances.sizes(each)[: len(own), 0], [part.shape[1] for part in own])
-            scaled = np.hstack(own) * spreads
-            whitened = np.linalg.solve(variances.covariance(each, skip=len(own)), scaled)
-            root = np.linalg.inv(np.linalg.cholesky(np.eye(len(spreads)) + scaled.T @ whitened))
-            means.append(spreads * (root.T @ (root @ (whitened.T @ observed))))
-            errors = random.standard_normal((rows // (2 * len(unknowns)) + 1, len(spreads))) @ root * spreads
-            draws += [means[-1] + errors, means[-1] - errors]
+        means, draws, widths = [], [], [each.shape[1] for each in own]
+        for unknowns in variances.draws(_UNKNOWN_DRAWS, random):
+            spreads = np.repeat(variances.sizes(unknowns)[: len(own), 0], widths)
+            others = variances.covariance(unknowns, skip=len(own))
+            mean, root = _regress(observed, np.hstack(own), spreads, others)
+            errors = random.standard_normal((rows // (2 * _UNKNOWN_DRAWS) + 1, len(spreads))) @ root
+            means.append(mean)
+            draws += [mean + errors, mean - errors]
         return cls(shapes, np.vstack([np.mean(means, axis=0), random.permutation(np.vstack(draws))])[:rows])
+
+
+def _regress(observed: Array, columns: Array, spreads: Array, covariance: Array) -> tuple[Array, Array]:
+    """Give the posterior mean of the columns' weights, and a square root of their covariance.
+
+    The weights have normal priors about zero with these `spreads`, and the errors have this `covariance`.
+    """
+    scaled = columns * spreads
+    whitened = np.linalg.solve(covariance, scaled)
+    root = np.linalg.inv(np.linalg.cholesky(np.eye(len(spreads)) + scaled.T @ whitened))
+    return spreads * (root.T @ (root @ (whitened.T @ observed))), root * spreads
 
 
 def runs_of(first: Recipe, second: Recipe) -> pd.DataFrame:
