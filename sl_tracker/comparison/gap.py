@@ -73,11 +73,12 @@ class Shapes:
         x, y = np.log(params) - self.centre[0], np.log(tokens) - self.centre[1]
         by_compute = (by_size + by_tokens) / 2
         # A recipe may be worth a multiple of the compute, lower the loss by a factor, or lower the floor.
-        mean = [by_compute, 0 * x + self.slope / 2, self.slope * self.loss / loss / 2]
+        mean = [by_compute, 0 * x + self.slope / 2, self.slope * self.loss / loss]
         # It may gain more from parameters than from tokens, and have other exponents in either.
         shape = [(by_size - by_tokens) / 2, by_size * x / _DRIFT, by_tokens * y / _DRIFT]
-        phases = np.column_stack([x, y]) @ _WAVES
-        drift = np.hstack([np.cos(phases), np.sin(phases)]) * by_compute[:, None] / np.sqrt(_WAVES.shape[1])
+        # The drift lies between one in compute and one in log loss, so it lasts as the law flattens.
+        phases, size = np.column_stack([x, y]) @ _WAVES, (by_compute + self.slope) / 2
+        drift = np.hstack([np.cos(phases), np.sin(phases)]) * size[:, None] / np.sqrt(_WAVES.shape[1])
         return [np.column_stack(mean), np.column_stack(shape), drift]
 
 
