@@ -11,6 +11,7 @@ from sl_tracker.comparison.recipes import (
     Recipe,
     check_comparable,
     check_laws,
+    describe_inputs,
     recipes_of,
     same_validation_set,
 )
@@ -119,6 +120,7 @@ class JointFit:
         self._level = read_level(level, min(fit.surface.size for fit in fits.values()) - 1)
         self._notes = (
             *check_comparable(recipes),
+            *describe_inputs(recipes),
             *metric_notes(self._baseline.settings),
             *(f"Warning on {name}: {d}" for name, fit in fits.items() for d in fit.diagnostics if d.serious),
         )

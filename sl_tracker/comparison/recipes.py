@@ -1,6 +1,6 @@
 """A recipe's runs, with its own law if they are enough for one, and the checks that recipes compare."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -166,6 +166,14 @@ def check_comparable(recipes: Mapping[str, Recipe]) -> list[str]:
             "Not every study records a validation_set. This holds only if all were scored on the same one."
         )
     return notes
+
+
+def describe_inputs(recipes: Mapping[str, Recipe]) -> Iterator[str]:
+    """Name the values at which each law with further inputs is compared, since they may differ."""
+    for name, recipe in recipes.items():
+        if recipe.fit and (inputs := recipe.fit.reference_inputs):
+            values = ", ".join(f"{input_name}={value:.3g}" for input_name, value in inputs.items())
+            yield f"{name} is compared at the inputs that its forecasts take by default: {values}."
 
 
 def same_validation_set(*recipes: Recipe) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pandas as pd
+
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import Outcome
@@ -44,7 +46,7 @@ class FolderOutput:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None, studies: Iterable[Study]) -> None:
-        studies = list(studies)
+        self._studies = studies = list(studies)
         self._folder, self._title = folder, studies[0].title if studies else ""
         self._has_several = sum(len(usable(study.points)) > 0 for study in studies) > 1
 
@@ -62,13 +64,15 @@ class FolderOutput:
         if self._folder is None:
             return None
         # A fit that is only printed should not wait for the templates.
+        from sl_tracker.comparison.recipes import small_recipes
         from sl_tracker.report.overview import OVERVIEW_FILE, ListedStudy, render_overview
 
         path = Path(self._folder, OVERVIEW_FILE).absolute()
         studies = [ListedStudy.of(outcome, f"{slug(outcome.study)}/{REPORT_FILE}") for outcome in outcomes]
         fitted = sum(study.fit is not None for study in studies)
         if self._has_several and fitted:
-            path.write_text(render_overview(studies, options, self._title), encoding="utf-8")
+            small = small_recipes(pd.concat([study.points for study in self._studies]), options.settings)
+            path.write_text(render_overview(studies, options, self._title, small), encoding="utf-8")
             return str(path)
         if fitted:
             # One left from earlier studies would pass for current.

@@ -141,6 +141,18 @@ def test_many_seeds_are_thinned_and_stay_matched(make_study):
     assert 1.2 < row.multiplier_low < 1.3 < row.multiplier_high < 1.4
 
 
+def test_recipes_with_a_further_input_are_each_compared_at_their_best(make_study):
+    def sweep(name, best, efficiency):
+        for seed, decay in enumerate((0.01, 0.03, 0.1, 0.3)):
+            runs = make_study(name, 0.001, seed + int(100 * best), efficiency)[::2]
+            penalty = np.exp(0.005 * np.log(decay / best) ** 2)
+            yield runs.assign(weight_decay=decay, loss=runs["loss"] * penalty, run=runs["run"] + f" {decay}")
+
+    result = compare(*sweep("a", 0.03, 1), *sweep("b", 0.1, 1.5), inputs="weight_decay", flops=1e18)
+    assert result.table["multiplier"].item() == pytest.approx(1.5, rel=0.05)
+    assert "b is compared at the inputs that its forecasts take by default: weight_decay=0.1" in str(result)
+
+
 def test_what_cannot_borrow_or_be_forecast_is_explained(make_study):
     with pytest.raises(TooFewPoints, match="neither 'b' nor the baseline 'a'"):
         compare(make_study("a")[:4], make_study("b")[:4])

@@ -1,5 +1,7 @@
 """The overview of several studies, as a file in Chromium."""
 
+from pathlib import Path
+
 import pandas as pd
 
 import sl_tracker
@@ -42,3 +44,22 @@ def test_studies_that_do_not_compare_are_still_listed_with_the_reason():
     assert "Multiplier" not in page
     assert 'href="pile/report.html"' in page
     assert "Needs a look: 2 of 2" in page
+
+
+def test_four_runs_are_compared_at_every_scale_in_a_folder_and_in_mlflow(show, cli, store, tmp_path):
+    points = two_recipes("base", "new").iloc[[*range(30), 36, 38, 46, 48]]
+    points.to_csv("runs.csv", index=False)
+    cli("fit", "--csv", "runs.csv", "--draws", DRAWS, "--out", "out")
+    page = show(tmp_path / "out" / "overview.html", width=360)
+    answer = sl_tracker.compare(points, draws=DRAWS)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.inner_text("#by-scale h3") == "new: better"
+    assert page.inner_text("#by-scale figcaption") == answer.explain("new")
+    for line, row in zip(page.locator("#by-scale li").all(), answer.table.itertuples(), strict=True):
+        assert f"{row.multiplier:.3g}× {row.multiplier_low:.3g} to" in line.inner_text()
+
+    for rows, shown in ((points, "4 of 4"), (two_recipes("base", "new").iloc[[47]], "5 of 5")):
+        rows.to_csv("runs.csv", index=False)
+        cli("import", "runs.csv", "--experiment", "recipes", "--tracking-uri", store.uri)
+        outcomes = sl_tracker.analyze("recipes", tracking_uri=store.uri, draws=DRAWS)
+        assert f"new is ahead in {shown}" in Path(outcomes.overview).read_text()
