@@ -1,0 +1,1 @@
+"""Runs a study: launches its jobs, follows them, and publishes the forecast."""
