@@ -15,10 +15,13 @@ from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.replay.recorded_iterator import RecordedIterator
 from sl_tracker.callbacks.schedule import DECAY_SHAPES
-from sl_tracker.callbacks.settings import Folder, Settings, Size, read_size
+from sl_tracker.callbacks.settings import DEFAULT_DECAY, Folder, Settings, Size, read_size
 from sl_tracker.callbacks.state.batches import tensors_in
 from sl_tracker.callbacks.trunk.checkpoints import load_fork, read_fork
+from sl_tracker.callbacks.trunk.job_checkpoint import CatchUp, save_checkpoint
+from sl_tracker.callbacks.trunk.job_control import JobControl, JobOver
 from sl_tracker.callbacks.trunk.trunk import Trunk
+from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool.recorder import Point
 
@@ -39,6 +42,9 @@ class ScalingRun:
         optimizer: An optimizer, a list of them, or an object that holds some.
         train_step: Does one whole optimizer step. It takes the batch, or nothing if it draws its own from
             an iterator that `recorded` gave. Without it the run only logs.
+        job: The job that `sl_tracker.run_study` has passed to your function. By default it is that of this
+            process's environment, if a study has started it. It sets the warm-up and the learning rate,
+            and gives the budgets, the batch size and the place in MLflow unless other keywords do.
         experiment: The MLflow experiment.
         tracking_uri: The MLflow store. By default it is MLflow's own default, or that of a loaded state.
         run_id: An MLflow run to join. By default the active run is joined, or else a new one is made.
@@ -68,6 +74,7 @@ class ScalingRun:
         on_decay: Called with the decay's progress before each update of a decay, to set what else follows
             it, such as momentum. Its changes to `param_groups` last for that update.
         decay_last: Decay the last budget in the trunk itself, so that training ends on an annealed model.
+            This is the default for a job.
         state: Objects that the step changes but that its code does not name.
         snapshot_dir: A folder for snapshots and recorded batches, in place of host memory.
         weights_dir: A folder for each point's weights.
@@ -90,6 +97,7 @@ class ScalingRun:
         optimizer: Optimizer | Sequence[Optimizer] | object,
         train_step: Callable[[Any], Any] | Callable[[], Any] | None = None,
         *,
+        job: Job | None = None,
         experiment: str | None = None,
         tracking_uri: str | None = None,
         run_id: str | None = None,
@@ -111,11 +119,11 @@ class ScalingRun:
         evaluate_every: int | None = None,
         log_every: int = 10,
         budgets: Sequence[Size] = (),
-        decay: float = 0.2,
+        decay: float = DEFAULT_DECAY,
         decay_shape: str | Callable[[float], float] = "sqrt",
         decay_floor: float = 0.0,
         on_decay: Callable[[float], Any] | None = None,
-        decay_last: bool = False,
+        decay_last: bool | None = None,
         state: Sequence[Any] = (),
         snapshot_dir: Folder | None = None,
         weights_dir: Folder | None = None,
@@ -123,12 +131,12 @@ class ScalingRun:
         fork: Folder | None = None,
     ) -> None:
         given = locals()
-        settings = Settings(**{each.name: given[each.name] for each in fields(Settings)})
+        settings = Settings(**{each.name: given[each.name] for each in fields(Settings)}).with_job()
         if train_step is not None and not callable(train_step):
             raise InputError(f"train_step must be a function of one batch, not {train_step!r:.80}")
         self._train_step: Any = train_step
         self._takes_batch = train_step is None or _takes_an_argument(train_step)
-        self._has_recorded = False
+        self._has_recorded = self._draws_batches = False
         training = Training(
             model=_as_one_module(model),
             optimizers=list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer],
@@ -144,6 +152,8 @@ class ScalingRun:
             self._trunk = _decay_job(training, settings, self._fixed, fork)
         if train_step is None:
             self._trunk.counter.watch([training.model])
+        folder = self._trunk.job and self._trunk.job.job.checkpoint_dir
+        self._catch_up = CatchUp.find(self._trunk, folder) if folder else None
 
     def step(self, batch: Any = None) -> Any:
         """Take one training step, and then run any branch or evaluation that is due.
@@ -161,6 +171,10 @@ class ScalingRun:
         Example:
             >>> loss = run.step(batch)
         """
+        if (catch_up := self._catch_up) is not None:
+            result = catch_up.step()
+            self._catch_up = None if catch_up.is_done else catch_up
+            return result
         trunk = self._started()
         call, counted = batch, batch
         if isinstance(batch, Iterator):
@@ -175,7 +189,10 @@ class ScalingRun:
             trunk.abandon()
             raise
         trunk.pause()
-        return trunk.end(result)
+        result = trunk.end(result)
+        if trunk.job and trunk.job.wants_checkpoint:
+            self._save_checkpoint(trunk.job, result)
+        return result
 
     def recorded(self, batches: Iterable[T]) -> Iterator[T]:
         """Wrap an iterator, so that the step may draw its own batches from it.
@@ -208,6 +225,8 @@ class ScalingRun:
         Example:
             >>> print(run.evaluate()["loss"])
         """
+        if self._catch_up is not None:  # The model is not yet the one that this step had.
+            return {"loss": math.nan}
         return {"loss": math.nan, **self._started().evaluate().metrics}
 
     def log_point(self, loss: Any, *, tokens: Size | None = None, flops: Size | None = None) -> None:
@@ -307,6 +326,7 @@ class ScalingRun:
         Example:
             >>> run.load_state_dict(torch.load("checkpoint.pt")["run"])
         """
+        self._catch_up = None  # A loop that has checkpoints of its own resumes from those.
         self._trunk.load_state_dict(state)
 
     def close(self) -> None:
@@ -319,8 +339,15 @@ class ScalingRun:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> None:
-        self._trunk.close(failed=kind is not None)
+    def __exit__(self, kind: type[BaseException] | None, _: object, __: TracebackType | None) -> bool:
+        self._trunk.close(failed=kind not in (None, JobOver))
+        return kind is JobOver
+
+    def _save_checkpoint(self, job: JobControl, result: Any) -> None:
+        folder = job.job.checkpoint_dir
+        # Passing over a step would not move an iterator that the step itself draws from.
+        can_resume = self._train_step is not None and not self._draws_batches
+        job.finish_checkpoint(bool(folder and can_resume and save_checkpoint(self._trunk, folder, result)))
 
     def _call(self, batch: Any) -> Any:
         return self._train_step(batch) if self._takes_batch else self._train_step()
@@ -335,10 +362,13 @@ class ScalingRun:
             return trunk.branches.replayer.branch.draw()  # type: ignore[no-any-return]
         if trunk.training.is_aside:
             raise InputError("evaluate must not take the step's batches; give it an iterator of its own")
+        self._draws_batches |= trunk.rates.in_step
         return trunk.draw(source) if trunk.rates.in_step else source()
 
     def _position(self) -> Position:
         """A step that reads the counters finds the same values when it is repeated."""
+        if self._catch_up is not None:
+            return self._catch_up.position
         branch = self._trunk.branches.replayer.branch
         return (branch.position if branch else None) or self._trunk.meter.position
 

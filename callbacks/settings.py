@@ -1,29 +1,47 @@
 """The keywords that ScalingRun and both ScalingCallbacks share."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
 from os import PathLike
 from typing import Any
 
+from sl_tracker.callbacks.core.ranks import Ranks
 from sl_tracker.callbacks.schedule import DECAY_SHAPES, Decay
+from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_BUDGETS, MAX_SIZE
 from sl_tracker.points.sizes import parse_size
+from sl_tracker.running.launched_job import LaunchedJob, current_job
+from sl_tracker.tracking.address import with_credentials
 
 Size = float | str
 Folder = str | PathLike[str]
 
 _SIZES = ("flops_per_token", "active_params", "peak_flops", "unique_tokens")
+_LONGEST_NAME = 200
 _TEXTS = ("experiment", "run_id", "name", "study", "data", "tokenizer", "validation_set")
+
+
+class _Unstated(float):
+    """A default that a job may replace, unlike the same number when the user states it."""
+
+
+class _FromJob(int):
+    """A number that the job has given, and that the user has not confirmed."""
+
+
+DEFAULT_DECAY: float = _Unstated(0.2)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     """The keywords of a run. `ScalingRun` describes each of them."""
 
+    job: Job | None = None
     experiment: str | None = None
     tracking_uri: str | None = field(default=None, repr=False)  # it may hold a password
     run_id: str | None = None
@@ -49,11 +67,11 @@ class Settings:
     log_every: int = 10
 
     budgets: Sequence[Size] = ()
-    decay: float = 0.2
+    decay: float = DEFAULT_DECAY
     decay_shape: str | Callable[[float], float] = "sqrt"
     decay_floor: float = 0.0
     on_decay: Callable[[float], Any] | None = None
-    decay_last: bool = False
+    decay_last: bool | None = None
     state: Sequence[Any] = ()
     snapshot_dir: Folder | None = None
     weights_dir: Folder | None = None
@@ -62,6 +80,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("snapshot_dir", "weights_dir", "fork_dir"):
             self._require(name, isinstance(getattr(self, name), str | PathLike | None), "a path")
+        self._require("job", isinstance(self.job, Job | None), "the job that a study passes to your function")
         self._require("seed", isinstance(self.seed, Integral | None), "a whole number")
         for name in _TEXTS:
             self._require(name, isinstance(getattr(self, name), str | None), "text")
@@ -92,7 +111,39 @@ class Settings:
         if not callable(self.tokens_per_step):
             fixed = self.size("tokens_per_step")
             self._require("tokens_per_step", fixed is None or fixed.is_integer(), "a whole number")
-        self._require("budgets", bool(self.token_budgets) or not self.decay_last, "given with decay_last")
+        has_budgets = bool(self.token_budgets or self.job or (self.decay_last and current_job()))
+        self._require("budgets", has_budgets or not self.decay_last, "given with decay_last")
+
+    def with_job(self, counts_tokens: bool = False) -> "Settings":
+        """Fill in what was left unsaid from the job, which may also be that of this process's environment.
+
+        With `counts_tokens` the front end can count its batches, which is better than the job's word.
+        """
+        if (given := self.job or current_job()) is None:
+            return self
+        # Only a study reserves FLOPs. Being a copy, it is also safe from a restore of what the step reaches.
+        unreserved = {} if isinstance(given, LaunchedJob) else {"max_flops": math.inf}
+        job = LaunchedJob(**vars(given) | unreserved)
+        ranks = Ranks(self.data_group).data_size
+        per_rank, rest = divmod(job.tokens_per_step, ranks)
+        if rest and self.tokens_per_step is None and not counts_tokens:
+            raise InputError(f"the job's {job.tokens_per_step} tokens a step do not divide by {ranks} ranks")
+        offered: dict[str, Any] = {
+            "experiment": job.experiment,
+            "tracking_uri": job.tracking_uri and with_credentials(job.tracking_uri),
+            "study": job.study,
+            "name": job.name[:_LONGEST_NAME],
+            "seed": job.seed,
+            "tokens_per_step": None if counts_tokens else _FromJob(per_rank),
+            "decay_last": True,
+        }
+        taken = {name: value for name, value in offered.items() if getattr(self, name) is None}
+        decay = job.decay if isinstance(self.decay, _Unstated) else self.decay
+        return replace(self, job=job, budgets=self.token_budgets or job.budgets, decay=decay, **taken)
+
+    @property
+    def batch_is_the_jobs(self) -> bool:
+        return isinstance(self.tokens_per_step, _FromJob)
 
     def size(self, name: str) -> float | None:
         """A field that may be written like "7B", as a number."""
@@ -132,7 +183,7 @@ class Settings:
         return next(step for power in itertools.count(16) if (step := round(2 ** (power / 2))) > steps)
 
     def decays_in_trunk(self, budget: int) -> bool:
-        return self.decay_last and budget == self.token_budgets[-1]
+        return bool(self.decay_last) and budget == self.token_budgets[-1]
 
     @cached_property
     def replayed_budgets(self) -> tuple[int, ...]:

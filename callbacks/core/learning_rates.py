@@ -225,13 +225,13 @@ class Rates:
                 for group, old in zip(groups, before, strict=True)
             ]
         update.written = [rate * self.factor for rate in update.base]
-        _write(optimizer, update.written)
+        write_rates(optimizer, update.written)
 
     def _unscale(self, update: _Update) -> None:
         for group, settings in update.settings:
             group.update(settings)
         update.settings = []
-        _write(update.optimizer, update.own)
+        write_rates(update.optimizer, update.own)
 
     def _check(self, update: _Update) -> None:
         now = [group.get("lr") for group in update.optimizer.param_groups]
@@ -376,7 +376,7 @@ def _untraced(hook: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: hidden(*args) if torch.compiler.is_compiling() else hook(*args)
 
 
-def _write(optimizer: Optimizer, rates: list[Rate]) -> None:
+def write_rates(optimizer: Optimizer, rates: list[Rate]) -> None:
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
         if isinstance(group.get("lr"), Tensor):
             group["lr"].fill_(rate)

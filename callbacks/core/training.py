@@ -80,6 +80,7 @@ class Training:
         )  # paths of large things that only the loop has been seen to change
         self.iterators = IteratorUse()
         self.is_aside = False
+        self.repeated_steps = 0  # in all of this process's branches and trials
         self.began_at = time.time()  # of the run, which may be earlier than that of this process
         self._files: dict[Path, int] = {}  # those that evaluations have written
         self._loop: frozenset[CodeType] = frozenset()

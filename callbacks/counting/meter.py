@@ -36,6 +36,11 @@ class Meter:
     def position(self) -> Position:
         return self.steps, self.tokens, self.flops
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether some steps have yet to be added to `tokens` and `flops`."""
+        return bool(self._unsettled)
+
     def add(self, tokens: float | Tensor, flops: float | Tensor) -> None:
         """Count a step, given this rank's part of its tokens and FLOPs. Every rank must call this."""
         self.steps += 1

@@ -206,6 +206,7 @@ class Branch:
                 if any(problems):
                     return problem
             self.position = step["began"]
+            self._training.repeated_steps += 1
             factor, decay_progress = shares(index, step)
             rates.reset(factor, step["rates"], decay_progress)
             rates.keeps_norms, rates.in_step = "norms" in step, True

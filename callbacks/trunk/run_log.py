@@ -76,6 +76,7 @@ class RunLog:
                     run_id=settings.run_id,
                     name=settings.name,
                     study=settings.study,
+                    trunk=getattr(settings.job, "trunk", ""),
                     resume=self.identity or None,
                     parent=None if self.identity else self._parent or None,
                 )

@@ -18,13 +18,16 @@ from sl_tracker.callbacks.replay.trial import Trial
 from sl_tracker.callbacks.replay.window import Step, Window
 from sl_tracker.callbacks.schedule import WARMUP_STEPS
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.state.found import Found
 from sl_tracker.callbacks.torch_internals import compiled_inner
 from sl_tracker.callbacks.trunk import run_state
 from sl_tracker.callbacks.trunk.branches import Branches
+from sl_tracker.callbacks.trunk.job_control import JobControl
 from sl_tracker.callbacks.trunk.preflight import foresee, state_cost
 from sl_tracker.callbacks.trunk.run_log import RunLog
 from sl_tracker.callbacks.trunk.token_history import TokenHistory
 from sl_tracker.errors import InputError
+from sl_tracker.running.launched_job import LaunchedJob
 
 T = TypeVar("T")
 
@@ -49,7 +52,12 @@ class Trunk:
         self.run_log = RunLog(settings, self.counter, meter, self.history, ranks)
         self.branches = Branches(training, settings, meter, rates, self.history, self.run_log, ranks)
         self.token_history = TokenHistory(training, rates, ranks)
+        self.job: JobControl | None = None
+        if isinstance(settings.job, LaunchedJob):
+            parts = meter, self.counter, rates, self.branches, self.run_log, ranks
+            self.job = JobControl(settings.job, training, settings, parts)
         self.started = self.closed = False
+        self._was_broken_off = False  # whether the last step began and did not end
         self._trial = Trial(self.branches.replayer, training, ranks)
         self._warmup_steps = 0
         self._first_call = self._first_step = True  # of this process, or since a state was loaded
@@ -67,7 +75,7 @@ class Trunk:
         modules = [training.model]
         if training.repeat is not None:
             modules += [each for each in found.modules if _compiles(each, training.model)]
-            self.rates.add([each for each in found.optimizers if found.scopes[found.paths[id(each)]].in_step])
+            self.adopt_optimizers(found)
             if self.settings.token_budgets:
                 self.rates.watch_for_others()
         if self.settings.replayed_budgets:
@@ -79,7 +87,15 @@ class Trunk:
         known = (WARMUP_STEPS.get(optimizer, 0) for optimizer in self.rates.optimizers)
         self._warmup_steps, self.branches.planned_steps = max([warmup_steps, *known]), total_steps
         self.started = True
+        if self.job:
+            self._warmup_steps = self.job.job.warmup_steps
+            self.job.start()
         self._prepare()
+
+    def adopt_optimizers(self, found: Found | None = None) -> None:
+        """Take in the optimizers that the step uses, though the run was not given them."""
+        found = found or self.training.find()
+        self.rates.add([each for each in found.optimizers if found.scopes[found.paths[id(each)]].in_step])
 
     @property
     def records(self) -> bool:
@@ -90,6 +106,9 @@ class Trunk:
         """`call` is what `Training.repeat` would need, and `batch` is what tokens are counted in."""
         if self._first_call:
             self._before_first_call()
+        if self.job:
+            self.job.before_call(batch)
+        self._was_broken_off = True
         self.rates.in_step = self.training.repeat is not None
         if self._recording.windows:
             self._recording.begin_call(call)
@@ -126,7 +145,7 @@ class Trunk:
         held.append(result)
         try:
             meter.add(*self.counter.take())
-            steps = meter.steps
+            steps, self._was_broken_off = meter.steps, False
             logs = steps % self.settings.log_every == 0
             later = rates.on_device and not logs
             eventful = self.run_log.logs_trunk and self.history.add(steps, rates.used, later)
@@ -142,6 +161,8 @@ class Trunk:
             if steps >= self._next_evaluation:
                 self._next_evaluation = self.settings.next_evaluation(steps)
                 self._evaluate_if_new()
+            if self.job:
+                self._follow_job(self.job)
         finally:
             result = held.pop()
         return result
@@ -158,6 +179,8 @@ class Trunk:
             self.run_log.evaluation(result, decayed=self.rates.factor < 1)
         if aside.damage:
             self.run_log.warn(aside.damage)
+        if self.job:
+            self.job.judge(result)
         return result
 
     def point_here(self, budget: int) -> None:
@@ -188,6 +211,8 @@ class Trunk:
             if self.started:
                 self.branches.close(failed)
         finally:
+            if self.job and self.started:
+                self.job.close(self._was_broken_off)
             self.counter.close()
             self.rates.close()
             self._recording.note_edits()  # a checkpoint may still be taken of the open windows
@@ -256,6 +281,13 @@ class Trunk:
         self.branches.end_lost()
         self._prepare()
 
+    def _follow_job(self, job: JobControl) -> None:
+        job.after_step()
+        if job.wants_evaluation():
+            self._evaluate_if_new()
+        if self.meter.steps <= job.job.warmup_steps:
+            self._prepare()
+
     def _give_up_without_history(self) -> None:
         if self.branches.unfinished and (problem := self.history_problem()):
             self.branches.give_up(problem)
@@ -318,6 +350,8 @@ class Trunk:
         self._recording.follow(windows)
         # A decay job's own scheduler knows nothing of the trunk, so the trunk's rates are used.
         pinned: Any = None if self.run_log.logs_trunk else self.history.latest
+        if self.job and self.run_log.logs_trunk:
+            pinned = self.job.rates()
         factor, progress = self.branches.trunk_share()
         self.rates.reset(factor, pinned, progress)
 

@@ -26,6 +26,7 @@ TRUNK = "trunk"
 POINT = "point"
 ANALYSIS = "analysis"
 OVERVIEW = "overview"
+JOURNAL = "journal"
 
 # Tags that users set. On a trunk they apply to its branches.
 LEFT_OUT = "sl.left_out"
@@ -76,6 +77,13 @@ WATCHED = "sl.watched"
 
 # A tag of an overview: a digest of the analyses that it shows.
 SHOWN = "sl.shown"
+
+# Tags of the journal of a study that runs itself: that study's name, and the version of the entries.
+JOURNAL_OF = "sl.journal_of"
+JOURNAL_VERSION = "sl.journal_version"
+# Its params: whether it is the journal that counts, and the entries, each followed by its number.
+JOURNAL_ELECTED = "sl.elected"
+JOURNAL_ENTRY = "sl.entry."
 
 # A tag of the experiment, followed by the id of a series.
 LATEST = "sl.latest_analysis."

@@ -7,6 +7,7 @@ docs/formats.md describes the entries.
 
 import json
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -55,7 +56,9 @@ class Journal:
         self, uri: str, experiment: str, study: str | None, artifacts: str | None, tell: Callable[[str], None]
     ) -> None:
         self._uri, self._tell = uri, tell
-        with self._local_lock(), connect(uri, create=True) as client:
+        with self._local_lock():
+            _create_database(uri)
+        with connect(uri, create=True) as client:
             found = find_experiment(client, experiment, create=True, artifacts=artifacts)
             self._experiment_id = str(found.experiment_id)
             self.run_id = self._elect(client, study or "")
@@ -147,8 +150,8 @@ class Journal:
             runs = [run for run in runs if is_active(run) and run.data.tags.get(keys.JOURNAL_OF, "") == study]
             if any(run.data.tags.get(keys.JOURNAL_VERSION) != str(VERSION) for run in runs):
                 raise InputError("this study was run by a newer sl-tracker; upgrade sl-tracker")
-            others = [run.info.run_id for run in runs if run.info.run_id != own]
-            chosen = next((each for each in others if self._claim(client, each, *_BARRED) == _ELECTED[1]), None)
+            others = (run for run in runs if run.info.run_id != own)
+            chosen = next((run.info.run_id for run in others if self._is_elected(client, run)), None)
             if own and not chosen and self._claim(client, own, *_ELECTED) == _ELECTED[1]:
                 return own
             if own:
@@ -157,6 +160,11 @@ class Journal:
                 return str(chosen)
             name = f"study {study}".strip()
             own = str(client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id)
+
+    def _is_elected(self, client: MlflowClient, run: Run) -> bool:
+        """A run that is not elected yet is barred from it by this call."""
+        verdict = run.data.params.get(keys.JOURNAL_ELECTED) or self._claim(client, run.info.run_id, *_BARRED)
+        return bool(verdict == _ELECTED[1])
 
     def _claim(self, client: MlflowClient, run_id: str, key: str, value: str) -> str:
         """Write a param unless it exists, and give the value that it has now."""
@@ -199,6 +207,15 @@ class Journal:
                     self._tell(f"{error}. Jobs go on, and the study waits for MLflow.")
                 told = True
                 time.sleep(_PAUSE_SECONDS)
+
+
+def _create_database(uri: str) -> None:
+    """Make a new SQLite store beside its place, since a kill while it gets its tables leaves it unusable."""
+    path = Path(uri.removeprefix("sqlite:///"))
+    if uri.startswith("sqlite:///") and "?" not in uri and not path.exists():
+        partial = path.with_name(f".{path.name}-{uuid.uuid4().hex}")
+        with connect(f"sqlite:///{partial}", create=True):
+            partial.replace(path)
 
 
 def _may_pass(error: StoreError) -> bool:

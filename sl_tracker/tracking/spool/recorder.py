@@ -66,6 +66,7 @@ class Recorder:
         run_id: An MLflow run to join. With `resume`, it says which run the caller holds now.
         name: The trunk's name.
         study: The study that the points belong to.
+        trunk: The id of a new trunk, in letters and digits. All attempts at a study's job share one.
         resume: An earlier `state_dict()`, whose run is continued. A side job, which adds points but must not
             end the trunk's run, sets "ends_run" in it to 0.
         parent: An earlier `state_dict()` to fork from. The new trunk names that one in its tags, and takes
@@ -89,6 +90,7 @@ class Recorder:
         run_id: str | None = None,
         name: str | None = None,
         study: str | None = None,
+        trunk: str = "",
         resume: Mapping[str, Any] | None = None,
         parent: Mapping[str, Any] | None = None,
     ) -> None:
@@ -104,6 +106,8 @@ class Recorder:
         else:
             name = redact(name or "", self._uri)
             self._identity = new_trunk(self._uri, workspace, experiment or "", run_id or "", name, saved)
+            if trunk:
+                self._identity = replace(self._identity, trunk=trunk)
         abandoned = bool(resume) and is_abandoned(self._identity, run_id or "")
         self._header = replace(self._identity.header(abandoned, now()), resumed=bool(resume))
         self._facts: dict[str, str] = {}

@@ -21,7 +21,7 @@ class SenderLink:
     def __init__(self, fixed: dict[str, str]) -> None:
         self._fixed = fixed
         self._followed: Record = {}
-        self._owner = os.getpid()
+        self._listening = threading.Thread(target=self._listen, name="sl-tracker news", daemon=True)
         self._listeners: dict[str, Listener] = {}
         self._writing = threading.RLock()
         self._process = subprocess.Popen(
@@ -36,14 +36,22 @@ class SenderLink:
             # Ctrl-C is for the trainer, which then closes its runs through this process.
             start_new_session=True,
         )
-        threading.Thread(target=self._listen, name="sl-tracker news", daemon=True).start()
+
+    def listen(self) -> None:
+        """Begin to use the sender. A thread does not survive a fork, so only this process can then use it."""
+        self._listening.start()
+
+    def abandon(self) -> None:
+        """Have the sender exit. What it has not sent stays in the spool."""
+        assert self._process.stdin
+        self._process.stdin.close()
 
     @property
     def pid(self) -> int:
         return self._process.pid
 
     def is_usable(self) -> bool:
-        return self._owner == os.getpid() and self._process.poll() is None
+        return self._listening.is_alive()
 
     def open(self, job: str, order: Record, listener: Listener) -> None:
         self._listeners[job] = listener
@@ -84,6 +92,7 @@ class SenderLink:
 
 
 _links: dict[tuple[str, str], SenderLink] = {}
+_for_forks: dict[tuple[str, str], SenderLink] = {}
 _starting = threading.Lock()
 
 
@@ -93,10 +102,34 @@ def shared_link(uri: str = "", workspace: str = "") -> SenderLink:
     MLflow keeps the workspace and the global address for a whole process, so only runs that agree on them
     share a sender.
     """
-    global_uri = uri if needs_global_uri(uri) else ""
+    key = _key_of(uri, workspace)
     with _starting:
-        link = _links.get((global_uri, workspace))
+        link = _links.get(key)
         if link is None or not link.is_usable():
-            fixed = {"MLFLOW_TRACKING_URI": global_uri, "MLFLOW_WORKSPACE": workspace} | stand_in_home()
-            link = _links[global_uri, workspace] = SenderLink(fixed)
+            link = _links[key] = _new_link(*key)
+            link.listen()
         return link
+
+
+def start_link_for_forks(uri: str, workspace: str) -> None:
+    """Start a sender for the forks of this process to use, one after the other, so that none waits for MLflow
+    to load. It takes the place of any earlier one."""
+    key = _key_of(uri, workspace)
+    if key in _for_forks:
+        _for_forks[key].abandon()
+    _for_forks[key] = _new_link(*key)
+
+
+def inherit_links() -> None:
+    """In a fork, take over the senders that `start_link_for_forks` has started."""
+    while _for_forks:
+        key, _links[key] = _for_forks.popitem()
+        _links[key].listen()
+
+
+def _key_of(uri: str, workspace: str) -> tuple[str, str]:
+    return uri if needs_global_uri(uri) else "", workspace
+
+
+def _new_link(global_uri: str, workspace: str) -> SenderLink:
+    return SenderLink({"MLFLOW_TRACKING_URI": global_uri, "MLFLOW_WORKSPACE": workspace} | stand_in_home())

@@ -168,7 +168,10 @@ def close(writers: list[Writer], failed: bool) -> None:
         writer.wait_until_sent(deadline)
 
 
-@atexit.register
-def _close_at_exit() -> None:
-    # A forked child must not end its parent's runs. Python sets last_value when an exception ends a program.
-    close([writer for writer in _unclosed if writer.pid == os.getpid()], failed=hasattr(sys, "last_value"))
+def close_unclosed(failed: bool) -> None:
+    """End the runs that this process has left open. A forked child must not end its parent's."""
+    close([writer for writer in _unclosed if writer.pid == os.getpid()], failed)
+
+
+# Python sets last_value when an exception ends a program.
+atexit.register(lambda: close_unclosed(failed=hasattr(sys, "last_value")))
