@@ -152,7 +152,7 @@ class ScalingRun:
             self._trunk = _decay_job(training, settings, self._fixed, fork)
         if train_step is None:
             self._trunk.counter.watch([training.model])
-        folder = self._trunk.job and self._trunk.job.job.checkpoint_dir
+        folder = self._trunk.job and self._trunk.job.checkpoint_dir
         self._catch_up = CatchUp.find(self._trunk, folder) if folder else None
 
     def step(self, batch: Any = None) -> Any:
@@ -344,7 +344,7 @@ class ScalingRun:
         return kind is JobOver
 
     def _save_checkpoint(self, job: JobControl, result: Any) -> None:
-        folder = job.job.checkpoint_dir
+        folder = job.checkpoint_dir
         # Passing over a step would not move an iterator that the step itself draws from.
         can_resume = self._train_step is not None and not self._draws_batches
         job.finish_checkpoint(bool(folder and can_resume and save_checkpoint(self._trunk, folder, result)))

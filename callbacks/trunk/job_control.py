@@ -24,7 +24,7 @@ from sl_tracker.callbacks.trunk.branches import Branches
 from sl_tracker.callbacks.trunk.run_log import RunLog
 from sl_tracker.design.jobs import DIVERGED, TOO_COSTLY
 from sl_tracker.errors import InputError
-from sl_tracker.running.launched_job import INTERRUPTED_EXIT, LaunchedJob, Report
+from sl_tracker.running.launched_job import INTERRUPTED_EXIT, LaunchedJob, Report, checkpoint_dir
 
 CHECKPOINT_SECONDS = 600.0
 # A review makes the ranks wait for each other and for the GPU, so it comes about once in this time.
@@ -53,6 +53,7 @@ class JobControl:
         parts: tuple[Meter, Counter, Rates, Branches, RunLog, Ranks],
     ) -> None:
         self.job = job
+        self.checkpoint_dir = checkpoint_dir(job.folder) if job.folder else None
         self.wants_checkpoint = self.must_leave = False
         self._training, self._settings = training, settings
         self._meter, self._counter, self._rates, self._branches, self._run_log, self._ranks = parts
@@ -80,13 +81,15 @@ class JobControl:
         self._report.kept_flops = self._planned(self._settings.token_budgets, 0) - self._remaining()
         if self.job.folder and threading.current_thread() is threading.main_thread():
             self._handler = signal.signal(signal.SIGTERM, self._note_signal)
+        if self.job.folder:
+            self._run_log.describe({Report.start_fact(self.job.attempt): True})
         # A model far larger than the study was told must not take even one step.
         with suppress(InputError):
             per_token = self._counter.guess_per_token()
             if not self._meter.steps and per_token * self.job.tokens_per_step > self.job.max_flops:
                 self._report.params, self._report.flops_per_token = self._run_log.params, per_token
                 self._stop(TOO_COSTLY, "even one step costs more than was reserved for the whole job")
-        self._send(self._spent() + self.job.max_flops * _REPORTED_SHARE * bool(self.job.folder))
+        self._send(self._spent() + self.job.max_flops * _REPORTED_SHARE)
 
     def rates(self) -> Used:
         """The rates of the next step. They take the place of whatever the script's own scheduler sets."""

@@ -38,13 +38,13 @@ class LaunchedJob(Job):
     attempt: int = 0
     folder: str = ""
 
-    @property
-    def checkpoint_dir(self) -> Path | None:
-        """Where the callback keeps the checkpoint that a later attempt resumes from."""
-        return Path(self.folder).with_name("checkpoint") if self.folder else None
-
     def to_json(self) -> str:
         return json.dumps(self.record() | {"version": VERSION})
+
+
+def checkpoint_dir(folder: str) -> Path:
+    """Where the attempt with this folder finds its job's checkpoint, and leaves one for later attempts."""
+    return Path(folder).with_name("checkpoint")
 
 
 def current_job() -> Job | None:
@@ -97,6 +97,11 @@ class Report:
     def fact(attempt: int) -> str:
         """The name under which the last report also goes to MLflow, for a job that shares no disk."""
         return f"report.{attempt}"
+
+    @staticmethod
+    def start_fact(attempt: int) -> str:
+        """The name under which MLflow learns that the attempt has begun to train."""
+        return f"began.{attempt}"
 
     @classmethod
     def read(cls, folder: str) -> Self | None:

@@ -22,6 +22,7 @@ from mlflow.exceptions import MlflowException
 from sl_tracker.errors import InputError
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import StoreError, Unreachable, all_runs, connect, end_run, find_experiment
+from sl_tracker.tracking.mlflow_internals import latest_metric_entries
 from sl_tracker.tracking.own_runs import find_run
 from sl_tracker.tracking.reading.experiments import is_active
 from sl_tracker.tracking.reading.run_rows import by_kind
@@ -106,17 +107,23 @@ class Journal:
         if (run := self._trunk(job_id)) and run.info.status == "RUNNING" and is_active(run):
             self._patiently(lambda client: end_run(client, run.info.run_id, "KILLED", now()))
 
-    def mark_left_out(self, job_ids: list[str], reasons: Mapping[tuple[str, int], str]) -> list[str]:
-        """Leave just these points of the jobs out of fits, and give the run ids of all the others."""
-        jobs, counted = {self.trunk_of(job_id): job_id for job_id in job_ids}, []
+    def last_logged(self, job_id: str) -> float:
+        """The time in seconds at which a job's trunk last logged a metric, or 0."""
+        run = self._trunk(job_id)
+        return max((entry.timestamp for entry in latest_metric_entries(run)), default=0) / 1000 if run else 0
+
+    def point_runs(self, job_ids: list[str]) -> list[str]:
+        """The run ids of these jobs' points."""
+        return [run.info.run_id for run in self._points_of_jobs(job_ids).values()]
+
+    def mark_left_out(self, job_ids: list[str], reasons: Mapping[tuple[str, int], str]) -> None:
+        """Of these jobs' points, leave out of fits just those that have a reason, by job and budget."""
         changes: dict[str, str | None] = {}
-        for (trunk, budget), run in self._points(f"tags.`{keys.KIND}` = '{keys.POINT}'").items():
-            if trunk in jobs and is_active(run):
-                old, reason = run.data.tags.get(keys.LEFT_OUT), reasons.get((jobs[trunk], budget))
-                new = keys.value(_OUR_MARK + reason) if reason else None
-                if old != new and (old is None or old.startswith(_OUR_MARK)):
-                    changes[run.info.run_id] = new
-                counted += [] if reason else [run.info.run_id]
+        for key, run in self._points_of_jobs(job_ids).items():
+            old, reason = run.data.tags.get(keys.LEFT_OUT), reasons.get(key)
+            new = keys.value(_OUR_MARK + reason) if reason else None
+            if is_active(run) and old != new and (old is None or old.startswith(_OUR_MARK)):
+                changes[run.info.run_id] = new
 
         def write(client: MlflowClient) -> None:
             for run_id, mark in changes.items():
@@ -126,7 +133,11 @@ class Journal:
                     client.delete_tag(run_id, keys.LEFT_OUT)
 
         self._patiently(write)
-        return counted
+
+    def _points_of_jobs(self, job_ids: list[str]) -> dict[tuple[str, int], Run]:
+        jobs = {self.trunk_of(job_id): job_id for job_id in job_ids}
+        points = self._points(f"tags.`{keys.KIND}` = '{keys.POINT}'")
+        return {(jobs[trunk], budget): run for (trunk, budget), run in points.items() if trunk in jobs}
 
     def _trunk(self, job_id: str) -> Run | None:
         return self._patiently(lambda client: find_run(client, self._experiment_id, self.trunk_of(job_id)))
