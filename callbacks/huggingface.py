@@ -16,7 +16,7 @@ except ImportError as error:
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import transformers_internals as internals
 from sl_tracker.callbacks.frameworks.adapter import Adapter, names_of_active_run
-from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, users_hooks
+from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, swapped, users_hooks
 from sl_tracker.callbacks.frameworks.schedule_free import training_weights
 from sl_tracker.callbacks.frameworks.transformers_validation import (
     VALIDATION_METHODS,
@@ -26,8 +26,11 @@ from sl_tracker.callbacks.frameworks.transformers_validation import (
 from sl_tracker.callbacks.notices import describe_error, warn
 from sl_tracker.callbacks.trunk.checkpoints import save_whole
 from sl_tracker.errors import InputError
+from sl_tracker.running.launched_job import LaunchedJob, checkpoint_dir
 
 _SCHEDULES_OF_A_TRUNK = ("constant", "constant_with_warmup", "warmup_stable_decay")
+# Padding can make a step hold far fewer tokens than its job expects.
+_MOST_STEPS_FOR_EACH = 100
 
 
 class ScalingCallback(Adapter, TrainerCallback):
@@ -90,7 +93,7 @@ class ScalingCallback(Adapter, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Open the run, or resume the one that the checkpoint names."""
-        trainer, settings = self._trainer, self._settings()
+        trainer, settings = self._trainer, self._settings().with_job(counts_tokens=True)
         if trainer is None:
             raise InputError(
                 "add this callback with ScalingCallback(...).attach(trainer), not with callbacks="
@@ -127,7 +130,7 @@ class ScalingCallback(Adapter, TrainerCallback):
         logger = names_of_active_run(args.run_name) if reports else {}
         trunk = self._open(training, settings, state.global_step, loop.obstacle or missing, logger)
         schedule = args.lr_scheduler_type if internals.made_its_own_scheduler(trainer) else None
-        if trunk.branches.unfinished and schedule not in (None, *_SCHEDULES_OF_A_TRUNK):
+        if trunk.branches.unfinished and not trunk.job and schedule not in (None, *_SCHEDULES_OF_A_TRUNK):
             trunk.run_log.warn(
                 f"lr_scheduler_type is {args.lr_scheduler_type.value!r}, so no budget will give a point; "
                 'a trunk needs "constant_with_warmup" or "warmup_stable_decay"'
@@ -142,10 +145,18 @@ class ScalingCallback(Adapter, TrainerCallback):
         if self._trunk is not None:
             self._trunk.pause()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Count the step, and run the branch of a budget that it has reached."""
         if self._trunk is not None:
             self._end_step(self._trunk)
+            if job := self._trunk.job:
+                control.should_training_stop |= job.is_over
+                control.should_save |= job.wants_checkpoint
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        """Let a job that has been asked to stop leave, now that its checkpoint is whole."""
+        if self._trunk is not None and self._trunk.job is not None:
+            self._trunk.job.finish_checkpoint(is_saved=True)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Close the run after the last epoch, before `load_best_model_at_end` can replace the weights."""
@@ -180,8 +191,13 @@ class ScalingCallback(Adapter, TrainerCallback):
 
         @wraps(train)
         def closing_train(*args: Any, **kwargs: Any) -> Any:
+            job = self._settings().with_job(counts_tokens=True).job
+            for_job = _arguments_for(job) if isinstance(job, LaunchedJob) else {}
+            if "output_dir" in for_job and not args and not kwargs.get("resume_from_checkpoint"):
+                kwargs["resume_from_checkpoint"] = _latest_checkpoint(Path(for_job["output_dir"]))
             try:
-                return train(*args, **kwargs)
+                with swapped(self._trainer.args, **for_job):
+                    return train(*args, **kwargs)
             finally:
                 self._close(failed=True)
 
@@ -214,3 +230,18 @@ class ScalingCallback(Adapter, TrainerCallback):
 
     def _file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"sl_tracker-{self._trainer.args.process_index}.pt")
+
+
+def _arguments_for(job: LaunchedJob) -> dict[str, Any]:
+    """Training lasts until the job is done. Jobs run side by side, so each saves to a folder of its own."""
+    arguments: dict[str, Any] = {"max_steps": job.steps * _MOST_STEPS_FOR_EACH}
+    if job.folder:
+        folder = str(checkpoint_dir(job.folder))
+        arguments |= {"output_dir": folder, "save_total_limit": 2, "save_only_model": False}
+    return arguments
+
+
+def _latest_checkpoint(folder: Path) -> str | None:
+    """The Trainer writes its own state last, so a checkpoint that has that file is whole."""
+    whole = [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
+    return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None

@@ -26,9 +26,11 @@ from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.trunk.checkpoints import save_whole
 from sl_tracker.callbacks.trunk.trunk import Trunk
 from sl_tracker.errors import InputError
+from sl_tracker.running.launched_job import LaunchedJob, checkpoint_dir
 
 # If the process is killed between writing our file and Lightning's checkpoint, the older file is needed.
 _FILES_KEPT = 2
+_JOB_CHECKPOINT = "lightning.ckpt"
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end", *INSIDE_STEP)
 
 
@@ -59,7 +61,17 @@ class ScalingCallback(Adapter, Callback):
         "In Lightning the step is training_step, optimizer_step and the hooks between them, and the "
         "on_train_batch_end of a callback that also has an on_validation_start; all other hooks are the loop"
     )
-    _has_seen_loss = False
+    _has_seen_loss = _is_resumed = False
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Under a study, have training last until the job is done, and resume from the job's checkpoint."""
+        job = self._settings().with_job(counts_tokens=True).job
+        self._is_resumed = False
+        if stage == "fit" and isinstance(job, LaunchedJob):
+            internals.lift_limits(trainer)
+            path = checkpoint_dir(job.folder) / _JOB_CHECKPOINT if job.folder else None
+            if path and path.exists() and trainer.ckpt_path is None:
+                self._is_resumed = internals.resume_from(trainer, path)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """Note whether Lightning's sanity check gave a loss, which saves trying the validation out."""
@@ -67,7 +79,7 @@ class ScalingCallback(Adapter, Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Open the run. Any sooner, the optimizers and the run of `autolog` would not exist yet."""
-        settings, logger = _share_logger(trainer, _with_data_group(trainer, self._settings()))
+        settings, logger = _share_logger(trainer, _with_data_group(trainer, self._settings()).with_job())
         validates = settings.evaluate is None and trainer.enable_validation
         missing = missing_internal(trainer, internals.VALIDATION_INTERNALS, "Lightning") if validates else ""
         validates = validates and not missing
@@ -108,9 +120,14 @@ class ScalingCallback(Adapter, Callback):
             self._patches.enter_context(loop.reporting(trunk, self._begin, self._end))
             # Lightning times each hook that it calls, even an empty one, but skips those that are None.
             self._patches.enter_context(swapped(self, **dict.fromkeys(_BATCH_HOOKS)))
+            if trunk.job:
+                self._patches.enter_context(swapped(self, on_train_batch_start=self._save_for_job))
+        if self._is_resumed:
+            internals.skip_batches_done(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         """Count a batch. This hook and the next are called only where steps cannot be replayed."""
+        self._save_for_job(trainer)
         self._global_step = trainer.global_step
         self._begin(None, batch)
 
@@ -175,7 +192,18 @@ class ScalingCallback(Adapter, Callback):
     def _end(self, stepped: bool, outputs: Any = None) -> Any:
         trunk = self._running()
         # Lightning does not count the steps of an optimizer that the module uses without its wrapper.
-        return self._end_step(trunk, outputs) if stepped or trunk.rates.used else outputs
+        if stepped or trunk.rates.used:
+            outputs = self._end_step(trunk, outputs)
+        if trunk.job and trunk.job.is_over:
+            self._trainer.should_stop = True
+        return outputs
+
+    def _save_for_job(self, trainer: Any, *_: Any) -> None:
+        """Between two batches, every callback has finished with the step that asked for the checkpoint."""
+        job = self._running().job
+        if job and job.wants_checkpoint and job.checkpoint_dir:
+            trainer.save_checkpoint(job.checkpoint_dir / _JOB_CHECKPOINT)
+            job.finish_checkpoint(is_saved=True)
 
     def _running(self) -> Trunk:
         assert self._trunk is not None

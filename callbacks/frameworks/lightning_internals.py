@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -43,6 +44,11 @@ TRAINING_INTERNALS = (
     f"{_EPOCH}.manual_optimization.run",
     "_loggers",
 )
+_RESUMING_INTERNALS = (
+    "_checkpoint_connector._restore_modules_and_callbacks",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+)
 _LOADED_DATA = ("_data_source", "_combined_loader", "_max_batches", "_last_val_dl_reload_epoch")
 _METRIC_TABLES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 VALIDATION_INTERNALS = (
@@ -74,6 +80,38 @@ def mlflow_run_name(logger: Any) -> str:
 def device_mesh(trainer: Any) -> Any:
     """The mesh of a ModelParallelStrategy, or None for any other strategy."""
     return getattr(trainer.strategy, "_device_mesh", None)
+
+
+def lift_limits(trainer: Any) -> None:
+    """Have training go on until `should_stop` is set, and stop as soon as it is."""
+    loop = trainer.fit_loop
+    loop.max_epochs = loop.epoch_loop.max_steps = -1
+    loop.min_epochs = loop.epoch_loop.min_steps = None
+
+
+def resume_from(trainer: Any, path: Path) -> bool:
+    """From a `setup` hook, have this `fit` resume from a checkpoint. False if this version cannot."""
+    if missing_internal(trainer, _RESUMING_INTERNALS, "Lightning"):
+        return False
+    connector = trainer._checkpoint_connector
+
+    def restore(_: object, *args: Any, **kwargs: Any) -> None:
+        del connector._restore_modules_and_callbacks
+        connector._restore_modules_and_callbacks(path, *args, **kwargs)
+
+    connector._restore_modules_and_callbacks = restore
+    return True
+
+
+def skip_batches_done(trainer: Any) -> None:
+    """A loader that saves no state starts a resumed epoch from its first batch, and so repeats its data."""
+    loop = trainer.fit_loop
+    if not loop._combined_loader._state_dicts():
+        fetcher, done = loop._data_fetcher, loop.epoch_loop.batch_progress.current.ready
+        fetched = fetcher.fetched
+        for _ in range(done):
+            next(fetcher, None)
+        fetcher.fetched = fetched  # Lightning adds the batches that are done itself.
 
 
 @contextmanager

@@ -55,8 +55,8 @@ def save_checkpoint(trunk: Trunk, folder: Path, result: Any) -> bool:
 class CatchUp:
     """The steps that a resumed job passes over."""
 
-    def __init__(self, trunk: Trunk, saved: dict[str, Any]) -> None:
-        self._trunk, self._saved = trunk, saved
+    def __init__(self, trunk: Trunk, saved: dict[str, Any], path: Path) -> None:
+        self._trunk, self._saved, self._path = trunk, saved, path
         self._steps = 0
 
     @classmethod
@@ -69,7 +69,7 @@ class CatchUp:
             warn(f"the job starts anew, since {path} cannot be read ({describe_error(error)})")
         marks = set(trunk.ranks.gather(saved and (saved["version"], saved["ranks"], saved["run"]["steps"])))
         is_whole = saved and marks == {(VERSION, trunk.ranks.size, saved["run"]["steps"])}
-        return cls(trunk, saved) if saved and is_whole else None
+        return cls(trunk, saved, path) if saved and is_whole else None
 
     @property
     def is_done(self) -> bool:
@@ -84,7 +84,11 @@ class CatchUp:
         """Pass over a step, and give what the last saved one returned, for a loop that prints its loss."""
         self._steps += 1
         if self.is_done:
-            self._restore()
+            try:
+                self._restore()
+            except Exception:
+                self._path.unlink(missing_ok=True)  # The model may have been changed, so the retry starts anew.
+                raise
         return self._saved["result"]
 
     def _restore(self) -> None:

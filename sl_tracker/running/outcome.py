@@ -1,0 +1,148 @@
+"""What `run_study` returns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from sl_tracker.analysis.outcomes import Outcome
+from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, Job
+from sl_tracker.errors import InputError
+from sl_tracker.fitting.result import Fit
+from sl_tracker.planning.planner import plan
+from sl_tracker.planning.plans import Plan
+from sl_tracker.points.sizes import format_size
+from sl_tracker.running.history import History
+from sl_tracker.tracking.study_publication import Published
+from sl_tracker.wording import format_flops, format_number, pluralize, with_interval
+
+_OF_JOB = ("id", "role", "size", "params", "lr", "seed", "steps", "warmup_steps", "budgets", "flops")
+_OF_CHECK = ("params", "tokens", "flops", "forecast", "low", "high", "loss", "error", "inside", "analysis_id")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StudyResult:
+    """A study that has ended, or the first runs of a dry run. Printing it gives the summary.
+
+    Attributes:
+        flops: The budget.
+        spent_flops: What all attempts have spent, with their branches, crashes and diverged runs.
+        runs: A row for each job: its `id`, `role`, `size`, `params`, `lr`, `seed`, `steps`, `warmup_steps`,
+            `budgets`, `flops`, `status`, `attempts`, last `loss`, `reason` and `folder`. After a dry run,
+            the jobs that would start first, with their expected cost.
+        stopped: Why the study is over.
+        check: The forecast that was published for the check run, beside its result: `params`, `tokens`,
+            `flops`, `forecast`, `low`, `high`, `loss`, `error`, `inside` and `analysis_id`. It is None if
+            no check has finished.
+        outcome: The published analysis, with its `report`, `run_id` and `model_uri`.
+    """
+
+    flops: float
+    spent_flops: float
+    runs: pd.DataFrame
+    stopped: str
+    check: dict[str, Any] | None = None
+    outcome: Outcome | None = None
+    _fit: Fit | None = field(default=None)
+    _target_flops: float | None = None
+
+    @property
+    def fit(self) -> Fit:
+        """The published law."""
+        if self._fit is None:
+            raise InputError("a dry run trains nothing, so it has no fit")
+        return self._fit
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """The run to train for `target_flops`, or None if the study had no such target."""
+        has_plan = self._fit is not None and self._target_flops and self._fit.law.has_optimum
+        return plan(self.fit, flops=self._target_flops) if has_plan else None
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The rows of `runs` whose jobs crashed. Each `reason` holds the end of the job's log."""
+        return self.runs[self.runs["status"] == CRASHED]
+
+    def record(self) -> dict[str, Any]:
+        """Give the study as `--json` prints it."""
+        own = {name: getattr(self, name) for name in ("spent_flops", "stopped", "check")}
+        own |= {"budget_flops": self.flops, "runs": self.runs, "failures": self.failures}
+        return (self.outcome.record() if self.outcome else {}) | own
+
+    def __str__(self) -> str:
+        if self.outcome is None:
+            return f"{_table(self.runs)}\n\n{self.stopped}"
+        cost = f"{format_flops(self.spent_flops)} of {format_flops(self.flops)} FLOPs"
+        summary = f"The study has spent {cost} on {pluralize(len(self.runs), 'job')}. {self.stopped}"
+        failures = [
+            f"The job {row['id']} (size {row['size']}, lr {row['lr']:.3g}) crashed. {row['reason']}"
+            for row in self.failures.to_dict("records")
+        ]
+        # An analysis that was published earlier says only that nothing has changed.
+        earlier = str(self.plan or self.fit) if self.outcome.analysis is None else ""
+        return "\n\n".join(filter(None, [*failures, f"{summary}\n{self._checked()}", earlier, str(self.outcome)]))
+
+    __repr__ = __str__
+
+    def _checked(self) -> str:
+        if (check := self.check) is None:
+            return "No check run has finished, so the forecast has not been put to the test."
+        forecast = with_interval(format_number, check["forecast"], check["low"], check["high"])
+        return (
+            f"Check: for {format_size(check['params'])} parameters and {format_size(check['tokens'])} tokens the "
+            f"published forecast was {forecast}. The run reached {format_number(check['loss'])}, which is "
+            f"{abs(check['error']):.1%} off and {'inside' if check['inside'] else 'outside'} the interval."
+        )
+
+
+def ended_study(history: History, published: Published, flops: float, target: float | None) -> StudyResult:
+    rows = []
+    for each in history.jobs.values():
+        result = each.result()
+        rows.append(
+            _job_row(result.job)
+            | {"params": result.params or result.job.params, "flops": result.flops, "status": each.last.status}
+            | {"attempts": len(each.attempts), "loss": result.losses.get(max(result.losses, default=0))}
+            | {"reason": each.endings[-1].reason, "folder": each.last.folder}
+        )
+    assert history.finish is not None
+    check, reason = _check(history, published.ledger), history.finish["reason"]
+    runs = pd.DataFrame(rows)
+    return StudyResult(flops, history.spent, runs, reason, check, published.outcome, published.fit, target)
+
+
+def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> StudyResult:
+    """`whole` is the study as it would go if the given rate were the best."""
+
+    def cost(jobs: Iterable[Job]) -> str:
+        return format_flops(sum(job.flops for job in jobs))
+
+    summary = (
+        f"Nothing was launched. These first runs cost {cost(first)} FLOPs. Later ones depend on their results: "
+        f"expect about {pluralize(len(whole), 'job')} and {cost(whole)} of the {format_flops(flops)} FLOPs."
+    )
+    return StudyResult(flops, 0.0, pd.DataFrame([_job_row(job) | {"status": "planned"} for job in first]), summary)
+
+
+def _job_row(job: Job) -> dict[str, Any]:
+    return {name: getattr(job, name) for name in _OF_JOB}
+
+
+def _check(history: History, ledger: pd.DataFrame) -> dict[str, Any] | None:
+    """Find the ledger's entry for the end of the latest check run."""
+    checks = [each for each in history.results if each.job.role == CHECK and each.status == FINISHED]
+    scored = ledger[ledger["loss"] == checks[-1].losses[max(checks[-1].losses)]] if checks else ledger[:0]
+    return {name: scored.to_dict("records")[-1][name] for name in _OF_CHECK} if len(scored) else None
+
+
+def _table(runs: pd.DataFrame) -> str:
+    shown = runs.drop(columns=["status", "seed"]).assign(
+        params=runs["params"].map(format_size),
+        lr=runs["lr"].map("{:.3g}".format),
+        budgets=runs["budgets"].map(lambda budgets: " ".join(map(format_size, budgets))),
+        flops=runs["flops"].map(format_flops),
+    )
+    return str(shown.to_string(index=False))
