@@ -23,6 +23,7 @@ from sl_tracker.running.endings import find_ending
 from sl_tracker.running.history import END, FINISH, HALT, INTERRUPTED, Attempt, Ending, History
 from sl_tracker.running.launched_job import LaunchedJob, Report, checkpoint_dir
 from sl_tracker.running.launcher import Launcher, ProcessId
+from sl_tracker.running.outcome import planned_flops
 from sl_tracker.running.progress import Progress, forecast_of
 from sl_tracker.tracking.study_journal import Journal
 from sl_tracker.tracking.study_publication import Published, publish_study
@@ -49,7 +50,7 @@ class Place:
 
 
 class Driver:
-    """`launchers` are known by the name in their handles, and the first one gets the new jobs."""
+    """`launchers` are known by the name in their handles, and the `chosen` one gets the new jobs."""
 
     def __init__(
         self,
@@ -57,12 +58,13 @@ class Driver:
         place: Place,
         journal: Journal,
         launchers: Mapping[str, Launcher],
+        chosen: str,
         slots: int,
         progress: Progress,
     ) -> None:
         self._settings, self._place, self._journal = settings, place, journal
         self._launchers, self._slots, self._progress = launchers, slots, progress
-        self._launcher = next(iter(launchers.values()))
+        self._launcher = launchers[chosen]
         self._me = ProcessId.of(os.getpid())
         self._interruptions: Counter[tuple[str, float]] = Counter()
         self._final: Published | None = None
@@ -235,7 +237,7 @@ class Driver:
             journal.mark_left_out(job_ids, decision.left_out)
         run_ids = journal.point_runs(job_ids)
         return journal.despite_outages(
-            lambda: publish_study(place.uri, place.experiment, run_ids, self._settings.target_flops)
+            lambda: publish_study(place.uri, place.experiment, run_ids, planned_flops(self._settings))
         )
 
     def _stop_jobs(self) -> None:

@@ -40,20 +40,22 @@ class LocalLauncher:
         self._started: set[int] = set()
 
     def reserve(self, slot: int) -> dict[str, Any]:
-        worker = self._workers.get(slot)
-        if worker is None or worker.poll() is not None:
-            worker = self._workers[slot] = subprocess.Popen(
+        # All workers start together, so that none has yet to load PyTorch when its first job comes.
+        for each in range(self._slots):
+            if each in self._workers and self._workers[each].poll() is None:
+                continue
+            worker = self._workers[each] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "sl_tracker.running.worker"],
                 stdin=subprocess.PIPE,
                 # A worker that outlives its driver must not keep a pipe open that somebody reads to its end.
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=self._variables(slot),
+                env=self._variables(each),
                 # Ctrl-C and a closed terminal are for the driver alone.
                 start_new_session=True,
             )
             _send(worker, (self._training, self._uri, self._workspace))
-        return {"launcher": "local", "worker": ProcessId.of(worker.pid)}
+        return {"launcher": "local", "worker": ProcessId.of(self._workers[slot].pid)}
 
     def start(self, job: LaunchedJob, attempt: Attempt) -> None:
         self._started.add(attempt.number)

@@ -1,5 +1,6 @@
 """What `run_study` returns."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,8 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from sl_tracker.analysis.forecasts import default_target
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, Job
+from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.result import Fit
 from sl_tracker.planning.planner import plan
@@ -57,9 +60,9 @@ class StudyResult:
 
     @cached_property
     def plan(self) -> Plan | None:
-        """The run to train for `target_flops`, or None if the study had no such target."""
-        has_plan = self._fit is not None and self._target_flops and self._fit.law.has_optimum
-        return plan(self.fit, flops=self._target_flops) if has_plan else None
+        """The run to train for the target's budget. It is None if the points varied only in N or in D."""
+        fit = self.fit
+        return plan(fit, flops=self._target_flops or default_target(fit)) if fit.law.has_optimum else None
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -98,7 +101,12 @@ class StudyResult:
         )
 
 
-def ended_study(history: History, published: Published, flops: float, target: float | None) -> StudyResult:
+def planned_flops(settings: StudySettings) -> float | None:
+    """The budget that the published plan is for. Without a target the analysis chooses one."""
+    return 6 * math.prod(settings.target.run) if settings.target.run else settings.target.flops
+
+
+def ended_study(history: History, published: Published, settings: StudySettings) -> StudyResult:
     rows = []
     for each in history.jobs.values():
         result = each.result()
@@ -110,7 +118,7 @@ def ended_study(history: History, published: Published, flops: float, target: fl
         )
     assert history.finish is not None
     check, reason = _check(history, published.ledger), history.finish["reason"]
-    runs = pd.DataFrame(rows)
+    runs, flops, target = pd.DataFrame(rows), settings.flops, planned_flops(settings)
     return StudyResult(flops, history.spent, runs, reason, check, published.outcome, published.fit, target)
 
 

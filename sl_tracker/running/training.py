@@ -6,6 +6,7 @@ Every launcher ends in `JobProcess`, so a job gets the same environment, log and
 import json
 import multiprocessing
 import os
+import pkgutil
 import random
 import re
 import shlex
@@ -34,6 +35,7 @@ PLACEHOLDERS = (
 )
 # Doubled braces stand for themselves, and a shell's ${NAME} is left alone.
 _PLACEHOLDER = re.compile(r"\{(\{\w+\})\}|(?<!\$)\{(\w+)\}")
+_FUNCTION_NAME = re.compile(r"([\w.]+|\S+\.py):([\w.]+)")
 # Creating the first optimizer imports torch._dynamo, which takes as long as torch itself.
 _ALWAYS_IMPORTED = ("sl_tracker.callbacks", "torch._dynamo")
 _FRAMEWORKS = ("sl_tracker.callbacks.lightning", "sl_tracker.callbacks.huggingface", "transformers.trainer")
@@ -140,6 +142,28 @@ class Command:
 
 
 Training = Function | Command
+
+
+def read_training(train: Any) -> Training:
+    """Take a function, its name as in "train.py:train" or "package.module:train", or a command."""
+    if isinstance(train, str) and (named := _FUNCTION_NAME.fullmatch(train)):
+        return _named_function(*named.groups())
+    return Function.of(train) if callable(train) else Command.of(train)
+
+
+def _named_function(place: str, name: str) -> Function:
+    file = Path(place)
+    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), place)
+    # The folder stays on the path, from which the workers get theirs.
+    if str(folder.absolute()) not in sys.path:
+        sys.path.insert(0, str(folder.absolute()))
+    try:
+        function = pkgutil.resolve_name(f"{module}:{name}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"the training function {place}:{name} cannot be loaded ({error})") from None
+    if not callable(function):
+        raise InputError(f"{place}:{name} is not a function")
+    return Function.of(function)
 
 
 class JobProcess:

@@ -53,14 +53,12 @@ class Journal:
         entries: The entries as they were last read, oldest first.
     """
 
-    def __init__(
-        self, uri: str, experiment: str, study: str | None, artifacts: str | None, tell: Callable[[str], None]
-    ) -> None:
+    def __init__(self, uri: str, experiment: str, study: str | None, tell: Callable[[str], None]) -> None:
         self._uri, self._tell = uri, tell
         with self._local_lock():
             _create_database(uri)
         with connect(uri, create=True) as client:
-            found = find_experiment(client, experiment, create=True, artifacts=artifacts)
+            found = find_experiment(client, experiment, create=True)
             self._experiment_id = str(found.experiment_id)
             self.run_id = self._elect(client, study or "")
         self.entries: list[dict[str, Any]] = []

@@ -9,6 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 import sl_tracker
 from sl_tracker.callbacks import ScalingRun, warmup_constant
 from sl_tracker.errors import InputError
@@ -31,7 +33,7 @@ def losses_of(run):
     return {point.budget: point.problem or point.loss for point in run.points}
 
 
-def by_hand(job, schedule=lambda optimizer: warmup_constant(optimizer, 10), **keywords):
+def by_hand(job, /, schedule=lambda optimizer: warmup_constant(optimizer, 10), **keywords):
     """The same training with its own scheduler, which is the reference unless `keywords` name the job."""
     torch.manual_seed(job.seed)
     model, validation = toy.build(job.size), torch.randn(256, 8)
@@ -116,7 +118,7 @@ def test_no_job_spends_more_than_its_allowance_or_than_it_has_reported(launched,
         def count(*_):
             updates.append(Report.read(job.folder).flops)
 
-        handle = torch.optim.optimizer.register_optimizer_step_post_hook(count)
+        handle = register_optimizer_step_post_hook(count)
         try:
             run = train(job, flops_per_token=each / BATCH)
         finally:
