@@ -1,12 +1,13 @@
 """Works out how an attempt ended, from its exit code, its report and the points that reached MLflow."""
 
 import json
+import math
 import signal
 from contextlib import suppress
 from pathlib import Path
 
 from sl_tracker.credentials import redact
-from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED
+from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED, TOO_COSTLY
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.running.history import INTERRUPTED, Attempt, Ending
 from sl_tracker.running.launched_job import INTERRUPTED_EXIT, Report
@@ -37,6 +38,8 @@ def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) ->
     diverged = [point.problem for point in points.values() if point.problem.startswith(DIVERGED)]
     if len(losses) == len(job.budgets):
         status, reason = FINISHED, ""
+    elif report.stopped == TOO_COSTLY and _would_have_fitted(attempt, report):
+        status, reason = CRASHED, f"The callback's own keywords make it cost more than its job: {report.reason}."
     elif report.stopped or diverged:
         status, reason = report.stopped or DIVERGED, report.reason or diverged[0]
     elif failure or (has_died and not codes):
@@ -51,6 +54,11 @@ def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) ->
         journal.end_trunk(job.id)
     counts = report.params, report.flops_per_token
     return Ending(status, report.flops, report.kept_flops, *counts, losses, reason)
+
+
+def _would_have_fitted(attempt: Attempt, report: Report) -> bool:
+    """Whether the job as it was planned fits its allowance at the measured cost, with a tenth to spare."""
+    return 1.1 * (report.flops_per_token or math.inf) * attempt.job.trained_tokens < attempt.allowance
 
 
 def _send_spool(attempt: Attempt, uri: str) -> None:

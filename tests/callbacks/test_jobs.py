@@ -1,5 +1,6 @@
 """The callback's side of a study: `job=`, and the job in the environment."""
 
+import itertools
 import os
 import signal
 from dataclasses import replace
@@ -105,14 +106,15 @@ def test_a_damaged_job_in_the_environment_is_refused(text, monkeypatch):
 
 
 def test_no_job_spends_more_than_its_allowance_or_than_it_has_reported(launched, offline):
+    attempts = itertools.count()
+
     @settings(max_examples=15)
     @given(
         steps=st.lists(st.integers(20, 90), min_size=1, max_size=3, unique=True).map(sorted),
         margin=st.sampled_from([0.001, 0.3, 0.9, 1.0, 1.5]),
-        attempt=st.uuids(),
     )
-    def check(steps, margin, attempt):
-        job, updates = launched(job_of(steps=steps, margin=margin), attempt.int), []
+    def check(steps, margin):
+        job, updates = launched(job_of(steps=steps, margin=margin), next(attempts)), []
         each = 6 * toy.params_of(16) * BATCH
 
         def count(*_):
@@ -127,7 +129,7 @@ def test_no_job_spends_more_than_its_allowance_or_than_it_has_reported(launched,
         assert report.flops == pytest.approx(len(updates) * each) and report.flops <= job.max_flops
         assert all(number * each <= ahead * (1 + 1e-9) for number, ahead in enumerate(updates, 1))
         assert report.stopped == ("too costly" if margin < 1 else "")
-        assert len(updates) <= 1 if margin < 0.5 else True
+        assert margin >= 1 or len(updates) <= 1
         assert (report.params, report.flops_per_token) == (toy.params_of(16), each / BATCH)
         assert all(bool(point.problem) == (margin < 1) for point in run.points)
 
