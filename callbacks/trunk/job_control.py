@@ -83,13 +83,14 @@ class JobControl:
             self._handler = signal.signal(signal.SIGTERM, self._note_signal)
         if self.job.folder:
             self._run_log.describe({Report.start_fact(self.job.attempt): True})
-        # A model far larger than the study was told must not take even one step.
-        with suppress(InputError):
+        per_token = 0.0
+        with suppress(InputError):  # The size of some models shows only in a step.
             per_token = self._counter.guess_per_token()
-            if not self._meter.steps and per_token * self.job.tokens_per_step > self.job.max_flops:
-                self._report.params, self._report.flops_per_token = self._run_log.params, per_token
-                self._stop(TOO_COSTLY, "even one step costs more than was reserved for the whole job")
-        self._send(self._spent() + self.job.max_flops * _REPORTED_SHARE)
+        # A model far larger than the study was told must not take even one step.
+        if (first_step := per_token * self.job.tokens_per_step) > self.job.max_flops:
+            self._report.params, self._report.flops_per_token = self._run_log.params, per_token
+            self._stop(TOO_COSTLY, "even one step costs more than was reserved for the whole job")
+        self._promise(self._spent() + first_step)
 
     def rates(self) -> Used:
         """The rates of the next step. They take the place of whatever the script's own scheduler sets."""
@@ -251,7 +252,10 @@ class JobControl:
         due = [budget for budget in self._branches.unfinished if budget <= soon]
         ahead = self._spent() + self._steps(steps + _TRIAL_STEPS) + self._planned(due, math.inf)
         if ahead > self._report.flops:
-            self._send(min(ahead + self.job.max_flops * _REPORTED_SHARE, self.job.max_flops))
+            self._promise(ahead)
+
+    def _promise(self, flops: float) -> None:
+        self._send(min(flops + self.job.max_flops * _REPORTED_SHARE, self.job.max_flops))
 
     def _send(self, flops: float) -> None:
         meter, report = self._meter, self._report
