@@ -41,7 +41,7 @@ def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) ->
     elif report.stopped == TOO_COSTLY and _would_have_fitted(attempt, report):
         status, reason = CRASHED, f"The callback's own keywords make it cost more than its job: {report.reason}."
     elif report.stopped or diverged:
-        status, reason = report.stopped or DIVERGED, report.reason or diverged[0]
+        status, reason = report.stopped or DIVERGED, report.reason or next(iter(diverged), "")
     elif failure or (has_died and not codes):
         status, reason = CRASHED, _with_log(_describe_exit(failure), attempt, uri)
     elif any(codes) or not codes:

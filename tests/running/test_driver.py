@@ -21,7 +21,7 @@ from sl_tracker.running.driver import Driver, Place
 from sl_tracker.running.launched_job import INTERRUPTED_EXIT, Report, write_whole
 from sl_tracker.running.progress import Progress
 from sl_tracker.tracking.study_journal import JobPoint
-from tests.running.toy import BATCH, job_of, params_of
+from tests.running.toy import BATCH, job_of
 
 WIDTHS = (8, 16, 32)
 JOBS = [job_of(width, lr) for width in WIDTHS for lr in (0.01, 0.02, 0.04)] + [job_of(32, 0.03, role="check")]
@@ -55,7 +55,7 @@ class World:
         monkeypatch.setattr("sl_tracker.running.driver.time.sleep", lambda _: self.end_a_job())
 
     def driver(self, **changes):
-        asked = {"sizes": {width: params_of(width) for width in WIDTHS}, "tokens_per_step": BATCH, "lr": 0.01}
+        asked = {"sizes": {width: 1000 * width for width in WIDTHS}, "tokens_per_step": BATCH, "lr": 0.01}
         asked = StudySettings.parse(**asked | {"flops": self.flops} | changes)
         place = Place("sqlite:///none.db", "ladder", None, Path("jobs").absolute())
         return Driver(asked, place, Journal(self), {"fake": self}, "fake", self.slots, Progress(self.flops))
@@ -267,6 +267,6 @@ def test_a_study_goes_on_without_a_size_but_not_with_another_batch_size(monkeypa
 
     with pytest.raises(InputError, match="has jobs with tokens_per_step 32, and now it is 64"):
         world.run(tokens_per_step=64)
-    history = world.run(sizes={16: 161, 32: 321, 64: 641})
+    history = world.run(sizes={16: 16e3, 32: 32e3, 64: 64e3})
 
     assert history.spent == spent and {result.job.size for result in history.results} == {16, 32}

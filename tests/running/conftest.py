@@ -1,0 +1,30 @@
+import pytest
+
+from sl_tracker.analysis.ledger import empty_ledger
+from sl_tracker.design.policy import Decision
+from sl_tracker.running.study import run_study
+from sl_tracker.tracking.study_publication import Published
+from tests.running.toy import BATCH
+
+
+@pytest.fixture
+def run_jobs(store, monkeypatch):
+    """Runs a study of just these jobs, with real launchers and a real store, and publishes nothing."""
+
+    def run(train, jobs, **keywords):
+        def decide(settings, results, pending, slots):
+            known = {result.job.id for result in results} | {job.id for job in pending}
+            new = tuple(job for job in jobs if job.id not in known)[:slots]
+            return Decision(new, "" if new or pending else "done", "", {}, None, None)
+
+        monkeypatch.setattr("sl_tracker.running.study.decide", decide)
+        monkeypatch.setattr("sl_tracker.running.driver.decide", decide)
+        monkeypatch.setattr(
+            "sl_tracker.running.driver.publish_study", lambda *_: Published(None, None, empty_ledger())
+        )
+        sizes = {width: 1000 * width for width in (8, 16, 32)}
+        place = {"experiment": store.experiment, "tracking_uri": store.uri}
+        asked = {"sizes": sizes, "flops": 1e12, "tokens_per_step": BATCH, "lr": 0.01}
+        return run_study(train, **asked | place | keywords)
+
+    return run
