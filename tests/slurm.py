@@ -88,7 +88,9 @@ class Slurm:
             # A job sees only Slurm's own processes, and is in its network already.
             network = f"/proc/{self.process.pid}/ns/net"
             enter = f'[ -n "$SLURM_JOB_ID" ] || set -- nsenter --net={network} "$@"'
-            script = f'#!/bin/sh\nset -- {shutil.which(name, path=_PATH)} "$@"\n{enter}\nexec timeout 600 "$@"\n'
+            script = (
+                f'#!/bin/sh\nset -- {shutil.which(name, path=_PATH)} "$@"\n{enter}\nexec timeout 600 "$@"\n'
+            )
             (folder / "bin" / name).write_text(script)
             (folder / "bin" / name).chmod(0o755)
         self.variables["PATH"] = f"{folder / 'bin'}:{Path(sys.executable).parent}:{_PATH}"
@@ -100,8 +102,12 @@ class Slurm:
     def wait_until_idle(self):
         deadline = time.monotonic() + 180
         # Until the controller's socket exists, the network may still be this machine's own.
-        while not (self.folder / "munge.socket").exists() or self.run("sinfo", "-ho%t").stdout.split() != ["idle"]:
-            assert self.process.poll() is None and time.monotonic() < deadline, (self.folder / "log").read_text()
+        while not (self.folder / "munge.socket").exists() or self.run("sinfo", "-ho%t").stdout.split() != [
+            "idle"
+        ]:
+            assert self.process.poll() is None and time.monotonic() < deadline, (
+                self.folder / "log"
+            ).read_text()
             time.sleep(0.2)
 
 

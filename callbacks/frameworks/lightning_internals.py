@@ -107,7 +107,7 @@ def skip_batches_done(trainer: Any) -> None:
     """A loader that saves no state starts a resumed epoch from its first batch, and so repeats its data."""
     loop = trainer.fit_loop
     if not loop._combined_loader._state_dicts():
-        fetcher, done = loop._data_fetcher, loop.epoch_loop.batch_progress.current.ready
+        fetcher, done = loop._data_fetcher, loop.epoch_loop.batch_progress.current.processed
         fetched = fetcher.fetched
         for _ in range(done):
             next(fetcher, None)

@@ -87,7 +87,9 @@ class CatchUp:
             try:
                 self._restore()
             except Exception:
-                self._path.unlink(missing_ok=True)  # The model may have been changed, so the retry starts anew.
+                self._path.unlink(
+                    missing_ok=True
+                )  # The model may have been changed, so the retry starts anew.
                 raise
         return self._saved["result"]
 

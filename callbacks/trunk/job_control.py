@@ -125,7 +125,9 @@ class JobControl:
         self._next_review, self._reviewed_steps, self._reviewed_at = meter.steps + steps, meter.steps, now
         if is_first:
             self._check_batch()
-        needed = self._remaining() + is_first * bool(self._settings.replayed_budgets) * self._steps(_TRIAL_STEPS)
+        needed = self._remaining() + is_first * bool(self._settings.replayed_budgets) * self._steps(
+            _TRIAL_STEPS
+        )
         if lost:
             self._stop(DIVERGED, f"the weights are not finite on step {meter.steps}")
         elif self._spent() + needed > self.job.max_flops * (1 + 1e-9):
@@ -189,13 +191,17 @@ class JobControl:
             # A scheduler has already moved the rate, and has kept the script's own beside it.
             return float(group.get("max_lr", group.get("initial_lr", group.get("lr"))) or 0)
 
-        groups = [group for optimizer in innermost(optimizers) for group in optimizer.param_groups if own(group)]
+        groups = [
+            group for optimizer in innermost(optimizers) for group in optimizer.param_groups if own(group)
+        ]
         if not groups:
             raise InputError("a study sets the learning rate, so the optimizer needs one that is above zero")
         scale = 1.0
         if not any(math.isclose(own(group), self.job.lr, rel_tol=1e-6) for group in groups):
             ignored = self._counter.head_and_embeddings()
-            main = max(groups, key=lambda group: sum(p.numel() for p in group["params"] if id(p) not in ignored))
+            main = max(
+                groups, key=lambda group: sum(p.numel() for p in group["params"] if id(p) not in ignored)
+            )
             scale = self.job.lr / own(main)
             if self._ranks.rank == 0:
                 tell(f"the job's learning rate of {self.job.lr:.3g} takes the place of {own(main):.3g}")

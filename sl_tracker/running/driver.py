@@ -245,7 +245,9 @@ class Driver:
         self._journal.read()
         self.history = self._read_history()
         drivers = {attempt.number: ProcessId(*attempt.driver) for attempt in self.history.live}
-        ours = [self.history.attempts[n] for n, each in drivers.items() if each == self._me or not each.is_alive()]
+        ours = [
+            self.history.attempts[n] for n, each in drivers.items() if each == self._me or not each.is_alive()
+        ]
         self._progress.tell("Stopping the jobs, which first save a checkpoint. Ctrl-C again kills them.")
         with suppress(KeyboardInterrupt):
             self._signal(ours, at_once=False)

@@ -21,8 +21,8 @@ _LOG_LINES, _LOG_BYTES = 25, 20_000
 # The reason has to fit in one entry of the journal, as JSON.
 _LONGEST_REASON = 3500
 _NO_POINT = (
-    "It ended without recording a point. Train inside ScalingRun(..., job=job) or with a ScalingCallback, and "
-    "leave the experiment, the store and the budgets to the job. A command must not return before its job ends."
+    "It ended without recording a point. Train inside ScalingRun(..., job=job) or with a ScalingCallback, "
+    "and leave the experiment, the store and the budgets to the job. A command must wait for its job to end."
 )
 
 
@@ -39,7 +39,10 @@ def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) ->
     if len(losses) == len(job.budgets):
         status, reason = FINISHED, ""
     elif report.stopped == TOO_COSTLY and _would_have_fitted(attempt, report):
-        status, reason = CRASHED, f"The callback's own keywords make it cost more than its job: {report.reason}."
+        status, reason = (
+            CRASHED,
+            f"The callback's own keywords make it cost more than its job: {report.reason}.",
+        )
     elif report.stopped or diverged:
         status, reason = report.stopped or DIVERGED, report.reason or next(iter(diverged), "")
     elif failure or (has_died and not codes):

@@ -127,7 +127,9 @@ class History:
         self.live = [attempt for attempt in self.attempts.values() if attempt.ending is None]
         self.spent = sum(each.spent for each in self.jobs.values())
         self.unreserved = flops - self.spent - sum(attempt.allowance for attempt in self.live)
-        ended = [each for each in self.jobs.values() if each.last.ending and each.last.job.size in self._sizes]
+        ended = [
+            each for each in self.jobs.values() if each.last.ending and each.last.job.size in self._sizes
+        ]
         self.unfinished = [each for each in ended if each.is_unfinished and each.needed <= flops - self.spent]
         self.results = [each.result() for each in ended if each not in self.unfinished]
 

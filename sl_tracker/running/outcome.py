@@ -86,7 +86,9 @@ class StudyResult:
         ]
         # An analysis that was published earlier says only that nothing has changed.
         earlier = str(self.plan or self.fit) if self.outcome.analysis is None else ""
-        return "\n\n".join(filter(None, [*failures, f"{summary}\n{self._checked()}", earlier, str(self.outcome)]))
+        return "\n\n".join(
+            filter(None, [*failures, f"{summary}\n{self._checked()}", earlier, str(self.outcome)])
+        )
 
     __repr__ = __str__
 
@@ -94,9 +96,10 @@ class StudyResult:
         if (check := self.check) is None:
             return "No check run has finished, so the forecast has not been put to the test."
         forecast = with_interval(format_number, check["forecast"], check["low"], check["high"])
+        run = f"{format_size(check['params'])} parameters and {format_size(check['tokens'])} tokens"
         return (
-            f"Check: for {format_size(check['params'])} parameters and {format_size(check['tokens'])} tokens the "
-            f"published forecast was {forecast}. The run reached {format_number(check['loss'])}, which is "
+            f"Check: for {run} the published forecast was {forecast}. "
+            f"The run reached {format_number(check['loss'])}, which is "
             f"{abs(check['error']):.1%} off and {'inside' if check['inside'] else 'outside'} the interval."
         )
 
@@ -112,7 +115,11 @@ def ended_study(history: History, published: Published, settings: StudySettings)
         result = each.result()
         rows.append(
             _job_row(result.job)
-            | {"params": result.params or result.job.params, "flops": result.flops, "status": each.last.status}
+            | {
+                "params": result.params or result.job.params,
+                "flops": result.flops,
+                "status": each.last.status,
+            }
             | {"attempts": len(each.attempts), "loss": result.losses.get(max(result.losses, default=0))}
             | {"reason": each.endings[-1].reason, "folder": each.last.folder}
         )
@@ -129,10 +136,12 @@ def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> Stud
         return format_flops(sum(job.flops for job in jobs))
 
     summary = (
-        f"Nothing was launched. These first runs cost {cost(first)} FLOPs. Later ones depend on their results: "
-        f"expect about {pluralize(len(whole), 'job')} and {cost(whole)} of the {format_flops(flops)} FLOPs."
+        f"Nothing was launched. These first runs cost {cost(first)} FLOPs. Later ones depend on their "
+        f"results: expect about {pluralize(len(whole), 'job')}, and {cost(whole)} of {format_flops(flops)}."
     )
-    return StudyResult(flops, 0.0, pd.DataFrame([_job_row(job) | {"status": "planned"} for job in first]), summary)
+    return StudyResult(
+        flops, 0.0, pd.DataFrame([_job_row(job) | {"status": "planned"} for job in first]), summary
+    )
 
 
 def _job_row(job: Job) -> dict[str, Any]:

@@ -127,7 +127,9 @@ class SlurmLauncher:
 def _ask(command: list[str]) -> str | None:
     """The output of one of Slurm's commands, or None if the controller did not answer."""
     # SQUEUE_PARTITION and the like would hide jobs, which would then be launched again.
-    variables = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
+    variables = {
+        key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))
+    }
     try:
         return subprocess.check_output(
             command, text=True, env=variables, stderr=subprocess.DEVNULL, timeout=_ANSWER_SECONDS

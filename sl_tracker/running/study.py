@@ -94,7 +94,9 @@ def run_study(
         >>> print(study)
     """
     given = locals()
-    settings = StudySettings.parse(**{name: given[name] for name in inspect.signature(StudySettings.parse).parameters})
+    settings = StudySettings.parse(
+        **{name: given[name] for name in inspect.signature(StudySettings.parse).parameters}
+    )
     for name, text in {"experiment": experiment, "study": study or "-"}.items():
         if not isinstance(text, str) or not 0 < len(text) <= keys.LONGEST_NAME:
             raise InputError(f"{name} must be text of 1 to {keys.LONGEST_NAME} characters, not {text!r}")
@@ -107,7 +109,10 @@ def run_study(
     first = decide(settings, [], [], slots).jobs
     if dry_run:
         return dry_run_of(first, outline(settings), settings.flops)
-    launchers: dict[str, Launcher] = {"local": LocalLauncher(training, slots, uri, workspace), "slurm": on_slurm}
+    launchers: dict[str, Launcher] = {
+        "local": LocalLauncher(training, slots, uri, workspace),
+        "slurm": on_slurm,
+    }
     if slurm is not None:
         on_slurm.check(settings.sizes)
     elif isinstance(training, Command):
@@ -115,7 +120,9 @@ def run_study(
     place = Place(uri, experiment, study or None, Path(folder).absolute())
     progress = Progress(settings.flops)
     journal = Journal(uri, experiment, study, progress.tell)
-    driver = Driver(settings, place, journal, launchers, "local" if slurm is None else "slurm", slots, progress)
+    driver = Driver(
+        settings, place, journal, launchers, "local" if slurm is None else "slurm", slots, progress
+    )
     published = driver.run()
     return ended_study(driver.history, published, settings)
 

@@ -137,7 +137,9 @@ class Command:
 
     def run(self, job: LaunchedJob) -> None:
         words = self.filled(job)
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which other programs do not expect.
+        signal.signal(
+            signal.SIGPIPE, signal.SIG_DFL
+        )  # Python ignores it, which other programs do not expect.
         os.execvp(words[0], words)
 
 

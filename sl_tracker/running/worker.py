@@ -1,7 +1,7 @@
 """A local worker, `python -m sl_tracker.running.worker`, which runs the jobs of one slot in turn.
 
-Standard input brings the training and then each job, pickled. The worker ends when that closes, but not before
-its job has, so a job outlives a driver that is killed. SIGTERM stops the job, and SIGUSR1 kills it.
+Standard input brings the training and then each job, pickled. The worker ends when that closes, but not
+before its job has, so a job outlives a driver that is killed. SIGTERM stops the job, and SIGUSR1 kills it.
 """
 
 import fcntl

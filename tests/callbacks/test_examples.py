@@ -1,13 +1,11 @@
-import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.callbacks.launch import ROOT, environment, torchrun
-from tests.stores import free_port
+from tests.slurm import slurm, slurm_cluster  # noqa: F401
 
 EXAMPLES = ROOT / "examples"
 
@@ -38,29 +36,14 @@ def test_gpt_ladder(example, store):
     assert len(store.runs("analysis", "gpt-ladder")) == 1
 
 
-def test_sharded_trunk_and_its_decay_job_through_the_slurm_script(example, store, tmp_path):
+def test_sharded_trunk_and_its_decay_job_through_the_slurm_script(example, store, slurm, tmp_path):  # noqa: F811
     trunk = torchrun(tmp_path, EXAMPLES / "sharded.py", "--budgets", "10240", "15360")
     assert trunk.returncode == 0, trunk.stderr
     assert sorted(store.points("sharded").left_out.str[:25]) == ["", "waiting for the decay job"]
 
-    # Slurm itself is stood in for: one node, which is this machine.
-    for name, body in {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
-        Path(name).write_text(f"#!/bin/sh\n{body}\n")
-        Path(name).chmod(0o755)
-    slurm = {
-        "SLURM_JOB_NODELIST": "here",
-        "SLURM_NNODES": "1",
-        "SLURM_NODEID": "0",
-        "SLURM_GPUS_ON_NODE": "2",
-    }
-    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
-    job = subprocess.run(
-        ["bash", EXAMPLES / "decay.sbatch", EXAMPLES / "sharded.py", *Path("forks").iterdir()],
-        env=environment(tmp_path) | slurm | {"PATH": path, "MASTER_PORT": str(free_port())},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert job.returncode == 0, job.stderr
+    options = ["--wait", "--nodes=1", "--gpus-per-node=2", "--time=8", "--output=decay.log"]
+    script = [EXAMPLES / "decay.sbatch", EXAMPLES / "sharded.py", *Path("forks").iterdir()]
+    job = slurm.run("sbatch", *options, *script, env=environment(tmp_path))
+    assert job.returncode == 0, job.stderr or Path("decay.log").read_text()
     points = store.points("sharded").sort_values("tokens")
     assert (list(points.tokens), set(points.left_out), points.run.nunique()) == ([10240, 15360], {""}, 1)

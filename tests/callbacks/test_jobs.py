@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import sl_tracker

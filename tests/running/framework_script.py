@@ -70,7 +70,11 @@ else:
 
     rows = [row | {"labels": row["input_ids"]} for row in ROWS]
     arguments = TrainingArguments(
-        "output", per_device_train_batch_size=1, max_steps=5, use_cpu=True, train_sampling_strategy="sequential"
+        "output",
+        per_device_train_batch_size=1,
+        max_steps=5,
+        use_cpu=True,
+        train_sampling_strategy="sequential",
     )
     optimizers = Noting(model.parameters(), lr=1e-4), None
     trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:1], optimizers=optimizers)

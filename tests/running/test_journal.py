@@ -48,7 +48,10 @@ def test_processes_that_find_no_store_make_one_between_them(place, tmp_path, mon
 def test_each_study_has_its_own_journal_and_a_deleted_one_starts_anew(store):
     first, other = journal_of(store), journal_of(store, "it's another")
     assert first.append({"event": "halt"})
-    assert (journal_of(store).entries, journal_of(store, "it's another").run_id) == (first.entries, other.run_id)
+    assert (journal_of(store).entries, journal_of(store, "it's another").run_id) == (
+        first.entries,
+        other.run_id,
+    )
     assert other.entries == []
 
     store.client.delete_run(first.run_id)
@@ -74,7 +77,9 @@ def test_the_studys_marks_come_and_go_and_a_users_stay(store):
     store.client.set_tag(journal.points_of("job")[400].run_id, "sl.left_out", "a bad node")
 
     def reasons():
-        return store.points().sort_values("tokens")["left_out"].str.removeprefix("tagged sl.left_out: ").tolist()
+        return (
+            store.points().sort_values("tokens")["left_out"].str.removeprefix("tagged sl.left_out: ").tolist()
+        )
 
     journal.mark_left_out(["job"], {("job", 100): "too fast", ("job", 400): "too fast"})
     assert reasons() == ["by the study, too fast", "", "a bad node"]

@@ -151,7 +151,9 @@ def holds_a_lock(lock=threading.Lock()):  # noqa: B008
         ("true", {"slurm": {"sizes": {3: {}}}}, "the size 3, which is not among"),
     ],
 )
-def test_bad_input_is_refused_before_anything_is_written(train, keywords, message, run_jobs, store, monkeypatch):
+def test_bad_input_is_refused_before_anything_is_written(
+    train, keywords, message, run_jobs, store, monkeypatch
+):
     monkeypatch.setattr(sys, "path", list(sys.path))
     with pytest.raises(InputError, match=message):
         run_jobs(train, [job_of()], **keywords)

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,11 @@ from tests.slurm import slurm, slurm_cluster  # noqa: F401
 pytestmark = pytest.mark.usefixtures("slurm")
 
 
+def wait_for_sigterm(run):
+    """Otherwise so short a job could end before the signal has found its way to it."""
+    toy.wait_for(lambda: run._trunk.job._was_signalled)
+
+
 def train_on_two_ranks(job):
     import torch
     import torch.distributed as dist
@@ -23,7 +27,9 @@ def train_on_two_ranks(job):
     from sl_tracker.callbacks import ScalingRun
 
     dist.init_process_group("gloo")
-    note("ranks.txt", f"{dist.get_rank()} of {dist.get_world_size()} with {os.environ['CUDA_VISIBLE_DEVICES']}")
+    note(
+        "ranks.txt", f"{dist.get_rank()} of {dist.get_world_size()} with {os.environ['CUDA_VISIBLE_DEVICES']}"
+    )
     model, validation = torch.nn.parallel.DistributedDataParallel(toy.build(job.size)), torch.randn(64, 8)
     optimizer = torch.optim.AdamW(model.parameters(), job.lr)
 
@@ -40,14 +46,16 @@ def train_on_two_ranks(job):
                 # The first rank's task gets Slurm's warning that the time limit is near.
                 if dist.get_rank() == 0:
                     os.kill(os.getppid(), signal.SIGUSR2)
-                time.sleep(1)
+                    wait_for_sigterm(run)
     dist.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)
 def requeued_at_once(slurm):  # noqa: F811
     """Slurm holds a requeued job back for two minutes, and this lets it go."""
-    script = "while sleep 1; do squeue -h -t PD -o %i | xargs -r -I @ scontrol update job=@ StartTime=now; done"
+    script = (
+        "while sleep 1; do squeue -h -t PD -o %i | xargs -r -I @ scontrol update job=@ StartTime=now; done"
+    )
     releasing = subprocess.Popen(["sh", "-c", script], stderr=subprocess.DEVNULL)
     yield
     releasing.kill()
@@ -77,10 +85,7 @@ def test_a_pre_empted_job_resumes_and_one_that_dies_without_a_word_is_noticed(ru
         def in_loop(run):
             if run.steps == 50 and "SLURM_RESTART_COUNT" not in os.environ:
                 subprocess.run(["sbatch", "-p", "urgent", "-c", "2", "--wrap", "true"], check=True)
-                stop = signal.signal(signal.SIGTERM, lambda *_: note("signals.txt", "TERM"))
-                toy.wait_for(lambda: notes("signals.txt"))
-                signal.signal(signal.SIGTERM, stop)
-                os.kill(os.getpid(), signal.SIGTERM)
+                wait_for_sigterm(run)
 
         toy.train(job, in_loop)
 
