@@ -9,7 +9,8 @@ from numbers import Integral, Real
 from os import PathLike
 from typing import Any
 
-from sl_tracker.callbacks.core.ranks import Ranks
+import torch.distributed as dist
+
 from sl_tracker.callbacks.schedule import DECAY_SHAPES, Decay
 from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
@@ -122,9 +123,10 @@ class Settings:
         if (given := self.job or current_job()) is None:
             return self
         # Only a study reserves FLOPs. Being a copy, it is also safe from a restore of what the step reaches.
-        unreserved = {} if isinstance(given, LaunchedJob) else {"max_flops": math.inf}
-        job = LaunchedJob(**vars(given) | unreserved)
-        ranks = Ranks(self.data_group).data_size
+        job = LaunchedJob(
+            **vars(given if isinstance(given, LaunchedJob) else replace(given, max_flops=math.inf))
+        )
+        ranks = dist.get_world_size(self.data_group) if dist.is_available() and dist.is_initialized() else 1
         per_rank, rest = divmod(job.tokens_per_step, ranks)
         if rest and self.tokens_per_step is None and not counts_tokens:
             raise InputError(f"the job's {job.tokens_per_step} tokens a step do not divide by {ranks} ranks")

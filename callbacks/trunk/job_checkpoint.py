@@ -1,7 +1,7 @@
 """The checkpoint from which a plain loop resumes its job, though the loop itself knows nothing of it.
 
-The script starts again from its first line, and the steps that the checkpoint holds return at once. That brings
-the loop's own data and counters to where they were. All that the step reaches is then put back.
+The script starts again from its first line, and the steps that the checkpoint holds return at once. That
+brings the loop's own data and counters to where they were. All that the step reaches is then put back.
 """
 
 from pathlib import Path

@@ -93,6 +93,7 @@ class RunLog:
             self._recorder.describe(self.facts)
             counts = self._counter.model_facts()
             self._peak = counts["peak_flops"] * counts["devices"]
+            self.facts.pop("budgets", None)  # A resumed run may have added some.
             self.describe(self._first_facts() | counts)
             # The spool that held them may be gone. Sending a point twice changes nothing.
             for point in self._carried.values():
@@ -254,6 +255,7 @@ class RunLog:
         if settings.token_budgets:
             decay = settings.rate_decay
             facts |= {"decay": float(settings.decay), "decay_shape": decay.name, "decay_floor": decay.floor}
+            facts["budgets"] = " ".join(map(str, settings.token_budgets))
         return facts | {
             "unit": settings.unit,
             "tokens_seen": self.earlier_tokens or None,

@@ -263,6 +263,16 @@ DEMO: Sections = {
         Flag("--steps", None, "steps of the longest budget (default: %(default)s)", type=int, default=3200),
     ]
 }
+RUN: Sections = {
+    "study": [
+        Flag("file", "FILE", "a TOML file whose keys are the keywords of sl_tracker.run_study"),
+        Flag("--dry-run", None, "print the first runs and their cost", action="store_const", const=True),
+        Flag("--flops", "C", "the budget, in place of the file's; a larger one continues a finished study"),
+        Flag("--workers", "N", "how many jobs run at once (default: one for each GPU)"),
+        Flag("--experiment", "NAME", "in place of the file's"),
+        Flag("--tracking-uri", "URI", "in place of the file's"),
+    ]
+}
 SYNC: Sections = {
     "sync": [
         Flag(

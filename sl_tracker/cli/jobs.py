@@ -119,11 +119,15 @@ def _job_of(args: argparse.Namespace) -> Job:
     return Job(experiments, tracking_uri, every, AnalysisOptions.parse(settings, **given))
 
 
-def _read_settings_file(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _read_settings_file(path: Path) -> dict[str, Any]:
+    given = read_toml(path)
     if "out" in given:
         raise InputError(f"{path} sets out, which a scheduled job cannot use; give fit the flag --out")
     refuse_unknown(given, [*_JOB_FLAGS, "columns", "plan", *_SETTINGS], "there is no setting")

@@ -7,7 +7,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
-from sl_tracker.cli.inputs import read_toml
+from sl_tracker.cli.jobs import read_toml
 from sl_tracker.cli.output import emit
 from sl_tracker.errors import InputError, refuse_unknown
 from sl_tracker.running.study import run_study

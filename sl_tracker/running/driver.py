@@ -1,7 +1,7 @@
 """The loop of a study: see what has ended, ask the policy what to run, record that, and start it.
 
-The driver keeps nothing that matters in memory. Each act is an entry in the journal first, so it may be killed
-between any two lines, and several drivers may serve one study.
+The driver keeps nothing that matters in memory. Each act is an entry in the journal first, so it may be
+killed between any two lines, and several drivers may serve one study.
 """
 
 import os
@@ -145,7 +145,7 @@ class Driver:
         if not self._append(attempt.launch_entry()):
             return False
         launched = LaunchedJob(
-            **vars(job) | {"max_flops": allowance},
+            **vars(replace(job, max_flops=allowance)),
             experiment=place.experiment,
             tracking_uri=public_uri(place.uri),
             study=place.study,
@@ -209,13 +209,13 @@ class Driver:
         self._progress.tell(f"Published the {forecast_of(published.fit, job.params, job.budgets[-1])}")
 
     def _finish(self, decision: Decision) -> None:
-        reason = decision.stop or "What is left of the budget pays for no further job."
+        reason = decision.stop or "what is left of the budget pays for no further job"
         try:
             if not any(result.status == FINISHED for result in self.history.results):
                 raise TooFewPoints("no job has finished")
             published = self._publish(decision)
         except TooFewPoints as error:
-            self._halt(f"the study has ended without a law, since {error}. {reason}")
+            self._halt(f"the study has ended without a law, since {error} and {reason}")
         else:
             if self._append({"event": FINISH, "settings": self._digest(), "reason": reason}):
                 self._final = published
@@ -230,7 +230,7 @@ class Driver:
             raise SlTrackerError(f"{message.rstrip('.')}." + (f" Of the last job: {last}" if last else ""))
 
     def _publish(self, decision: Decision | None) -> Published:
-        """Publish the analysis unless it is current. Without a `decision`, the points' marks stay as they are."""
+        """Publish the analysis unless it is current. A `decision` says which points it leaves out."""
         place, journal = self._place, self._journal
         job_ids = [result.job.id for result in self.history.results]
         if decision is not None:

@@ -79,7 +79,7 @@ class StudyResult:
         if self.outcome is None:
             return f"{_table(self.runs)}\n\n{self.stopped}"
         cost = f"{format_flops(self.spent_flops)} of {format_flops(self.flops)} FLOPs"
-        summary = f"The study has spent {cost} on {pluralize(len(self.runs), 'job')}. {self.stopped}"
+        summary = f"The study spent {cost} on {pluralize(len(self.runs), 'job')}, and ended: {self.stopped}."
         failures = [
             f"The job {row['id']} (size {row['size']}, lr {row['lr']:.3g}) crashed. {row['reason']}"
             for row in self.failures.to_dict("records")

@@ -21,13 +21,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import psutil
 
-from sl_tracker.errors import InputError, refuse_unknown
+from sl_tracker.errors import InputError, SlTrackerError, refuse_unknown
 from sl_tracker.running.launched_job import INTERRUPTED_EXIT, JOB_VARIABLE, LaunchedJob, write_whole
 from sl_tracker.tracking.spool.sender_link import inherit_links
 from sl_tracker.tracking.spool.writer import close_unclosed
+
+if os.name != "posix":
+    raise SlTrackerError("a study forks its jobs, which Windows cannot do; run it under WSL")
 
 PLACEHOLDERS = (
     *("size", "lr", "seed", "steps", "tokens", "budgets", "tokens_per_step", "warmup_steps", "decay"),
@@ -109,7 +112,9 @@ class Command:
     @classmethod
     def of(cls, template: str | Sequence[str | os.PathLike[str]]) -> Self:
         try:
-            words = shlex.split(template) if isinstance(template, str) else list(map(os.fspath, template))
+            words = (
+                shlex.split(template) if isinstance(template, str) else [os.fspath(each) for each in template]
+            )
         except (ValueError, TypeError) as error:
             raise InputError(
                 f"train must be a function of the job, or a command as text or as a list of words ({error})"

@@ -98,7 +98,7 @@ class Journal:
     def facts_of(self, job_id: str) -> Mapping[str, str] | None:
         """The facts that a job's trunk has recorded, or None if it has no run."""
         run = self._trunk(job_id)
-        return run and {key.removeprefix(keys.FACT): value for key, value in run.data.params.items()}
+        return {key.removeprefix(keys.FACT): x for key, x in run.data.params.items()} if run else None
 
     def end_trunk(self, job_id: str) -> None:
         """End the run of a job that was killed, which would otherwise seem to run for ever."""

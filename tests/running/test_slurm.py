@@ -42,11 +42,10 @@ def train_on_two_ranks(job):
     with ScalingRun(model, optimizer, train_step, job=job, evaluate=evaluate) as run:
         while not run.done:
             run.step(torch.randn(BATCH // 2, 8))
-            if run.steps == 45 and len(notes("ranks.txt")) == 2:
-                # The first rank's task gets Slurm's warning that the time limit is near.
-                if dist.get_rank() == 0:
-                    os.kill(os.getppid(), signal.SIGUSR2)
-                    wait_for_sigterm(run)
+            if run.steps == 45 and len(notes("ranks.txt")) == 2 and dist.get_rank() == 0:
+                # This is Slurm's warning that the time limit is near.
+                os.kill(os.getppid(), signal.SIGUSR2)
+                wait_for_sigterm(run)
     dist.destroy_process_group()
 
 

@@ -21,7 +21,7 @@ class SenderLink:
     def __init__(self, fixed: dict[str, str]) -> None:
         self._fixed = fixed
         self._followed: Record = {}
-        self._listening = threading.Thread(target=self._listen, name="sl-tracker news", daemon=True)
+        self._listening: threading.Thread | None = None
         self._listeners: dict[str, Listener] = {}
         self._writing = threading.RLock()
         self._process = subprocess.Popen(
@@ -39,6 +39,7 @@ class SenderLink:
 
     def listen(self) -> None:
         """Begin to use the sender. A thread does not survive a fork, so only this process can then use it."""
+        self._listening = threading.Thread(target=self._listen, name="sl-tracker news", daemon=True)
         self._listening.start()
 
     def abandon(self) -> None:
@@ -51,7 +52,7 @@ class SenderLink:
         return self._process.pid
 
     def is_usable(self) -> bool:
-        return self._listening.is_alive()
+        return self._listening is not None and self._listening.is_alive()
 
     def open(self, job: str, order: Record, listener: Listener) -> None:
         self._listeners[job] = listener
