@@ -260,7 +260,13 @@ DEMO: Sections = {
         ),
         Flag("--experiment", "NAME", "default: %(default)s", default="demo"),
         Flag("--tracking-uri", "URI", "default: $MLFLOW_TRACKING_URI, else a SQLite file in --out"),
-        Flag("--steps", None, "steps of the longest budget (default: %(default)s)", type=int, default=3200),
+        Flag(
+            "--steps",
+            None,
+            "the longest job's steps of 256 tokens (default: %(default)s)",
+            type=int,
+            default=3200,
+        ),
     ]
 }
 RUN: Sections = {

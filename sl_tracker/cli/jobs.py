@@ -151,9 +151,9 @@ def run_import(args: argparse.Namespace) -> None:
 
 
 def run_demo(args: argparse.Namespace) -> None:
-    from sl_tracker.demo.demo import train_and_analyze
+    from sl_tracker.demo.demo import run_demo_study
 
-    demo = train_and_analyze(args.out, args.experiment, args.tracking_uri, args.text, args.steps)
+    demo = run_demo_study(args.out, args.experiment, args.tracking_uri, args.text, args.steps)
     emit(args, demo.record(), str(demo))
 
 

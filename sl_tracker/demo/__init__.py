@@ -1,1 +1,1 @@
-"""A small ladder of real models, for a first look at the product."""
+"""A small study of real models, for a first look at the product."""

@@ -1,36 +1,42 @@
-"""Trains the demo's ladder, logs it to MLflow and analyzes it."""
+"""The demo: a study of small language models that runs itself."""
 
 import os
 import shlex
 import shutil
-import sys
 import sysconfig
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sl_tracker.analysis.outcomes import Outcomes
 from sl_tracker.credentials import public_uri
+from sl_tracker.demo.corpus import load_corpus
+from sl_tracker.demo.tiny_models import WIDTHS, params_of, train
 from sl_tracker.errors import InputError, SlTrackerError
-from sl_tracker.points.sizes import format_size
-from sl_tracker.tracking import keys
+from sl_tracker.running.outcome import StudyResult
+from sl_tracker.running.study import run_study
 from sl_tracker.tracking.address import resolve_uri
-from sl_tracker.tracking.analyze import analyze
-from sl_tracker.tracking.client import all_runs, connect, find_experiment
+from sl_tracker.tracking.study_journal import open_experiment
 
-# The shortest budget, an eighth, must begin its decay after the warm-up.
 FEWEST_STEPS, MOST_STEPS = 256, 12_800
+LARGEST_BATCH = 256
+# The budget would train a model of this many parameters for the longest run's steps.
+_BUDGET_IN_PARAMS = 200_000
+_REACH = 10
+# A study needs some jobs of this length, so a shorter demo takes smaller batches instead.
+_SHORTEST_STUDY = 1024
 
 
 @dataclass(frozen=True)
 class Demo:
     experiment: str
     tracking_uri: str
-    outcomes: Outcomes
+    name: str
+    study: StudyResult
 
     def record(self) -> dict[str, Any]:
-        return {"experiment": self.experiment, "tracking_uri": self.tracking_uri, **self.outcomes.record()}
+        return {"experiment": self.experiment, "tracking_uri": self.tracking_uri, **self.study.record()}
 
     def __str__(self) -> str:
         uri = shlex.quote(self.tracking_uri)
@@ -39,64 +45,57 @@ class Demo:
             f"open {self.tracking_uri}" if is_server else f"{_program('mlflow')} ui --backend-store-uri {uri}"
         )
         source = f"--experiment {shlex.quote(self.experiment)} --tracking-uri {uri}"
-        study = self.outcomes.only.study
-        source += f" --study {shlex.quote(study)}" if study else ""
+        source += f" --study {shlex.quote(self.name)}"
         return (
-            f"{self.outcomes}\n\n"
+            f"{self.study}\n\n"
             "Open the report in a browser. Then:\n"
             f"  See the runs:  {ui}\n"
             f"  Ask the law:   {_program('sl-tracker')} predict --params 100k --tokens 2M {source}"
         )
 
 
-def train_and_analyze(
+def longest_job(windows: int, steps: int) -> tuple[int, int]:
+    """Its steps and its batch size, which is smaller for a short text, so that no window is seen twice."""
+    longest = max(steps, _SHORTEST_STUDY)
+    return longest, min(LARGEST_BATCH * steps, windows) // longest
+
+
+def run_demo_study(
     folder: Path, experiment: str, tracking_uri: str | None, text: Path | None, steps: int
 ) -> Demo:
-    """Train and analyze the ladder. A second demo in the same store adds a second seed to it."""
+    """Run the study, whose size `steps` sets. Like any other, it goes on where it stopped."""
     if not FEWEST_STEPS <= steps <= MOST_STEPS:
         raise InputError(f"--steps must be from {FEWEST_STEPS} to {MOST_STEPS:,}, not {steps}")
     if find_spec("torch") is None:
         raise SlTrackerError("the demo trains models, which needs PyTorch: pip install 'sl-tracker[torch]'")
-    _tell("Loading PyTorch and opening the MLflow store…")
-    import torch
-
-    from sl_tracker.demo.tiny_models import WIDTHS, Ladder, load_corpus
-
-    # Models this small are slower on several threads, and another core is then free to talk to MLflow.
-    torch.set_num_threads(1)
-    ladder = Ladder(load_corpus(text), steps)
+    corpus = load_corpus(text)
+    steps, batch = longest_job(len(corpus.training), steps)
     uri = resolve_uri(
         tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder}/mlflow.db"
     )
-    # Losses compare only for one text and one batch size.
-    study = f"{ladder.corpus.name}-b{ladder.batch}"
-    seed = _unused_seed(uri, experiment, study, folder)
-    for number, width in enumerate(WIDTHS, 1):
-        points = ladder.train(width, seed, experiment=experiment, tracking_uri=uri, study=study)
-        losses = ", ".join(f"{point.loss:.3f} at {format_size(point.tokens)}" for point in points)
-        _tell(f"[{number}/{len(WIDTHS)}] {format_size(points[0].params)} parameters: loss {losses} tokens")
-    _tell("Fitting the law and drawing the report…")
-    return Demo(experiment, public_uri(uri), analyze(experiment, tracking_uri=uri, study=study))
-
-
-def _unused_seed(uri: str, experiment: str, study: str, folder: Path) -> int:
-    """Find a seed that the study lacks.
-
-    This comes before any training, so an unreachable store costs no time.
-    """
     # For a local store MLflow would put the report in ./mlruns.
     artifacts = (folder / "artifacts").absolute().as_uri() if uri.startswith("sqlite:") else None
-    with connect(uri, create=True) as client:
-        found = find_experiment(client, experiment, create=True, artifacts=artifacts)
-        facts = [run.data.params for run in all_runs(client, [found.experiment_id])]
-    return len({fact.get(f"{keys.FACT}seed") for fact in facts if fact.get(keys.STUDY) == study})
+    open_experiment(uri, experiment, artifacts)
+    # Losses compare only for one text and one batch size.
+    name, flops = f"{corpus.name}-b{batch}", 6 * _BUDGET_IN_PARAMS * steps * batch
+    study = run_study(
+        partial(train, corpus),
+        sizes={width: params_of(width) for width in WIDTHS},
+        flops=flops,
+        target_flops=_REACH * flops,
+        tokens_per_step=batch,
+        max_tokens=steps * batch,
+        lr=0.015 * (batch / LARGEST_BATCH) ** 0.5,
+        experiment=experiment,
+        tracking_uri=uri,
+        study=name,
+        workers=2,
+        folder=folder / "jobs",
+    )
+    return Demo(experiment, public_uri(uri), name, study)
 
 
 def _program(name: str) -> str:
     """Give a program's name, or its whole path if it is not on the PATH, as after `make demo`."""
     ours = Path(sysconfig.get_path("scripts"), name)
     return name if shutil.which(name) == str(ours) else shlex.quote(str(ours))
-
-
-def _tell(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.analysis.study import digest
 from sl_tracker.credentials import public_uri
 from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, TOO_COSTLY, Job
@@ -26,7 +27,7 @@ from sl_tracker.running.launcher import Launcher, ProcessId
 from sl_tracker.running.outcome import planned_flops
 from sl_tracker.running.progress import Progress, forecast_of
 from sl_tracker.tracking.study_journal import Journal
-from sl_tracker.tracking.study_publication import Published, publish_study
+from sl_tracker.tracking.study_publication import publish_study
 from sl_tracker.wording import pluralize
 
 _POLL_SECONDS = 0.05
@@ -67,11 +68,11 @@ class Driver:
         self._launcher = launchers[chosen]
         self._me = ProcessId.of(os.getpid())
         self._interruptions: Counter[tuple[str, float]] = Counter()
-        self._final: Published | None = None
+        self._final: Outcome | None = None
         self._heard_at: dict[int, float] = {}
         self.history = self._read_history()
 
-    def run(self) -> Published:
+    def run(self) -> Outcome:
         """Go on until the study is over, and give its published analysis."""
         self._require_same_recipe()
         if self.history.attempts and not self._is_finished():
@@ -89,7 +90,7 @@ class Driver:
             for launcher in self._launchers.values():
                 launcher.close()
 
-    def _advance(self) -> Published | None:
+    def _advance(self) -> Outcome | None:
         """Do all that can be done now. The result is None until the study is over."""
         while True:
             self._settle_ended()
@@ -205,8 +206,9 @@ class Driver:
 
     def _publish_forecast(self, job: Job, decision: Decision) -> None:
         """The ledger will score the check against this analysis, which so has to come before it."""
-        published = self._publish(decision)
-        self._progress.tell(f"Published the {forecast_of(published.fit, job.params, job.budgets[-1])}")
+        analysis = self._publish(decision).analysis
+        assert analysis is not None
+        self._progress.tell(f"Published the {forecast_of(analysis.fit, job.params, job.budgets[-1])}")
 
     def _finish(self, decision: Decision) -> None:
         reason = decision.stop or "what is left of the budget pays for no further job"
@@ -229,7 +231,7 @@ class Driver:
             self._journal.set_status("FAILED")
             raise SlTrackerError(f"{message.rstrip('.')}." + (f" Of the last job: {last}" if last else ""))
 
-    def _publish(self, decision: Decision | None) -> Published:
+    def _publish(self, decision: Decision | None) -> Outcome:
         """Publish the analysis unless it is current. A `decision` says which points it leaves out."""
         place, journal = self._place, self._journal
         job_ids = [result.job.id for result in self.history.results]

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from sl_tracker.analysis.forecasts import default_target
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, Job
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.result import Fit
-from sl_tracker.planning.planner import plan
 from sl_tracker.planning.plans import Plan
 from sl_tracker.points.sizes import format_size
 from sl_tracker.running.history import History
-from sl_tracker.tracking.study_publication import Published
 from sl_tracker.wording import format_flops, format_number, pluralize, with_interval
 
 _OF_JOB = ("id", "role", "size", "params", "lr", "seed", "steps", "warmup_steps", "budgets", "flops")
@@ -48,21 +45,22 @@ class StudyResult:
     stopped: str
     check: dict[str, Any] | None = None
     outcome: Outcome | None = None
-    _fit: Fit | None = field(default=None)
-    _target_flops: float | None = None
 
     @property
     def fit(self) -> Fit:
         """The published law."""
-        if self._fit is None:
-            raise InputError("a dry run trains nothing, so it has no fit")
-        return self._fit
+        return self._analysis.fit
 
-    @cached_property
+    @property
     def plan(self) -> Plan | None:
         """The run to train for the target's budget. It is None if the points varied only in N or in D."""
-        fit = self.fit
-        return plan(fit, flops=self._target_flops or default_target(fit)) if fit.law.has_optimum else None
+        return self._analysis.plans.plan if self._analysis.plans else None
+
+    @property
+    def _analysis(self) -> Analysis:
+        if self.outcome is None or self.outcome.analysis is None:
+            raise InputError("a dry run trains nothing, so it has neither a fit nor a plan")
+        return self.outcome.analysis
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -84,11 +82,7 @@ class StudyResult:
             f"The job {row['id']} (size {row['size']}, lr {row['lr']:.3g}) crashed. {row['reason']}"
             for row in self.failures.to_dict("records")
         ]
-        # An analysis that was published earlier says only that nothing has changed.
-        earlier = str(self.plan or self.fit) if self.outcome.analysis is None else ""
-        return "\n\n".join(
-            filter(None, [*failures, f"{summary}\n{self._checked()}", earlier, str(self.outcome)])
-        )
+        return "\n\n".join([*failures, f"{summary}\n{self._checked()}", str(self.outcome)])
 
     __repr__ = __str__
 
@@ -109,7 +103,7 @@ def planned_flops(settings: StudySettings) -> float | None:
     return 6 * math.prod(settings.target.run) if settings.target.run else settings.target.flops
 
 
-def ended_study(history: History, published: Published, settings: StudySettings) -> StudyResult:
+def ended_study(history: History, published: Outcome, settings: StudySettings) -> StudyResult:
     rows = []
     for each in history.jobs.values():
         result = each.result()
@@ -123,10 +117,9 @@ def ended_study(history: History, published: Published, settings: StudySettings)
             | {"attempts": len(each.attempts), "loss": result.losses.get(max(result.losses, default=0))}
             | {"reason": each.endings[-1].reason, "folder": each.last.folder}
         )
-    assert history.finish is not None
-    check, reason = _check(history, published.ledger), history.finish["reason"]
-    runs, flops, target = pd.DataFrame(rows), settings.flops, planned_flops(settings)
-    return StudyResult(flops, history.spent, runs, reason, check, published.outcome, published.fit, target)
+    assert history.finish is not None and published.analysis is not None
+    check, reason = _check(history, published.analysis.ledger), history.finish["reason"]
+    return StudyResult(settings.flops, history.spent, pd.DataFrame(rows), reason, check, published)
 
 
 def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> StudyResult:

@@ -55,11 +55,8 @@ class Journal:
 
     def __init__(self, uri: str, experiment: str, study: str | None, tell: Callable[[str], None]) -> None:
         self._uri, self._tell = uri, tell
-        with self._local_lock():
-            _create_database(uri)
-        with connect(uri, create=True) as client:
-            found = find_experiment(client, experiment, create=True)
-            self._experiment_id = str(found.experiment_id)
+        self._experiment_id = open_experiment(uri, experiment)
+        with connect(uri) as client:
             self.run_id = self._elect(client, study or "")
         self.entries: list[dict[str, Any]] = []
         self.read()
@@ -178,23 +175,13 @@ class Journal:
     def _claim(self, client: MlflowClient, run_id: str, key: str, value: str) -> str:
         """Write a param unless it exists, and give the value that it has now."""
         try:
-            with self._local_lock():
+            with _local_lock(self._uri):
                 client.log_param(run_id, key, value, synchronous=True)
         except MlflowException:
             if (standing := client.get_run(run_id).data.params.get(key)) is None:
                 raise
             return str(standing)
         return value
-
-    def _local_lock(self) -> AbstractContextManager[Any]:
-        """A folder of files has no atomic params, and a new SQLite file must get its tables only once."""
-        if self._uri.startswith("sqlite:///"):
-            store = self._uri.removeprefix("sqlite:///").partition("?")[0]
-        elif self._uri.startswith(("file:", "/")):
-            store = unquote(urlsplit(self._uri).path)
-        else:
-            return nullcontext()
-        return FileLock(f"{Path(store)}.lock", is_singleton=True)
 
     def _patiently(self, request: Callable[[MlflowClient], T]) -> T:
         def attempt() -> T:
@@ -216,6 +203,25 @@ class Journal:
                     self._tell(f"{error}. Jobs go on, and the study waits for MLflow.")
                 told = True
                 time.sleep(_PAUSE_SECONDS)
+
+
+def open_experiment(uri: str, name: str, artifacts: str | None = None) -> str:
+    """Give an experiment's id. It and its store are made if need be, and `artifacts` is for its files."""
+    with _local_lock(uri):
+        _create_database(uri)
+        with connect(uri, create=True) as client:
+            return str(find_experiment(client, name, create=True, artifacts=artifacts).experiment_id)
+
+
+def _local_lock(uri: str) -> AbstractContextManager[Any]:
+    """A folder of files has no atomic params, and a new SQLite file must get its tables only once."""
+    if uri.startswith("sqlite:///"):
+        store = uri.removeprefix("sqlite:///").partition("?")[0]
+    elif uri.startswith(("file:", "/")):
+        store = unquote(urlsplit(uri).path)
+    else:
+        return nullcontext()
+    return FileLock(f"{Path(store)}.lock", is_singleton=True)
 
 
 def _create_database(uri: str) -> None:

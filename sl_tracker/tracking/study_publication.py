@@ -1,14 +1,12 @@
 """Publishes the analysis of a study that runs itself, through the same pipeline as `refit`."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import replace
 
-import pandas as pd
-
+from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.errors import TooFewPoints
-from sl_tracker.fitting.result import Fit
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking.analyze import analyze_experiments
 from sl_tracker.tracking.reading.experiments import Experiments
@@ -16,16 +14,11 @@ from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.tracked_study import TrackedStudy
 
 
-class Published(NamedTuple):
-    """A study's current analysis in MLflow, with its law and its ledger."""
+def publish_study(uri: str, experiment: str, run_ids: Collection[str], flops: float | None) -> Outcome:
+    """Analyze the study that these points belong to, with a plan for `flops`, unless nothing has changed.
 
-    outcome: Outcome
-    fit: Fit
-    ledger: pd.DataFrame
-
-
-def publish_study(uri: str, experiment: str, run_ids: Collection[str], flops: float | None) -> Published:
-    """Analyze the study that these points belong to, with a plan for `flops`, unless nothing has changed."""
+    Either way the outcome holds the analysis that is now on show.
+    """
     experiments = Experiments.read(experiment, uri, None, higher_is_better=False)
     # The points may have a study that their script named, or one that was split by its data set.
     names = experiments.points.loc[experiments.points["run_id"].isin(run_ids), "study"]
@@ -37,9 +30,9 @@ def publish_study(uri: str, experiment: str, run_ids: Collection[str], flops: fl
     if outcome.error is not None:
         raise outcome.error
     if outcome.analysis is not None:
-        return Published(outcome, outcome.analysis.fit, outcome.analysis.ledger)
+        return outcome
     # The analysis may be another driver's, and newer than what was read above.
     experiments = Experiments.read(experiment, uri, None, higher_is_better=False)
     history = TrackedStudy(name, one_study(experiments.points, name), Lineage(experiments, options)).history
     assert history is not None
-    return Published(outcome, history.latest_fit(), history.ledger)
+    return replace(outcome, analysis=Analysis(history.latest_fit(), flops, ledger=history.ledger))

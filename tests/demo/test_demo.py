@@ -1,36 +1,35 @@
 import argparse
+import math
 import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-import torch
 
-from sl_tracker.demo.tiny_models import CONTEXT, Ladder, load_corpus
+from sl_tracker.demo.corpus import CONTEXT, load_corpus
+from sl_tracker.demo.demo import longest_job
 from tests.stores import Store, free_port
 
 TEXT = Path(argparse.__file__)
 
 
-def test_the_demo_runs_twice_and_the_second_time_adds_a_seed(cli, new_database, tmp_path):
+def test_the_demo_is_a_checked_study_and_a_second_one_launches_nothing(cli, tmp_path):
     folder = tmp_path / "sl-tracker-demo"
-    folder.mkdir()
-    new_database(folder)
-    (folder / "store.db").rename(folder / "mlflow.db")
 
     first = cli("demo", "--steps", 256)
     second = cli("demo", "--steps", 256, "--json")
 
-    assert (first.code, second.code) == (0, 0)
-    assert "[5/5]" in first.err
-    assert "Held-out error" in first.out
+    assert (first.code, second.code) == (0, 0), first.err
+    assert "started" in first.err and "started" not in second.err
+    assert "Held-out error" in first.out and "the published forecast was" in first.out
     assert f"mlflow ui --backend-store-uri sqlite:///{folder}/mlflow.db" in first.out
     assert Path(second.json["report"]).is_relative_to(folder)
-    assert not (tmp_path / "mlruns").exists()
-    assert second.json["holdout_error"] < 0.05
+    assert {path.name for path in tmp_path.iterdir()} == {folder.name}
+    assert second.json["holdout_error"] < 0.05 and abs(second.json["check"]["error"]) < 0.05
+    assert second.json["spent_flops"] <= second.json["budget_flops"] and not second.json["failures"]
     points = Store(second.json["tracking_uri"], second.json["experiment"]).points()
-    assert (points["left_out"] == "").all()
-    assert points[["params", "tokens", "seed", "loss"]].nunique().tolist() == [5, 4, 2, 40]
+    assert points.loc[points["left_out"] == "", "params"].nunique() >= 4
     suggested = first.out.partition("Ask the law:")[2]
     assert cli(*shlex.split(suggested)[1:]).code == 0
 
@@ -39,10 +38,10 @@ def test_no_byte_of_the_validation_windows_is_trained_on_and_no_window_twice():
     corpus = load_corpus(TEXT)
 
     def covered(starts):
-        return set((starts[:, None] + torch.arange(CONTEXT + 1)).flatten().tolist())
+        return set((starts[:, None] + np.arange(CONTEXT + 1)).flatten().tolist())
 
     assert not covered(corpus.training) & covered(corpus.validation)
-    assert 3200 < Ladder(corpus, 3200).batch * 3200 <= len(corpus.training)
+    assert 3200 < math.prod(longest_job(len(corpus.training), 3200)) <= len(set(corpus.training))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +73,7 @@ def test_the_named_store_is_tried_before_any_training(cli, monkeypatch, by_flag)
 
     assert result.code == 1
     assert f"{uri} cannot be reached" in result.err
-    assert "[1/5]" not in result.err
+    assert "started" not in result.err
 
 
 def test_without_torch_the_demo_says_how_to_get_it(cli, monkeypatch):

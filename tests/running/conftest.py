@@ -1,9 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from sl_tracker.analysis.ledger import empty_ledger
 from sl_tracker.design.policy import Decision
 from sl_tracker.running.study import run_study
-from sl_tracker.tracking.study_publication import Published
 from tests.running.toy import BATCH
 
 
@@ -20,7 +21,8 @@ def run_jobs(store, monkeypatch):
         monkeypatch.setattr("sl_tracker.running.study.decide", decide)
         monkeypatch.setattr("sl_tracker.running.driver.decide", decide)
         monkeypatch.setattr(
-            "sl_tracker.running.driver.publish_study", lambda *_: Published(None, None, empty_ledger())
+            "sl_tracker.running.driver.publish_study",
+            lambda *_: SimpleNamespace(analysis=SimpleNamespace(ledger=empty_ledger())),
         )
         sizes = {width: 1000 * width for width in (8, 16, 32)}
         place = {"experiment": store.experiment, "tracking_uri": store.uri}
