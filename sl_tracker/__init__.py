@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sl_tracker.analysis.verdict import Verdict
     from sl_tracker.comparison.compare import compare
     from sl_tracker.comparison.comparison import Comparison
+    from sl_tracker.design.jobs import Job
     from sl_tracker.design.suggest import suggest
     from sl_tracker.design.suggestion import Suggestion
     from sl_tracker.fitting.diagnostics import Diagnostic
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from sl_tracker.planning.hyperparameters import TunedSetting
     from sl_tracker.planning.planner import plan
     from sl_tracker.planning.plans import DenseModel, Impossible, MatchedModel, Plan, ScoreForecast
+    from sl_tracker.running.launched_job import current_job
+    from sl_tracker.running.outcome import StudyResult
+    from sl_tracker.running.study import run_study
     from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling
     from sl_tracker.scores.score_curve import ScoreCurve, fit_score
     from sl_tracker.sources.tables import read_points
@@ -37,6 +41,7 @@ _NAMES_BY_MODULE = {
     "analysis.verdict": ["Verdict"],
     "comparison.compare": ["compare"],
     "comparison.comparison": ["Comparison"],
+    "design.jobs": ["Job"],
     "design.suggest": ["suggest"],
     "design.suggestion": ["Suggestion"],
     "fitting.diagnostics": ["Diagnostic"],
@@ -49,6 +54,9 @@ _NAMES_BY_MODULE = {
     "planning.planner": ["plan"],
     "planning.plans": ["DenseModel", "Impossible", "MatchedModel", "Plan", "ScoreForecast"],
     "fitting.repeated_data": ["Repetition"],
+    "running.launched_job": ["current_job"],
+    "running.outcome": ["StudyResult"],
+    "running.study": ["run_study"],
     "scores.pass_at_k": ["Sampling", "SamplingComparison", "fit_sampling"],
     "scores.score_curve": ["ScoreCurve", "fit_score"],
     "sources.tables": ["read_points"],
@@ -58,10 +66,10 @@ _NAMES_BY_MODULE = {
 
 __all__ = [
     "Analysis", "Cluster", "Comparison", "DenseModel", "Diagnostic", "Fit", "FitSettings", "Forecast",
-    "Impossible", "InputError", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan", "Repetition",
-    "Sampling", "SamplingComparison", "ScoreCurve", "ScoreForecast", "SlTrackerError", "Suggestion",
-    "TooFewPoints", "TunedSetting", "Verdict", "add_law", "analyze", "compare", "fit", "fit_sampling",
-    "fit_score", "load_points", "plan", "read_points", "suggest",
+    "Impossible", "InputError", "Job", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan", "Repetition",
+    "Sampling", "SamplingComparison", "ScoreCurve", "ScoreForecast", "SlTrackerError", "StudyResult",
+    "Suggestion", "TooFewPoints", "TunedSetting", "Verdict", "add_law", "analyze", "compare", "current_job",
+    "fit", "fit_sampling", "fit_score", "load_points", "plan", "read_points", "run_study", "suggest",
 ]  # fmt: skip
 
 

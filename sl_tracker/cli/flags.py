@@ -263,7 +263,7 @@ DEMO: Sections = {
         Flag(
             "--steps",
             None,
-            "the longest job's steps of 256 tokens (default: %(default)s)",
+            "steps of the longest job (default: %(default)s)",
             type=int,
             default=3200,
         ),

@@ -25,7 +25,8 @@ LARGEST_BATCH = 256
 _BUDGET_IN_PARAMS = 200_000
 _REACH = 10
 # A study needs some jobs of this length, so a shorter demo takes smaller batches instead.
-_SHORTEST_STUDY = 1024
+_SHORTEST_STUDY = 512
+_WARMUP_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ def run_demo_study(
         target_flops=_REACH * flops,
         tokens_per_step=batch,
         max_tokens=steps * batch,
+        warmup_steps=_WARMUP_STEPS,
         lr=0.015 * (batch / LARGEST_BATCH) ** 0.5,
         experiment=experiment,
         tracking_uri=uri,

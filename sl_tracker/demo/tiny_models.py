@@ -32,7 +32,7 @@ def train(corpus: TextCorpus, job: Job) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), job.lr, (0.9, 0.99), weight_decay=0, fused=True)
     windows = torch.tensor(corpus.symbols).unfold(0, CONTEXT + 1, 1)
     validation = windows[torch.tensor(corpus.validation)]
-    starts = torch.tensor(corpus.training[: job.budgets[-1]]).split(job.tokens_per_step)
+    starts = torch.tensor(corpus.training[: job.budgets[-1]]).view(job.steps, job.tokens_per_step)
     batches = (windows[each] for each in starts)
 
     def loss_of(batch: torch.Tensor) -> torch.Tensor:

@@ -110,7 +110,7 @@ def test_no_job_spends_more_than_its_allowance_or_than_it_has_reported(launched,
     @settings(max_examples=15)
     @given(
         steps=st.lists(st.integers(20, 90), min_size=1, max_size=3, unique=True).map(sorted),
-        margin=st.sampled_from([0.001, 0.3, 0.9, 1.0, 1.5]),
+        margin=st.sampled_from([0.001, 0.3, 0.8, 1.0, 1.5]),
     )
     def check(steps, margin):
         job, updates = launched(job_of(steps=steps, margin=margin), next(attempts)), []

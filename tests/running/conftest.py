@@ -7,6 +7,8 @@ from sl_tracker.design.policy import Decision
 from sl_tracker.running.study import run_study
 from tests.running.toy import BATCH
 
+NOTHING = SimpleNamespace(analysis=SimpleNamespace(ledger=empty_ledger()))
+
 
 @pytest.fixture
 def run_jobs(store, monkeypatch):
@@ -22,7 +24,7 @@ def run_jobs(store, monkeypatch):
         monkeypatch.setattr("sl_tracker.running.driver.decide", decide)
         monkeypatch.setattr(
             "sl_tracker.running.driver.publish_study",
-            lambda *_: SimpleNamespace(analysis=SimpleNamespace(ledger=empty_ledger())),
+            lambda *_: NOTHING,
         )
         sizes = {width: 1000 * width for width in (8, 16, 32)}
         place = {"experiment": store.experiment, "tracking_uri": store.uri}
