@@ -121,7 +121,7 @@ class Settings:
         With `counts_tokens` the front end can count its batches, which is better than the job's word.
         """
         if (given := self.job or current_job()) is None:
-            return self
+            return replace(self, decay=float(self.decay))
         # Only a study reserves FLOPs. Being a copy, it is also safe from a restore of what the step reaches.
         job = LaunchedJob(
             **vars(given if isinstance(given, LaunchedJob) else replace(given, max_flops=math.inf))
