@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.small_gpts import GPT, TOKENS_PER_STEP, train_from_scratch
-from sl_tracker.planning.warmup import warmup_for
+from sl_tracker.planning.schedule import warmup_for
 
 SEEDS = (0, 1, 2)
 # Each budget of the grid, in FLOPs, has four widths around its best size.

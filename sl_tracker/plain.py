@@ -1,8 +1,10 @@
-"""Converts results to the plain values that strict JSON can hold."""
+"""Converts results to the plain values that strict JSON can hold, and names things by those values."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any
 
 
@@ -21,3 +23,12 @@ def to_plain(value: Any) -> Any:
     if hasattr(value, "columns"):
         return to_plain(value.to_dict("records"))
     return to_plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def digest(*values: object) -> str:
+    return sha256(json.dumps(to_plain(values), sort_keys=True).encode()).hexdigest()[:32]
+
+
+def stable_id(*facts: Any) -> str:
+    """Name a run by what it trains, so that the same run has the same id in every process."""
+    return digest(*facts)[:12]

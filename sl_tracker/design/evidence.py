@@ -23,8 +23,10 @@ from sl_tracker.fitting.result import Fit
 _BLOWN_UP = 1.1
 # A point is badly tuned if its rate is off by more than this factor, and that costs this share of the loss.
 _FAR_OFF, _COSTLY = 1.7, 0.005
+# The best ratio of tokens to parameters is taken to be within this factor of the usual one.
 _RATIO_LEEWAY = 4
 _BLOWN_UP_REASON = "diverged: the loss is well above that of a smaller run"
+_BADLY_TUNED = "badly tuned: its learning rate is far from the best for its params and tokens"
 _POINT_COLUMNS = ["run", "params", "tokens", "flops", "loss", "lr", "left_out"]
 
 
@@ -32,7 +34,7 @@ class Evidence:
     """All that follows from the results alone, whatever is pending and whatever the budget is."""
 
     def __init__(self, settings: StudySettings, results: Iterable[Result], draws: int) -> None:
-        self.settings, self._draws = settings, draws
+        self.settings, self._fit_settings = settings, FitSettings(draws=draws)
         ordered = sorted(results, key=lambda result: result.job.id)
         self.spent = sum(result.flops for result in ordered)
         known = [result for result in ordered if result.job.size in settings.sizes]
@@ -40,7 +42,7 @@ class Evidence:
         # A job that was too costly tells what its size costs, and is otherwise as if it had never run.
         self.results = [self._judged(result, known) for result in known if result.status != TOO_COSTLY]
         self.jobs = [result.job for result in self.results]
-        self.rungs_measured = bool(ordered)
+        self.has_begun = bool(ordered)
         self.working = working_rungs(list(self.rungs.values()), self.results)
 
     def _judged(self, result: Result, others: Sequence[Result]) -> Result:
@@ -111,9 +113,9 @@ class Evidence:
         """
         reasons: dict[tuple[str, int], str] = {}
         for (size, budget), results in self._cells.items():
-            best = min(results, key=lambda result: result.losses[budget])
-            if reason := self._mistuning(self.rungs[size], budget, best.job.lr):
-                reasons |= {(result.job.id, budget): reason for result in results}
+            # The fit takes the best run of a cell, which is at least as good as any that was well tuned.
+            if not any(self._is_tuned(self.rungs[size], budget, result.job.lr) for result in results):
+                reasons |= {(result.job.id, budget): _BADLY_TUNED for result in results}
         for result in self.results:
             if result.status == DIVERGED:
                 reasons |= {(result.job.id, budget): _BLOWN_UP_REASON for budget in result.losses}
@@ -128,15 +130,12 @@ class Evidence:
                     cells.setdefault((result.job.size, budget), []).append(result)
         return cells
 
-    def _mistuning(self, rung: Rung, budget: int, lr: float) -> str:
+    def _is_tuned(self, rung: Rung, budget: int, lr: float) -> bool:
         if (sweep := self.sweeps.get((rung.size, budget))) and sweep.is_bracketed:
-            return ""
+            return True
         lowered, best = self.rate(rung.params, budget), self.rule(rung.params, budget)[0]
-        error = max(log(lr / best), log(lowered / lr))
-        curvature = self.rule.curvature
-        if error <= log(_FAR_OFF) or (isfinite(curvature) and curvature * error**2 <= _COSTLY):
-            return ""
-        return "badly tuned: its learning rate is far from the best for its params and tokens"
+        error, curvature = max(log(lr / best), log(lowered / lr)), self.rule.curvature
+        return error <= log(_FAR_OFF) or (isfinite(curvature) and curvature * error**2 <= _COSTLY)
 
     @cached_property
     def tuned_cells(self) -> list[tuple[Any, int]]:
@@ -164,7 +163,7 @@ class Evidence:
             return None
         points = pd.DataFrame(rows, columns=_POINT_COLUMNS).astype({"tokens": float}).assign(study="")
         try:
-            return fit_study(points, FitSettings(draws=self._draws))
+            return fit_study(points, self._fit_settings)
         except InputError:
             return None
 

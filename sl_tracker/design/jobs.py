@@ -1,18 +1,13 @@
 """A job of a study, and what came of it. The callback reads this, so it needs only the standard library."""
 
-import json
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 from typing import Any
+
+from sl_tracker.plain import stable_id
 
 TUNE, LADDER, CHECK = "tune", "ladder", "check"
 FINISHED, DIVERGED, CRASHED, TOO_COSTLY = "finished", "diverged", "crashed", "too costly"
-
-
-def stable_id(*facts: Any) -> str:
-    """Name a run by what it trains, so that the same run has the same id in every process."""
-    return sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def trunk_tokens(budgets: Sequence[float], decay: float, reached: float = 0.0) -> float:

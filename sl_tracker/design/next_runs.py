@@ -13,12 +13,9 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.design.jobs import trunk_tokens
-from sl_tracker.design.suggestion import EXTEND, RUN_COLUMNS, START, added_tokens, round_down
+from sl_tracker.design.suggestion import added_tokens
 from sl_tracker.fitting.fitted_law import FittedLaw
-from sl_tracker.fitting.repeated_data import corpus_size
 from sl_tracker.numerics import Array
-from sl_tracker.points.sizes import format_size
-from sl_tracker.points.table import usable
 
 # Ranking by gain per FLOP alone would fill every slot with the tiniest runs. So opening a trunk is also
 # charged a share of the budget. Each of these shares is tried, and the one that leaves the least uncertainty
@@ -26,8 +23,6 @@ from sl_tracker.points.table import usable
 _SLOT_CHARGES = (0.0, 0.003, 0.03, 0.3, 3.0)
 # However cheap a point is, it is skipped if it gains less than this share of what the best point gains.
 _LEAST_GAIN = 0.02
-_MOST_TRUNKS = 30
-_MOST_STEPS = 24
 
 # These wide priors are the standard deviations of the floor (over the lowest loss), the two amplitudes, the
 # two exponents and the coupling.
@@ -38,31 +33,6 @@ _MOST_BUMPS_A_SIDE = 16
 # A law with few points fits them too well, so the scatter is taken to be at least this, as in real studies.
 _LEAST_SCATTER = 0.005
 _STEP = 1e-3
-
-
-def candidate_points(
-    fit: FittedLaw, params: float, tokens: float, sizes: Sequence[float] | None
-) -> pd.DataFrame:
-    """List the points worth weighing for a target: on new trunks, and further along existing ones."""
-    sample = fit.sample
-    if sizes is None:
-        larger = _doublings(sample.params.max(), max(params, sample.params.max()))[1:]
-        sizes = [*_known_sizes(fit), *round_down(larger)]
-    ratios = np.r_[np.quantile(sample.tokens / sample.params, [0.1, 0.9]), tokens / params]
-    budgets = round_down(_doublings(sample.tokens.min(), max(2 * sample.tokens.max(), tokens)))
-    trunks = _trunks(fit)
-    unstarted = sorted(set(sizes) - set(trunks["params"]))
-    rows = [(f"new-{format_size(n)}", n, d, 0.0) for n in unstarted for d in budgets]
-    for run, n, reached in trunks.itertuples():
-        further = [1.5 * reached, *_doublings(2 * reached, max(2 * reached, budgets[-1]))]
-        rows += [(run, n, d, reached) for d in round_down(np.array(further))]
-    candidates = pd.DataFrame(rows, columns=["run", "params", "tokens", "reached"])
-    # A study whose runs all have one ratio of tokens to parameters needs runs far from that ratio most of
-    # all.
-    leeway = 4 if sample.on_one_line else 2
-    sane = (candidates["tokens"] / candidates["params"]).between(ratios.min() / leeway, ratios.max() * leeway)
-    # A run that would have to repeat data is no candidate, since it would not feed the law.
-    return candidates[sane & ~(candidates["tokens"] > corpus_size(fit.points))]
 
 
 def choose_runs(
@@ -77,7 +47,8 @@ def choose_runs(
     """Choose at most `runs` trunks for at most `flops`.
 
     `candidates` has run, params, tokens and reached, and may have flops_per_token. `pending` has the N and D
-    of each point that is being trained, which counts as known.
+    of each point that is being trained, which counts as known. The result has a row for each trunk, with its
+    run, params, reached, budgets and flops, and the share of the uncertainty that is left after it.
     """
     params, tokens, reached = candidates[["params", "tokens", "reached"]].to_numpy(float).T
     trunk = pd.factorize(pd.MultiIndex.from_frame(candidates[["run", "params", "reached"]]))[0]
@@ -112,33 +83,8 @@ def choose_runs(
         first, budgets = picks[0], sorted(int(tokens[pick]) for pick in picks)
         spent = per_token[first] * trunk_tokens(budgets, decay, reached[first])
         left = np.sqrt(after.variance() / before.variance())
-        action = EXTEND if reached[first] else START
-        rows.append((action, candidates["run"].iloc[first], params[first], budgets, budgets[-1], spent, left))
-    return pd.DataFrame(rows, columns=RUN_COLUMNS)
-
-
-def _doublings(start: float, end: float) -> Array:
-    steps = int(np.ceil(np.log2(end / start)))
-    if steps > _MOST_STEPS:
-        return np.geomspace(start, end, _MOST_STEPS)
-    return start * 2.0 ** np.arange(steps + 1)
-
-
-def _known_sizes(fit: FittedLaw) -> list[float]:
-    """List the study's own sizes, which need no new configuration."""
-    sizes = pd.Series(fit.sample.params).groupby(fit.sample.size).first()
-    return list(sizes.iloc[:: -(len(sizes) // _MOST_STEPS + 1)])
-
-
-def _trunks(fit: FittedLaw) -> pd.DataFrame:
-    """Find the trunks that can go on. Only a run with branches is known to have had a constant rate."""
-    runs = (
-        usable(fit.points)
-        .groupby("run")
-        .agg(params=("params", "max"), reached=("tokens", "max"), points=("tokens", "nunique"))
-    )
-    trunks = runs.loc[runs["points"] > 1, ["params", "reached"]]
-    return trunks.loc[(trunks["params"] * trunks["reached"]).nlargest(_MOST_TRUNKS).index]
+        rows.append((candidates["run"].iloc[first], params[first], reached[first], budgets, spent, left))
+    return pd.DataFrame(rows, columns=["run", "params", "reached", "budgets", "flops", "uncertainty"])
 
 
 class _Posterior:

@@ -7,12 +7,13 @@ docs/study-method.md explains the choices.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from sl_tracker.design.allocation import Allocation, least_budget
 from sl_tracker.design.evidence import Evidence
-from sl_tracker.design.jobs import CHECK, FINISHED, LADDER, TUNE, Job, Result
-from sl_tracker.design.rounds import Round, least_budget
+from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, LADDER, TUNE, Job, Result
+from sl_tracker.design.rounds import Tuning, next_job
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.fit_settings import MIN_DRAWS, FitSettings
 from sl_tracker.fitting.result import Fit
 from sl_tracker.numerics import interval
 from sl_tracker.wording import format_flops
@@ -21,6 +22,9 @@ from sl_tracker.wording import format_flops
 _GROWTH = 3
 # With fewer sizes than this, a narrow interval has not been tested by any backtest.
 _SIZES_TO_TRUST = 4
+_POINTS_FOR_A_LAW = 6
+# A study that leaves this share of its budget was not stopped by it.
+_MUCH_LEFT = 1 / 3
 _STAGES = {TUNE: "tuning the learning rate", LADDER: "training the ladder", CHECK: "checking the forecast"}
 
 
@@ -63,13 +67,13 @@ def outline(settings: StudySettings) -> list[Job]:
     """List the jobs that the whole budget would buy, if the rate were right and the law a usual one."""
     settings, results = replace(settings, precision=None), list[Result]()
     # The choice of jobs needs the best fit alone, so few draws will do.
-    while jobs := _decide(Evidence(settings, results, draws=2), [], 1).jobs:
+    while jobs := _decide(Evidence(settings, results, MIN_DRAWS), [], 1).jobs:
         results.append(_usual_result(settings, jobs[0]))
     return [result.job for result in results]
 
 
 def _usual_result(settings: StudySettings, job: Job) -> Result:
-    rate = Evidence(settings, [], draws=2).rule(job.params, job.budgets[-1])[0]
+    rate = Evidence(settings, [], MIN_DRAWS).rule(job.params, job.budgets[-1])[0]
     penalty = 1 + 0.01 * (job.lr / rate + rate / job.lr)
     smallest = min(settings.sizes.values())
     losses = {
@@ -82,7 +86,7 @@ def _usual_result(settings: StudySettings, job: Job) -> Result:
 def _decide(evidence: Evidence, pending: list[Job], slots: int) -> Decision:
     settings = evidence.settings
     least = least_budget(settings)
-    if settings.flops < least and not evidence.rungs_measured and not pending:
+    if settings.flops < least and not evidence.has_begun and not pending:
         raise InputError(
             f"flops={format_flops(settings.flops)} is too small for a study of these sizes, which needs at "
             f"least {format_flops(least)} to tune the rate, train two sizes and check a third. Raise flops, "
@@ -110,14 +114,37 @@ def _next_job(evidence: Evidence, pending: list[Job], least: float) -> Job | str
         budgets.insert(0, budgets[0] / _GROWTH)
     # A round is begun only when those before it are over.
     begun = max([job.study_flops for job in (*pending, *evidence.jobs)], default=0)
-    rounds = [Round(evidence, pending, budget) for budget in budgets if budget >= min(begun, settings.flops)]
-    if _is_narrow(evidence) and not rounds[0].is_tuning:
+    rounds = [
+        Allocation(evidence, pending, flops) for flops in budgets if flops >= min(begun, settings.flops)
+    ]
+    if _is_narrow(evidence) and not Tuning(rounds[0]).open_sizes:
         check = None if pending or evidence.is_checked else rounds[0].early_check()
-        return check or f"the forecast's interval is within the {settings.precision:.3g} that was asked for"
-    for each in rounds:
-        if (job := each.next_job()) or pending:
+        return check or f"the forecast's interval is within ±{100 * (settings.precision or 0):.3g}%, as asked"
+    for allocation in rounds:
+        if (job := next_job(allocation)) or pending:
             return job or "jobs are pending"
-    return rounds[-1].final_check() or rounds[-1].why_it_ends()
+    return rounds[-1].final_check() or _why_it_ends(evidence)
+
+
+def _why_it_ends(evidence: Evidence) -> str:
+    statuses, left = {result.status for result in evidence.results}, evidence.settings.flops - evidence.spent
+    if statuses == {CRASHED}:
+        return "every job crashed"
+    if statuses and FINISHED not in statuses:
+        return f"no job finished, even at a learning rate of {min(job.lr for job in evidence.jobs):g}"
+    if evidence.fit is None and len(evidence.tuned_cells) < _POINTS_FOR_A_LAW:
+        if len(evidence.working) < len(evidence.rungs):
+            return "too few sizes could be trained to fit a law"
+        return "the budget ran out before there were enough runs to fit a law; raise flops to go on"
+    if evidence.fit is None:
+        return "the runs give no law, since their loss does not fall with size and tokens"
+    unchecked = "" if evidence.is_checked else ", and no larger run could be trained to check the forecast"
+    if left > _MUCH_LEFT * evidence.settings.flops:
+        return (
+            f"no further run of these sizes would narrow the forecast{unchecked}; {format_flops(left)} FLOPs "
+            "are left for other sizes"
+        )
+    return f"the budget is spent{unchecked}"
 
 
 def _is_narrow(evidence: Evidence) -> bool:

@@ -7,17 +7,19 @@ from typing import Any
 
 from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED, TUNE, Job, Result, trunk_tokens
 from sl_tracker.design.study_settings import StudySettings
-from sl_tracker.planning.warmup import FEWEST_STEPS, fewest_steps, warmup_for
+from sl_tracker.planning.schedule import FEWEST_STEPS, fewest_steps, warmup_for
 
 # A job reserves this multiple of its expected cost: when its size has been measured, when another size has,
 # and when there is only the user's rough count to go by.
-_MEASURED_MARGIN, _SCALED_MARGIN, _GUESSED_MARGIN = 1.02, 1.25, 4.0
+_MEASURED_MARGIN, _SCALED_MARGIN, _GUESSED_MARGIN = 1.02, 1.5, 4.0
 # Where the budget is tight, a margin is cut to this. A job that then proves too costly is planned again.
 LEAST_MARGIN = 1.08
 # The callback repeats these steps once, to prove that it can replay a branch.
 _TRIAL_STEPS = 4
-# A trunk has at most this many budgets, since one rate does not suit runs of very different lengths.
+# A trunk's budgets span at most this many doublings, since one rate does not suit all lengths.
 MOST_BRANCHES = 4
+# Two sizes with this many budgets each are the least that give a law.
+LEAST_BRANCHES = 3
 # A size is given up after this many of its rungs and checks have failed.
 _MOST_FAILURES = 3
 
@@ -53,6 +55,11 @@ class Rung:
         doublings = floor(log2(max(min(most, self.most_steps), 1) / FEWEST_STEPS))
         lengths = [FEWEST_STEPS * 2**power for power in range(doublings + 1)]
         return [steps for steps in lengths if steps >= self.fewest_steps]
+
+    @property
+    def shortest_trunk(self) -> list[int]:
+        """The lengths of the cheapest trunk that shows how the loss falls with tokens."""
+        return self.lengths(2**LEAST_BRANCHES * self.fewest_steps)[:LEAST_BRANCHES]
 
     def cost(self, steps: Sequence[int]) -> float:
         """Give the FLOPs of a trunk with a budget at each of these lengths."""
@@ -93,9 +100,13 @@ def measure_rungs(settings: StudySettings, results: Sequence[Result]) -> dict[An
     for size, count in rough.items():
         params, flops_per_token, margin = count, 6 * count, _GUESSED_MARGIN
         if measured:
-            nearest = min((abs(log(rough[each] / count)), rough[each], each) for each in measured)[-1]
+            nearest, *others = sorted(measured, key=lambda each: (abs(log(rough[each] / count)), rough[each]))
             params, flops_per_token = (value * count / rough[nearest] for value in measured[nearest])
             margin = _MEASURED_MARGIN if nearest == size else _SCALED_MARGIN
+            if others and rough[others[0]] < rough[nearest] < count:
+                # The cost of a parameter rises with size where embeddings, which cost nothing, lose their share.
+                rise = flops_per_token / (measured[others[0]][1] * count / rough[others[0]])
+                flops_per_token *= max(rise, 1)
         # A size that trains but crashed in a long run may have run out of data, or of time.
         crashes = [
             result.job.steps // 2

@@ -8,7 +8,8 @@ from typing import Any
 from sl_tracker.design.target import Target
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_CANDIDATES
-from sl_tracker.planning.request import Amount, check_count, read_amount
+from sl_tracker.planning.launch import read_sizes, read_whole_number
+from sl_tracker.planning.request import Amount, read_amount
 
 # A law needs two sizes, and the run that checks it needs a third.
 FEWEST_SIZES = 3
@@ -52,6 +53,8 @@ class StudySettings:
         """Read the keywords, and raise an `InputError` for any that is wrong."""
         if not isinstance(seed, Integral) or isinstance(seed, bool) or not 0 <= int(seed) < 2**32:
             raise InputError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
+        if not isinstance(lr, Real) or isinstance(lr, bool):
+            raise InputError(f"lr is a number with no unit, such as 3e-3, not {lr!r}")
         if precision is not None:
             precision = _read_share("precision", precision, "0.02 for a forecast within 2% either way")
         if warmup_steps is not None:
@@ -68,13 +71,6 @@ class StudySettings:
             seed=int(seed),
             max_tokens=None if max_tokens is None else read_amount("max_tokens", max_tokens),
         )
-
-
-def read_whole_number(name: str, value: Any, least: int = 1) -> int:
-    number = 0.0 if value in (0, "0") and value is not False else read_amount(name, value)
-    if not number.is_integer() or number < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(number)
 
 
 def _read_share(name: str, value: Any, example: str) -> float:
@@ -94,8 +90,4 @@ def _read_sizes(sizes: Mapping[Any, Amount]) -> dict[Any, float]:
             f"a study takes {FEWEST_SIZES} to {MAX_CANDIDATES} sizes, not {len(sizes)}; six or more, "
             "each about twice the one before, work best"
         )
-    counts = {size: read_amount(f"the size {size!r}", params) for size, params in sizes.items()}
-    check_count("each value of sizes", *counts.values())
-    if min(len(set(counts.values())), len(set(map(str, counts)))) < len(counts):
-        raise InputError("no two sizes may have the same name or the same number of parameters")
-    return dict(sorted(counts.items(), key=lambda item: item[1]))
+    return read_sizes(sizes)

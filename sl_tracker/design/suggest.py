@@ -1,31 +1,33 @@
 """`suggest`: a whole ladder for a new study, or the next runs for one that has points."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from sl_tracker.design.first_ladder import design_ladder
-from sl_tracker.design.next_runs import candidate_points, choose_runs
-from sl_tracker.design.suggestion import EXTEND, Suggestion
+from sl_tracker.design.candidates import Candidates
+from sl_tracker.design.first_ladder import LadderDesign
+from sl_tracker.design.next_runs import choose_runs
+from sl_tracker.design.suggestion import EXTEND, START, Suggestion, Trunk, runs_table
+from sl_tracker.design.target import DEFAULT_REACH, Target
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.summary import serious_warnings
 from sl_tracker.fitting.surface import TokenCost
 from sl_tracker.limits import MAX_SUGGESTED_RUNS
+from sl_tracker.planning.launch import Recipe
 from sl_tracker.planning.planner import require_two_variables
-from sl_tracker.planning.request import Amount, check_count, read_amount, read_amounts
-from sl_tracker.wording import format_flops, format_ratio, format_rough
+from sl_tracker.planning.request import Amount, read_amount
+from sl_tracker.planning.shapes import largest_vocabulary
+from sl_tracker.wording import format_flops, format_ratio, format_rough, listed, pluralize
 
-_TOKENS_PER_PARAM = 20.0
-# With no target given, the forecast is wanted this far beyond the largest run.
-_DEFAULT_REACH = 10
 # With no budget given, the next runs may cost this share of the target, or the study's cost so far if less.
 _DEFAULT_SHARE = 0.3
-
-_Target = tuple[float, float]
+# No common tokenizer has more entries than this.
+_LARGEST_VOCABULARY = 262_144
 
 
 def suggest(
@@ -36,8 +38,13 @@ def suggest(
     target_params: Amount | None = None,
     target_tokens: Amount | None = None,
     runs: int = 5,
-    sizes: Iterable[Amount] | None = None,
+    sizes: Iterable[Amount] | Mapping[Any, Amount] | None = None,
     decay: float = 0.2,
+    vocabulary: Amount | None = None,
+    context: Amount | None = None,
+    tokens_per_step: Amount | None = None,
+    warmup_steps: int | None = None,
+    checkpoints: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> Suggestion:
     """Choose the runs to spend compute on: a whole ladder if there are no runs yet, or else the next few.
 
@@ -49,17 +56,22 @@ def suggest(
             is ten times its largest.
         target_params, target_tokens: The run to be forecast, given directly.
         runs: The most trunks to start or extend in a study that has runs.
-        sizes: The model sizes that you can build.
+        sizes: The model sizes that you can build, or a mapping from your name for each to its size.
         decay: The share of each budget that its branch spends decaying.
+        vocabulary, context: With these, new sizes are shapes of the built-in transformer, and no size is
+            suggested that would be mostly embedding.
+        tokens_per_step, warmup_steps: The batch size and the warm-up. By default they follow the study's
+            runs, or else rules of thumb.
+        checkpoints: The path of each trunk's checkpoint, by its run. A trunk is extended only if that exists.
 
     Returns:
-        The trunks to train, with the budgets at which to branch.
+        The trunks to train, each with its shape, batch size, warm-up, learning rate, steps and budgets.
 
     Raises:
         InputError: A value is wrong, or the compute buys no run.
 
     Example:
-        >>> ladder = sl_tracker.suggest(flops=1e19).runs
+        >>> ladder = sl_tracker.suggest(flops=1e20, vocabulary=32_000, context=2048).runs
         >>> more = sl_tracker.suggest(fit, target_flops=1e19, flops=5e17).runs
     """
     if not isinstance(runs, Integral) or not 1 <= runs <= MAX_SUGGESTED_RUNS:
@@ -71,76 +83,103 @@ def suggest(
     if fit is not None:
         require_two_variables(fit)
     budget = None if flops is None else read_amount("flops", flops)
-    allowed = None if sizes is None else read_amounts("sizes", sizes)
-    if allowed:
-        check_count("sizes", *allowed)
-    target = _target(fit, target_flops, target_params, target_tokens)
+    recipe = Recipe.parse(fit, sizes, vocabulary, context, tokens_per_step, warmup_steps)
+    target = Target.parse(target_flops, target_params, target_tokens)
     cost, count = (TokenCost(), FitSettings.count) if fit is None else (fit.cost, fit.settings.count)
+    aim: tuple[float, float] | tuple[None, None]
     if fit is not None and len(fit.sample):
-        target = target or _optimum(fit, _DEFAULT_REACH * fit.sample.flops.max())
-        unit, (table, notes) = fit.data_unit, _next_runs(fit, budget, target, allowed, decay, runs)
+        aim = target.under(fit, DEFAULT_REACH * fit.sample.flops.max())
+        trunks, notes = _next_runs(Candidates(fit, recipe, aim, decay, checkpoints or {}), budget, runs)
     elif budget is None:
         raise InputError("with no runs yet, give flops: the compute to spend on the ladder")
+    elif checkpoints:
+        raise InputError("checkpoints belong to the trunks of a study, and this one has no runs yet")
     else:
-        params, tokens = target or _optimum(fit, budget)
-        unit, table = "tokens", design_ladder(budget, max(tokens / params, 1), cost, decay, allowed)
-        notes = _ladder_notes(table.iloc[-1], cost(params).item() * tokens if target else None)
-    spent = float(table["flops"].sum())
-    saved = float(cost(table["params"]) @ table["budgets"].map(sum).to_numpy(float)) - spent
-    aim = target or (None, None)
-    return Suggestion(table, spent, saved, decay, count, unit, aim[0], aim[1], tuple(notes))
+        params, tokens = target.under(fit, budget)
+        aim = (params, tokens) if target.is_given else (None, None)
+        design = LadderDesign(recipe, cost, decay, aim[0] or np.inf)
+        if recipe.names:
+            trunks = design.for_sizes(budget, list(recipe.names))
+        else:
+            trunks = design.for_ratio(budget, max(tokens / params, 1))
+        notes = _ladder_notes(trunks, budget, cost(params).item() * tokens if target.is_given else None)
+    table = runs_table(trunks)
+    from_scratch = sum(trunk.flops_per_token * sum(trunk.launch.budgets) for trunk in trunks)
+    spent, unit = float(table["flops"].sum()), "tokens" if fit is None else fit.data_unit
+    notes = [*_recipe_notes(recipe, trunks, unit), *notes]
+    return Suggestion(table, spent, from_scratch - spent, decay, count, unit, aim[0], aim[1], tuple(notes))
 
 
-def _target(
-    fit: Fit | None, flops: Amount | None, params: Amount | None, tokens: Amount | None
-) -> _Target | None:
-    if (params is None) != (tokens is None) or (flops is not None and params is not None):
-        raise InputError("give the target as target_flops, or as both target_params and target_tokens")
-    if params is not None:
-        target = read_amount("target_params", params), read_amount("target_tokens", tokens)
-        check_count("each of target_params and target_tokens", *target)
-        return target
-    return None if flops is None else _optimum(fit, read_amount("target_flops", flops))
-
-
-def _optimum(fit: Fit | None, flops: float) -> _Target:
-    if fit is None:
-        params = (flops / 6 / _TOKENS_PER_PARAM) ** 0.5
-        return params, _TOKENS_PER_PARAM * params
-    params = fit.surface.first(1).best_params(np.array([flops])).item()
-    return params, flops / fit.cost(params).item()
-
-
-def _ladder_notes(held_out: pd.Series, target_flops: float | None) -> list[str]:
-    ratio = format_rough(held_out["tokens"] / held_out["params"])
-    notes = [
-        f"The ladder is centred on {ratio} tokens per parameter.",
-        "Train the held-out run last, and check it against the forecast of the others.",
-        "Every branch must start well after the warm-up.",
-    ]
-    if target_flops:
-        reach = format_ratio(target_flops / held_out["flops"], 3)
-        notes.append(f"The target takes {reach} the compute of the held-out run.")
+def _recipe_notes(recipe: Recipe, trunks: list[Trunk], unit: str) -> list[str]:
+    notes = recipe.sources()
+    shapeless = [trunk.launch.params for trunk in trunks if trunk.launch.shape == ""]
+    if shapeless and unit == "tokens":
+        notes.append("For the shapes of new sizes, give vocabulary and context, or your own sizes.")
+        if (most := largest_vocabulary(min(shapeless))) < _LARGEST_VOCABULARY:
+            notes.append(
+                f"With a vocabulary above {format_rough(most, 2)}, the smallest would be mostly embedding."
+            )
+    if recipe.family and (
+        small := [str(name) for n, name in recipe.names.items() if not recipe.buildable(n)]
+    ):
+        notes.append(f"These sizes would be mostly embedding, and are not used: {listed(small)}.")
     return notes
 
 
-def _next_runs(
-    fit: Fit, flops: float | None, target: _Target, sizes: tuple[float, ...] | None, decay: float, most: int
-) -> tuple[pd.DataFrame, list[str]]:
-    params, tokens = target
+def _ladder_notes(trunks: list[Trunk], flops: float, target_flops: float | None) -> list[str]:
+    held_out = trunks[-1]
+    ratio = format_rough(held_out.launch.budgets[-1] / held_out.launch.params)
+    notes = [
+        f"The ladder is centred on {ratio} tokens per parameter.",
+        "Train the held-out run last, and check it against the forecast of the others.",
+    ]
+    if target_flops:
+        notes.append(
+            f"The target takes {format_ratio(target_flops / held_out.flops, 3)} the compute of the held-out run."
+        )
+        if sum(trunk.flops for trunk in trunks) < 0.9 * flops:
+            notes.append("Compute is left over, since no model is larger than the target.")
+    return notes
+
+
+def _next_runs(candidates: Candidates, flops: float | None, most: int) -> tuple[list[Trunk], list[str]]:
+    fit, recipe, (params, tokens) = candidates.fit, candidates.recipe, candidates.target
     notes = ["Uncertainty left is an estimate: the share of today's spread at the target, after each row."]
     if flops is None:
         flops = min(fit.sample.flops.sum(), _DEFAULT_SHARE * fit.cost(params).item() * tokens)
         notes.append(f"No budget was given, so these keep within {format_flops(flops)} FLOPs.")
-    candidates = candidate_points(fit, params, tokens, sizes)
-    if candidates.empty:
-        raise InputError("none of these sizes suits the study's token budgets and corpus; give other sizes")
-    runs = choose_runs(fit, candidates, (np.array([params]), np.array([tokens])), flops, most, decay)
-    if runs.empty:
-        least = (fit.cost(candidates["params"]) * candidates["tokens"]).min()
+    if (points := candidates.points).empty:
+        raise InputError(
+            "none of these sizes suits the study: a run must be no larger than the target, long enough for "
+            "its warm-up, within the corpus and not done already; give other sizes or a larger target"
+        )
+    targets = np.array([params]), np.array([tokens])
+    chosen = choose_runs(fit, points, targets, flops, most, candidates.decay, candidates.pending)
+    if chosen.empty:
+        least = 1.01 * (fit.cost(points["params"]) * points["tokens"]).min()
         raise InputError(
             f"{format_flops(flops)} FLOPs buy no run; set flops to {format_flops(least)} or more"
         )
-    if (runs["action"] == EXTEND).any():
-        notes.append("To extend a run, resume its trunk from a checkpoint and add the budgets.")
-    return runs, [*notes, *serious_warnings(fit)]
+    trunks = []
+    for row in chosen.to_dict("records"):
+        size, budgets, extended = row["params"], row["budgets"], row["run"] if row["reached"] else ""
+        launch = recipe.launch(
+            size, candidates.pace(size, extended), recipe.rate(size, budgets[-1], extended), budgets
+        )
+        checkpoint = candidates.checkpoints.get(extended)
+        trunks.append(
+            Trunk(
+                EXTEND if extended else START,
+                row["run"],
+                launch,
+                row["flops"],
+                fit.cost(size).item(),
+                row["uncertainty"],
+                checkpoint,
+            )
+        )
+    if candidates.pending:
+        notes.append(f"These allow for {pluralize(len(candidates.pending), 'point')} still being trained.")
+    if any(trunk.action == EXTEND for trunk in trunks):
+        notes.append("To extend a run, resume its trunk from its checkpoint with its own settings.")
+    return trunks, [*notes, *candidates.notes, *serious_warnings(fit)]

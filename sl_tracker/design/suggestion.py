@@ -1,5 +1,6 @@
 """Suggested runs, as trunks with decay branches: what they cost, and the table that a launcher reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +9,11 @@ import pandas as pd
 from sl_tracker.fitting.fit_settings import COUNTS
 from sl_tracker.fitting.summary import describe_run
 from sl_tracker.numerics import Array
+from sl_tracker.planning.launch import Launch
 from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_flops
 
 START, EXTEND, HOLD_OUT = "start", "extend", "hold out"
-RUN_COLUMNS = ["action", "run", "params", "budgets", "tokens", "flops", "uncertainty"]
 
 
 def added_tokens(budget: Array | float, reached: Array | float, decay: float) -> Array:
@@ -26,13 +27,43 @@ def round_down(values: Array | float) -> Array:
     return np.asarray(np.floor(values / unit + 1e-9) * unit)
 
 
+@dataclass(frozen=True)
+class Trunk:
+    """One suggested run. `uncertainty` is the share that is left at the target after it and those before."""
+
+    action: str
+    run: str
+    launch: Launch
+    flops: float
+    flops_per_token: float
+    uncertainty: float = np.nan
+    checkpoint: str | None = None
+
+
+def runs_table(trunks: Sequence[Trunk]) -> pd.DataFrame:
+    rows = [
+        {"action": trunk.action, "run": trunk.run}
+        | {"params": trunk.launch.params, "budgets": trunk.launch.budgets, "tokens": trunk.launch.budgets[-1]}
+        | {"flops": trunk.flops, "uncertainty": trunk.uncertainty}
+        | vars(trunk.launch)
+        | {"checkpoint": trunk.checkpoint}
+        for trunk in trunks
+    ]
+    # Whole numbers stay whole beside the None of a model that has no built-in shape.
+    optional = ("shape", "width", "depth", "heads", "checkpoint")
+    return pd.DataFrame(rows).assign(
+        **{name: pd.Series([row[name] for row in rows], dtype=object) for name in optional}
+    )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Suggestion:
     """The runs to do, from `sl_tracker.suggest`. Printing it shows them.
 
     `runs` has a row for each trunk, with `action`, `run`, `params`, `budgets`, `tokens`, `flops` and
-    `uncertainty`. `flops` is their total, and `saved_flops` is what branches and extensions save against
-    training every point from scratch.
+    `uncertainty`, and with what it takes to launch it: `id`, `shape`, `width`, `depth`, `heads`,
+    `tokens_per_step`, `warmup_steps`, `lr`, `steps` and `checkpoint`. `flops` is their total, and
+    `saved_flops` is what branches and extensions save against training every point from scratch.
     """
 
     runs: pd.DataFrame
@@ -47,8 +78,11 @@ class Suggestion:
 
     def __str__(self) -> str:
         runs = self.runs
-        shown = runs[["action", "run"]].assign(
+        shown = runs[["id", "action", "run", *["shape"] * bool((runs["shape"] != "").any())]].assign(
             params=runs["params"].map(format_size),
+            batch=runs["tokens_per_step"].map("{:,}".format),
+            **{"warm-up": runs["warmup_steps"], "lr": runs["lr"].map("{:.3g}".format, na_action="ignore")},
+            steps=runs["steps"].map("{:,}".format),
             budgets=[" ".join(map(format_size, budgets)) for budgets in runs["budgets"]],
             FLOPs=runs["flops"].map(format_flops),
         )
@@ -64,7 +98,7 @@ class Suggestion:
         if self.target_params and self.target_tokens:
             target = describe_run(self.target_params, self.target_tokens, self.count, self.unit)
             lines.append(f"The target is {target}.")
-        table = shown.to_string(index=False)
+        table = shown.to_string(index=False, na_rep="–")
         return "\n".join([table, "", *lines, f"N counts {COUNTS[self.count]}.", *self.notes])
 
     __repr__ = __str__

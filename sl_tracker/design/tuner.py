@@ -23,6 +23,10 @@ _MOST_TRIALS = 16
 _MOST_FAILURES = 7
 # A step that gains less than this share of the loss is no reason to take another.
 _FLAT = 0.001
+# Probes take steps of this factor, over a range of at most this, until the loss is worse by this share.
+_PROBE, _WIDEST, _CLEARLY_WORSE = 6.0, 2000, 0.01
+# A trial whose loss is this many times the best has stalled or blown up, and lies on no smooth curve.
+_CLIFF = 1.25
 # Two trials of one seed still differ by about this share of the loss, by chance.
 _NOISE = 0.003
 # The loss is not quite a parabola in the log of a setting, so the log of its best is known only to this.
@@ -100,6 +104,22 @@ class Sweep:
             return None
         return float(STEP ** (side * (2 if len(behind) >= _HURRY_AFTER else 1)))
 
+    def probes(self, pending: Collection[Setting] = ()) -> list[Setting]:
+        """List rates far from the best, on each side where no trial has yet done clearly worse.
+
+        Rates that are all far too high or far too low give much the same loss, so one of them can seem to be
+        the best. Only a rate at which the model really learns shows that it is not.
+        """
+        best, tried, found = self.best, [*self.losses, *pending], []
+        if best is None or pending or len(tried) >= _MOST_TRIALS or max(tried)[0] / min(tried)[0] > _WIDEST:
+            return []
+        for side, end in ((-1, min(tried)), (1, max(tried))):
+            # The loss is erratic where training is unstable, so a worse trial just below proves nothing.
+            is_near = side < 0 and best[0] / end[0] < 1.5 * STEP
+            if is_near or self.losses[end] < (1 + _CLEARLY_WORSE) * self.losses[best]:
+                found.append(_moved(end, 0, _PROBE**side))
+        return found
+
     @property
     def is_bracketed(self) -> bool:
         """Whether the best trial has a worse one on every side."""
@@ -117,20 +137,24 @@ class Sweep:
         near = [*below[:1], *above[:1]] if is_inside else [*below, *above][:2]
         if not near:
             return None
-        if is_inside and not all(isfinite(self.losses[setting]) for setting in near):
+        sound = [setting for setting in near if self.losses[setting] < _CLIFF * self.losses[best]]
+        if is_inside and sound != near:
             # The loss fell all the way to a cliff, so the last rate before it is as good as can be had.
             return Parabola(centre, 2 * _LEAST_ERROR, np.nan)
-        trials = [best, *(setting for setting in near if isfinite(self.losses[setting]))]
+        trials = [best, *sound]
         if len(trials) < 3:
             return Parabola(centre, log(STEP), np.nan)
         offsets = np.log([setting[axis] for setting in trials]) - centre
         curvature, slope, _ = np.polyfit(offsets, np.log([self.losses[setting] for setting in trials]), 2)
         curvature = max(curvature, 1e-9)
+        offset = np.clip(-slope / (2 * curvature), -log(STEP), log(STEP))
+        is_inside = offsets.min() <= offset <= offsets.max()
         error = np.hypot(_LEAST_ERROR if is_inside else _EDGE_ERROR, _NOISE / (2 * curvature * log(STEP)))
-        lowest = centre + np.clip(-slope / (2 * curvature), -log(STEP), log(STEP))
         # Where the trials do not bend but still slope, the best one is a fair guess.
         most_error = log(STEP) if abs(slope) * log(STEP) > _NOISE else inf
-        return Parabola(float(lowest), float(min(error, most_error)), curvature if is_inside else np.nan)
+        return Parabola(
+            float(centre + offset), float(min(error, most_error)), curvature if is_inside else np.nan
+        )
 
 
 def _moved(setting: Setting, axis: int, factor: float) -> Setting:

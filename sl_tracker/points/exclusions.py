@@ -18,6 +18,12 @@ from sl_tracker.points.table import Arrays
 DELETED = "deleted"
 
 NOT_ANNEALED = "not annealed"
+PENDING = "unfinished: no annealed point yet"
+# The reasons of rows that are still being trained, or wait to be.
+IN_PROGRESS = (
+    PENDING,
+    *(f"unfinished: its status is {status}" for status in ("running", "scheduled", "pending", "queued")),
+)
 NO_LOSS = "the loss is missing or NaN"
 REPEATED_DATA = "repeated data: more tokens than unique_tokens"
 _NOT_BEST = "not the best {} for its params and tokens"

@@ -53,8 +53,9 @@ def test_next_runs_keep_to_the_budget_and_shrink_the_uncertainty(fitted, flops, 
     assert (np.diff([1, *runs["uncertainty"]]) < 0).all()
 
 
-def test_extending_a_trunk_is_charged_only_for_the_new_steps(fitted):
-    runs = suggest(fitted, flops=1e21, target_params="640M", target_tokens="2T").runs
+def test_extending_a_trunk_is_charged_only_for_the_new_steps(fitted, tmp_path):
+    checkpoints = dict.fromkeys(fitted.points["run"], tmp_path)
+    runs = suggest(fitted, flops=1e21, target_params="640M", target_tokens="2T", checkpoints=checkpoints).runs
     run = runs[runs["action"] == "extend"].iloc[0]
     reached = fitted.points.loc[fitted.points["run"] == run["run"], "tokens"].max()
     assert min(run["budgets"]) > reached
@@ -62,9 +63,45 @@ def test_extending_a_trunk_is_charged_only_for_the_new_steps(fitted):
     assert run["flops"] == pytest.approx(6 * run["params"] * tokens)
 
 
-def test_runs_without_branches_are_never_extended(make_study):
+def test_runs_without_branches_are_never_extended(make_study, tmp_path):
     fit = sl_tracker.fit(make_study().drop(columns="run"), draws=20)
-    assert set(suggest(fit, flops=1e21, target_params="640M", target_tokens="2T").runs["action"]) == {"start"}
+    checkpoints = dict.fromkeys(fit.points["run"], tmp_path)
+    runs = suggest(fit, flops=1e21, target_params="640M", target_tokens="2T", checkpoints=checkpoints).runs
+    assert set(runs["action"]) == {"start"}
+
+
+def test_a_trunk_is_extended_only_if_its_checkpoint_exists(fitted, tmp_path):
+    asked, path = {"flops": 1e21, "target_params": "640M", "target_tokens": "2T"}, tmp_path / "last.pt"
+    assert set(suggest(fitted, **asked).runs["action"]) == {"start"}
+    missing = suggest(fitted, **asked, checkpoints={"640000000": path})
+    assert set(missing.runs["action"]) == {"start"}
+    assert "No checkpoint is at the path given for 640000000" in str(missing)
+    path.touch()
+    runs = suggest(fitted, **asked, checkpoints={"640000000": path}).runs
+    assert runs.loc[runs["action"] == "extend", ["run", "checkpoint"]].to_numpy().tolist() == [
+        ["640000000", str(path)]
+    ]
+    with pytest.raises(InputError, match="no run of that name"):
+        suggest(fitted, checkpoints={"typo": path})
+
+
+@pytest.mark.parametrize("target", [5e6, 1e8, 7e8, 1.5e9, 3e9])
+@pytest.mark.parametrize("family", [{}, {"vocabulary": 256, "context": 512}])
+def test_no_suggested_run_is_larger_than_the_target(fitted, target, family):
+    for fit in (fitted, None):
+        runs = suggest(fit, flops=1e23, target_params=target, target_tokens=30 * target, **family).runs
+        assert runs["params"].max() <= target
+        assert (runs["params"] * runs["tokens"]).max() <= 30 * target**2
+
+
+def test_runs_in_progress_count_as_pending(make_study):
+    study, asked = make_study().assign(status="finished"), {"flops": 1e21, "target_flops": 1e23}
+    first = suggest(sl_tracker.fit(study, draws=20), **asked).runs
+    running = as_points(first).drop(columns="action").assign(study="", loss=np.nan, status="running")
+    second = suggest(sl_tracker.fit(pd.concat([study, running]), draws=20), **asked)
+    assert as_points(second.runs).merge(running, on=["params", "tokens"]).empty
+    assert f"{len(running)} points still being trained" in str(second)
+    assert second.runs["uncertainty"].min() > first["uncertainty"].min()
 
 
 def test_the_runs_follow_the_target(fitted):

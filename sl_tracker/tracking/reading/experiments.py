@@ -20,7 +20,7 @@ from sl_tracker.sources.tables import Columns
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import resolve_uri
 from sl_tracker.tracking.client import SHORT_WAITS, all_runs, connect, explain, find_experiment
-from sl_tracker.tracking.reading.run_rows import read_rows
+from sl_tracker.tracking.reading.run_rows import pending_rows, read_rows
 
 _IDS_PER_FILTER = 200
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".md")
@@ -102,15 +102,17 @@ class Experiments:
             found = [find_experiment(client, name) for name in dict.fromkeys(names)]
             runs = _fetch_runs(client, sorted(experiment.experiment_id for experiment in found))
         points, trunks, mapping = read_rows(runs, columns, higher_is_better)
-        # A trunk is listed only while it has no point to stand for it.
+        # A trunk is listed by the budgets that it is still training, or else if no point stands for it.
         branched = {
             run.data.tags.get(keys.PARENT) for run in runs if run.data.tags.get(keys.KIND) == keys.POINT
         }
-        rows = points + [trunk for trunk in trunks if trunk["run_id"] not in branched]
+        by_id, rows = {run.info.run_id: run for run in runs}, list(points)
+        for trunk in trunks:
+            rows += pending_rows(trunk, by_id[trunk["run_id"]]) or [trunk] * (trunk["run_id"] not in branched)
         return cls(
             uri,
             found,
-            {run.info.run_id: run for run in runs},
+            by_id,
             points,
             trunks,
             rows_to_points(rows, mapping, higher_is_better),

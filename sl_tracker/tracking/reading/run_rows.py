@@ -12,7 +12,7 @@ from mlflow.entities import Run
 
 from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError
-from sl_tracker.points.exclusions import DELETED, unfinished_reason
+from sl_tracker.points.exclusions import DELETED, PENDING, unfinished_reason
 from sl_tracker.points.origins import DERIVED
 from sl_tracker.points.schema import CONDITIONS, column_of_fact
 from sl_tracker.sources.formulas import to_float
@@ -112,7 +112,7 @@ def _imported_origins(run: Run) -> dict[str, str]:
 def _trunk_row(run: Run) -> Row:
     """Make a row of the trunk's latest evaluation, which is not annealed."""
     metrics = _unprefixed(run.data.metrics, keys.TRUNK_METRIC)
-    waiting = "unfinished: no annealed point yet" if run.info.status == "RUNNING" else "no annealed point"
+    waiting = PENDING if run.info.status == "RUNNING" else "no annealed point"
     return {
         **{name: metrics.get(name, math.nan) for name in ("tokens", "flops", "loss")},
         **{name: fact for name, fact in _facts(run).items() if column_of_fact(name)},
@@ -124,6 +124,16 @@ def _trunk_row(run: Run) -> Row:
         "annealed": False,
         "left_out": exclusion_by_user(run, None) or waiting,
     }
+
+
+def pending_rows(trunk: Row, run: Run) -> list[Row]:
+    """Give a row for each budget that a running trunk has still to reach."""
+    budgets = run.data.tags.get(f"{keys.CHANGED_FACT}budgets", run.data.params.get(f"{keys.FACT}budgets", ""))
+    ahead = [
+        tokens for tokens in map(to_float, budgets.split()) if tokens > 0 and not tokens <= trunk["tokens"]
+    ]
+    unknown = {"flops": math.nan, "loss": math.nan}
+    return [trunk | unknown | {"tokens": tokens} for tokens in ahead if trunk["left_out"] == PENDING]
 
 
 def _identity(run: Run) -> Row:

@@ -1,5 +1,7 @@
 """How long a model warms up, and the shortest run that such a warm-up allows."""
 
+import math
+
 # Larger models need a longer warm-up, so it lasts this many tokens for each parameter, within bounds.
 _WARMUP_TOKENS_PER_PARAM = 0.5
 _FEWEST_WARMUP_STEPS, _MOST_WARMUP_STEPS = 25, 2000
@@ -8,10 +10,11 @@ WARMUPS_IN_A_RUN = 5
 FEWEST_STEPS = 128
 
 
-def warmup_for(params: float, tokens_per_step: float) -> int:
-    """Choose the warm-up in steps. It depends on the size alone, so all of a size's runs share it."""
-    steps = _WARMUP_TOKENS_PER_PARAM * params / tokens_per_step
-    return round(float(f"{min(max(steps, _FEWEST_WARMUP_STEPS), _MOST_WARMUP_STEPS):.2g}"))
+def warmup_for(params: float, tokens_per_step: float, shortest: float = math.inf) -> int:
+    """Choose a size's warm-up in steps. It is cut if a budget of `shortest` tokens could not bear it."""
+    steps = min(_WARMUP_TOKENS_PER_PARAM * params / tokens_per_step, _MOST_WARMUP_STEPS)
+    bearable = shortest / tokens_per_step / WARMUPS_IN_A_RUN
+    return max(int(min(float(f"{steps:.2g}"), bearable)), _FEWEST_WARMUP_STEPS)
 
 
 def fewest_steps(warmup_steps: int, decay: float) -> int:
