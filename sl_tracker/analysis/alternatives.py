@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.design.suggest import suggest
-from sl_tracker.design.suggestion import Suggestion, round_down
+from sl_tracker.design.suggestion import Suggestion
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.repeated_data import corpus_size
 from sl_tracker.fitting.result import Fit
@@ -17,7 +17,7 @@ from sl_tracker.fitting.run_findings import reach_columns
 from sl_tracker.numerics import Array, interval_columns
 from sl_tracker.planning.planner import make_plan, runs_for_budgets, tradeoff_for
 from sl_tracker.planning.plans import Plan
-from sl_tracker.planning.request import PlanRequest
+from sl_tracker.planning.request import RECIPE_KEYWORDS, PlanRequest
 from sl_tracker.planning.tradeoff import Solution
 
 T = TypeVar("T")
@@ -55,13 +55,10 @@ class PlanAlternatives:
             fit = replace(
                 fit, points=fit.points.assign(unique_tokens=np.fmin(unique, corpus_size(fit.points)))
             )
-        sizes, cap = None, self.request.max_params or np.inf
-        # Left to itself, `suggest` may start a model of up to twice the target or the largest so far.
-        if cap < 2 * max(self.plan.params, fit.sample.params.max()):
-            halvings = max(np.log2(cap / fit.sample.params.min()), 1)
-            sizes = round_down(cap / 2 ** np.arange(halvings)).tolist()
+        asked = self.request.given
+        given = {name: asked[name] for name in ("sizes", *RECIPE_KEYWORDS) if name in asked}
         return _or_reason(
-            lambda: suggest(fit, target_params=self.plan.params, target_tokens=self.plan.tokens, sizes=sizes)
+            lambda: suggest(fit, target_params=self.plan.params, target_tokens=self.plan.tokens, **given)
         )
 
     @cached_property

@@ -1,7 +1,5 @@
 """A study as the pipeline receives it from any source, and the names and addresses that are made for it."""
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +13,7 @@ from sl_tracker.analysis.ledger import History
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.watch import Watch
 from sl_tracker.fitting.input_columns import with_inputs
-from sl_tracker.plain import to_plain
+from sl_tracker.plain import digest
 from sl_tracker.points.table import by_study, one_study
 from sl_tracker.sources.tables import read_table
 
@@ -77,10 +75,6 @@ def studies_of_table(file: str, options: AnalysisOptions) -> list[Study]:
 
 def chosen_studies(points: pd.DataFrame, study: str | None) -> dict[str, pd.DataFrame]:
     return by_study(points if study is None else one_study(points, study))
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(to_plain(values), sort_keys=True).encode()).hexdigest()[:32]
 
 
 def slug(*parts: str) -> str:

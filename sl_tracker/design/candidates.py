@@ -37,14 +37,13 @@ class Candidates:
         fit: Fit,
         recipe: Recipe,
         target: tuple[float, float],
-        decay: float,
         checkpoints: Mapping[str, str | os.PathLike[str]],
     ) -> None:
-        self.fit, self.recipe, self.target, self.decay = fit, recipe, target, decay
+        self.fit, self.recipe, self.target = fit, recipe, target
         running = fit.points[fit.points["left_out"].isin(IN_PROGRESS)]
         sized = running[(running["params"] > 0) & (running["tokens"] > 0)]
         self.pending = list(dict.fromkeys(zip(sized["params"], sized["tokens"], strict=True)))
-        self._trunks = _branched_trunks(fit).drop(index=running["run"], errors="ignore")
+        self._trunks = _branched_trunks(fit).drop(index=list(running["run"]), errors="ignore")
         paths = _read_checkpoints(fit, checkpoints)
         self.checkpoints = {run: path for run, path in paths.items() if Path(path).exists()}
         self.notes = []
@@ -73,11 +72,11 @@ class Candidates:
         rows = [
             (f"new-{format_size(n)}", n, budget, 0.0)
             for n in sorted(set(self._sizes()) - set(trunks["params"]))
-            for budget in self.pace(n).budgets(wanted, self.decay)
+            for budget in self.pace(n).budgets(wanted)
         ]
         for run, n, reached in trunks.itertuples():
             further = round_down(np.r_[1.5 * reached, _doublings(2 * reached, max(2 * reached, wanted[-1]))])
-            rows += [(run, n, budget, reached) for budget in self.pace(n, run).budgets(further, self.decay)]
+            rows += [(run, n, budget, reached) for budget in self.pace(n, run).budgets(further)]
         table = pd.DataFrame(rows, columns=["run", "params", "tokens", "reached"])
         sizes, budgets = table[["params", "tokens"]].to_numpy(float).T
         known = np.vstack([np.c_[fit.sample.params, fit.sample.tokens], np.reshape(self.pending, (-1, 2))])
@@ -88,7 +87,8 @@ class Candidates:
         is_sane = (self._ratios[0] <= budgets / sizes) & (budgets / sizes <= self._ratios[1])
         is_smaller = (sizes <= params) & (sizes * budgets <= params * tokens)
         # A run that would have to repeat data is no candidate, since it would not feed the law.
-        return table[is_sane & is_smaller & ~np.array(is_known, bool) & ~(budgets > corpus_size(fit.points))]
+        return table.iloc[np.flatnonzero(
+            is_sane & is_smaller & ~np.array(is_known, bool) & ~(budgets > corpus_size(fit.points)))]
 
     def _sizes(self) -> list[float]:
         """List the user's sizes, or else the study's own and larger ones up to that of the target."""

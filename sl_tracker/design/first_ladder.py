@@ -16,7 +16,6 @@ from sl_tracker.errors import InputError
 from sl_tracker.fitting.surface import TokenCost
 from sl_tracker.numerics import find_root
 from sl_tracker.planning.launch import Pace, Recipe
-from sl_tracker.planning.schedule import fewest_steps
 from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_flops
 
@@ -35,7 +34,6 @@ class LadderDesign:
 
     recipe: Recipe
     cost: TokenCost
-    decay: float
     most_params: float
 
     def for_ratio(self, flops: float, ratio: float) -> list[Trunk]:
@@ -44,8 +42,8 @@ class LadderDesign:
         lowest_top = smallest * _CLOSEST ** (_FEWEST_SIZES - 1)
         if lowest_top > self.most_params:
             raise InputError(
-                f"a ladder's sizes would run from {format_size(smallest)} to {format_size(lowest_top)}, which "
-                f"is larger than the target{self._why_no_smaller}"
+                f"a ladder's sizes would run from {format_size(smallest)} to {format_size(lowest_top)}, "
+                f"which is larger than the target{self._why_no_smaller}"
             )
 
         def sizes_up_to(top: float) -> list[float]:
@@ -67,7 +65,7 @@ class LadderDesign:
         highest = min(self.most_params, (flops / 6 / ratio) ** 0.5 * 10)
         top = _most_within(lambda n: self._flops(sizes_up_to(n), ratio), flops, lowest_top, highest)
         sizes = sizes_up_to(top)
-        if self.recipe.family and top < highest:
+        if self.recipe.family and top < 0.99 * highest:
             # Shapes come in steps, so longer budgets take up what the next shape would have overrun.
             ratio = _most_within(lambda more: self._flops(sizes, more), flops, ratio, 2 * ratio)
         return self._trunks(sizes, ratio)
@@ -95,7 +93,7 @@ class LadderDesign:
     def _shortest(self, params: float) -> float:
         """Give the fewest tokens that a run can have, with the smallest batch and warm-up allowed."""
         pace = self.recipe.pace(params, 1)
-        return 1.001 * pace.tokens_per_step * fewest_steps(pace.warmup_steps, self.decay)
+        return 1.001 * pace.tokens_per_step * pace.fewest_steps
 
     def _smallest(self, ratio: float) -> float:
         """Give the smallest size that is not mostly embedding, and whose central budget is long enough."""
@@ -113,7 +111,7 @@ class LadderDesign:
 
     def _flops(self, sizes: Sequence[float], ratio: float) -> float:
         layout = self._layout(sizes, ratio)
-        return sum(self._flops_per_token(n) * trunk_tokens(budgets, self.decay) for n, _, budgets in layout)
+        return sum(self._flops_per_token(n) * trunk_tokens(budgets, self.recipe.decay) for n, _, budgets in layout)
 
     def _flops_per_token(self, params: float) -> float:
         shape = self.recipe.transformer(params)
@@ -124,7 +122,7 @@ class LadderDesign:
         for n, multiples in _multiples(sizes):
             wanted = ratio * n * multiples
             pace = self.recipe.pace(n, wanted[0])
-            if budgets := pace.budgets(wanted, self.decay):
+            if budgets := pace.budgets(wanted):
                 layout.append((n, pace, budgets))
         return layout
 
@@ -137,7 +135,7 @@ class LadderDesign:
             per_token = self._flops_per_token(n)
             trunks.append(
                 Trunk(
-                    action, format_size(n), launch, per_token * trunk_tokens(budgets, self.decay), per_token
+                    action, format_size(n), launch, per_token * trunk_tokens(budgets, self.recipe.decay), per_token
                 )
             )
         return trunks

@@ -104,7 +104,7 @@ def measure_rungs(settings: StudySettings, results: Sequence[Result]) -> dict[An
             params, flops_per_token = (value * count / rough[nearest] for value in measured[nearest])
             margin = _MEASURED_MARGIN if nearest == size else _SCALED_MARGIN
             if others and rough[others[0]] < rough[nearest] < count:
-                # The cost of a parameter rises with size where embeddings, which cost nothing, lose their share.
+                # A parameter's cost rises with size where embeddings, which cost nothing, lose their share.
                 rise = flops_per_token / (measured[others[0]][1] * count / rough[others[0]])
                 flops_per_token *= max(rise, 1)
         # A size that trains but crashed in a long run may have run out of data, or of time.

@@ -8,8 +8,7 @@ from typing import Any
 from sl_tracker.design.target import Target
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_CANDIDATES
-from sl_tracker.planning.launch import read_sizes, read_whole_number
-from sl_tracker.planning.request import Amount, read_amount
+from sl_tracker.planning.request import Amount, read_amount, read_sizes, read_whole_number
 
 # A law needs two sizes, and the run that checks it needs a third.
 FEWEST_SIZES = 3
@@ -53,8 +52,6 @@ class StudySettings:
         """Read the keywords, and raise an `InputError` for any that is wrong."""
         if not isinstance(seed, Integral) or isinstance(seed, bool) or not 0 <= int(seed) < 2**32:
             raise InputError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
-        if not isinstance(lr, Real) or isinstance(lr, bool):
-            raise InputError(f"lr is a number with no unit, such as 3e-3, not {lr!r}")
         if precision is not None:
             precision = _read_share("precision", precision, "0.02 for a forecast within 2% either way")
         if warmup_steps is not None:

@@ -83,13 +83,14 @@ def suggest(
     if fit is not None:
         require_two_variables(fit)
     budget = None if flops is None else read_amount("flops", flops)
-    recipe = Recipe.parse(fit, sizes, vocabulary, context, tokens_per_step, warmup_steps)
+    shapes = {"sizes": sizes, "vocabulary": vocabulary, "context": context}
+    recipe = Recipe.of(fit, shapes | {"tokens_per_step": tokens_per_step, "warmup_steps": warmup_steps}, decay)
     target = Target.parse(target_flops, target_params, target_tokens)
     cost, count = (TokenCost(), FitSettings.count) if fit is None else (fit.cost, fit.settings.count)
     aim: tuple[float, float] | tuple[None, None]
     if fit is not None and len(fit.sample):
         aim = target.under(fit, DEFAULT_REACH * fit.sample.flops.max())
-        trunks, notes = _next_runs(Candidates(fit, recipe, aim, decay, checkpoints or {}), budget, runs)
+        trunks, notes = _next_runs(Candidates(fit, recipe, aim, checkpoints or {}), budget, runs)
     elif budget is None:
         raise InputError("with no runs yet, give flops: the compute to spend on the ladder")
     elif checkpoints:
@@ -97,7 +98,7 @@ def suggest(
     else:
         params, tokens = target.under(fit, budget)
         aim = (params, tokens) if target.is_given else (None, None)
-        design = LadderDesign(recipe, cost, decay, aim[0] or np.inf)
+        design = LadderDesign(recipe, cost, aim[0] or np.inf)
         if recipe.names:
             trunks = design.for_sizes(budget, list(recipe.names))
         else:
@@ -117,7 +118,7 @@ def _recipe_notes(recipe: Recipe, trunks: list[Trunk], unit: str) -> list[str]:
         notes.append("For the shapes of new sizes, give vocabulary and context, or your own sizes.")
         if (most := largest_vocabulary(min(shapeless))) < _LARGEST_VOCABULARY:
             notes.append(
-                f"With a vocabulary above {format_rough(most, 2)}, the smallest would be mostly embedding."
+                f"With a vocabulary above {format_rough(most, 2)}, the smallest is mostly embedding."
             )
     if recipe.family and (
         small := [str(name) for n, name in recipe.names.items() if not recipe.buildable(n)]
@@ -134,9 +135,8 @@ def _ladder_notes(trunks: list[Trunk], flops: float, target_flops: float | None)
         "Train the held-out run last, and check it against the forecast of the others.",
     ]
     if target_flops:
-        notes.append(
-            f"The target takes {format_ratio(target_flops / held_out.flops, 3)} the compute of the held-out run."
-        )
+        reach = format_ratio(target_flops / held_out.flops, 3)
+        notes.append(f"The target takes {reach} the compute of the held-out run.")
         if sum(trunk.flops for trunk in trunks) < 0.9 * flops:
             notes.append("Compute is left over, since no model is larger than the target.")
     return notes
@@ -154,7 +154,7 @@ def _next_runs(candidates: Candidates, flops: float | None, most: int) -> tuple[
             "its warm-up, within the corpus and not done already; give other sizes or a larger target"
         )
     targets = np.array([params]), np.array([tokens])
-    chosen = choose_runs(fit, points, targets, flops, most, candidates.decay, candidates.pending)
+    chosen = choose_runs(fit, points, targets, flops, most, recipe.decay, candidates.pending)
     if chosen.empty:
         least = 1.01 * (fit.cost(points["params"]) * points["tokens"]).min()
         raise InputError(

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.plain import stable_id
-from sl_tracker.planning.request import Amount, check_count, read_amount, read_amounts
-from sl_tracker.planning.schedule import FEWEST_STEPS, WARMUPS_IN_A_RUN, fewest_steps, warmup_for
+from sl_tracker.planning.request import read_recipe_numbers, read_sizes
+from sl_tracker.planning.schedule import USUAL_DECAY, fewest_steps, warmup_for, warmups_in_a_run
 from sl_tracker.planning.shapes import Transformer, TransformerFamily
+from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
-from sl_tracker.wording import listed
+from sl_tracker.wording import listed, pluralize
 
 # Sizes within this share of each other are the same model.
 SAME_SIZE = 0.03
@@ -60,18 +60,30 @@ class Launch:
     budgets: list[int]
 
 
+def describe_launch(run: Mapping[str, Any], unit: str) -> str:
+    """Put the fields of a `Launch` in words."""
+    shape = f"shape {run['shape']}" if run["shape"] != "" else ""
+    if run["width"]:
+        shape = f"width {run['width']}, {pluralize(run['depth'], 'layer')}, {pluralize(run['heads'], 'head')}"
+        shape += f" (N {format_size(run['params'])})"
+    steps = f"{run['steps']:,} steps of {run['tokens_per_step']:,} {unit}"
+    steps += f", {run['warmup_steps']:,} of them warm-up"
+    rate = "" if math.isnan(run["lr"]) else f"learning rate {run['lr']:.3g}"
+    return "; ".join(filter(None, [shape, steps, rate]))
+
+
 @dataclass(frozen=True)
 class Pace:
-    """The batch size and the warm-up of one run."""
+    """The batch size and the warm-up of one run, and the shortest budget that they allow."""
 
     tokens_per_step: int
     warmup_steps: int
+    fewest_steps: int
 
-    def budgets(self, wanted: Iterable[float], decay: float) -> list[int]:
+    def budgets(self, wanted: Iterable[float]) -> list[int]:
         """Round budgets down to whole steps, and drop those that are too short for the warm-up."""
         steps = {int(tokens / self.tokens_per_step + 1e-9) for tokens in wanted}
-        least = fewest_steps(self.warmup_steps, decay)
-        return [count * self.tokens_per_step for count in sorted(steps) if count >= least]
+        return [count * self.tokens_per_step for count in sorted(steps) if count >= self.fewest_steps]
 
 
 @dataclass(frozen=True)
@@ -84,50 +96,23 @@ class Recipe:
 
     fit: FittedLaw | None = None
     names: Mapping[float, Any] = field(default_factory=dict)
+    decay: float = USUAL_DECAY
     vocabulary: int | None = None
     context: int | None = None
     tokens_per_step: int | None = None
     warmup_steps: int | None = None
 
     @classmethod
-    def parse(
-        cls,
-        fit: FittedLaw | None,
-        sizes: Iterable[Amount] | Mapping[Any, Amount] | None,
-        vocabulary: Amount | None,
-        context: Amount | None,
-        tokens_per_step: Amount | None,
-        warmup_steps: int | None,
-    ) -> "Recipe":
-        """Read the keywords of `suggest` or `plan`, and raise an `InputError` for any that is wrong."""
-
-        def whole(name: str, value: Any, least: int = 1) -> int | None:
-            return None if value is None else read_whole_number(name, value, least)
-
-        return cls(
-            fit,
-            {} if sizes is None else {params: name for name, params in read_sizes(sizes).items()},
-            whole("vocabulary", vocabulary),
-            whole("context", context),
-            whole("tokens_per_step", tokens_per_step),
-            whole("warmup_steps", warmup_steps, least=0),
-        )
-
-    def __post_init__(self) -> None:
-        if (self.vocabulary is None) != (self.context is None):
-            raise InputError("the built-in transformer needs both vocabulary and context")
-        if self.tokens_per_step and self.tokens_per_step % (self.context or 1):
-            raise InputError(
-                f"tokens_per_step must be a whole number of sequences of {self.context:,} tokens, "
-                f"not {self.tokens_per_step:,}"
-            )
+    def of(cls, fit: FittedLaw | None, given: Mapping[str, Any], decay: float = USUAL_DECAY) -> "Recipe":
+        """Read `sizes` and the other keywords that `suggest` and `plan` share."""
+        sizes = {} if given.get("sizes") is None else read_sizes(given["sizes"])
+        return cls(fit, {params: name for name, params in sizes.items()}, decay, **read_recipe_numbers(given))
 
     @cached_property
     def family(self) -> TransformerFamily | None:
         if self.vocabulary is None or self.context is None:
             return None
-        count = self.fit.settings.count if self.fit else FitSettings.count
-        return TransformerFamily(self.vocabulary, self.context, count)
+        return TransformerFamily(self.vocabulary, self.context, self._count)
 
     def buildable(self, params: float, most: float = math.inf) -> float | None:
         """Give the N of the nearest model that can be built, or None if it would be mostly embedding."""
@@ -148,15 +133,25 @@ class Recipe:
             else self._followed("warmup_steps", params, run)
         )
         batch = self.tokens_per_step or self._followed("batch_tokens", params, run)
+        weights = self._weights(params)
         if batch is None:
-            steps = max(FEWEST_STEPS, WARMUPS_IN_A_RUN * (warmup or 0))
-            usual = min(_rule_of_thumb(_USUAL_BATCH, params, _USUAL_RATIO * params), shortest / steps)
+            steps = fewest_steps(warmup_for(0, 1) if warmup is None else warmup, self.decay)
+            tokens = max(_USUAL_RATIO * weights, shortest)
+            usual = min(_rule_of_thumb(_USUAL_BATCH, weights, tokens), shortest / steps)
             batch = self.whole_batch(2 ** math.floor(math.log2(max(usual, 1))))
         elif not self.tokens_per_step and batch not in self._runs["batch_tokens"].to_numpy():
             batch = self.whole_batch(batch)
         if warmup is None:
-            warmup = warmup_for(params, batch, shortest)
-        return Pace(round(batch), round(warmup))
+            warmup = warmup_for(weights, batch, shortest // batch / warmups_in_a_run(self.decay))
+        return Pace(round(batch), round(warmup), fewest_steps(round(warmup), self.decay))
+
+    @property
+    def _count(self) -> str:
+        return self.fit.settings.count if self.fit else FitSettings.count
+
+    def _weights(self, params: float) -> float:
+        """Give about how many parameters a model of this N has."""
+        return params / 6 if self._count == "flops_per_token" else params
 
     def whole_batch(self, tokens: float) -> int:
         """Round a batch size to whole sequences, and to a power of two or one and a half times that."""
@@ -168,7 +163,7 @@ class Recipe:
         rate = self._followed("lr", params, run)
         if rate is None:
             is_text = self.fit is None or self.fit.data_unit == "tokens"
-            rate = _rule_of_thumb(_USUAL_RATE, params, tokens) if is_text else math.nan
+            rate = _rule_of_thumb(_USUAL_RATE, self._weights(params), tokens) if is_text else math.nan
         return float(f"{rate:.3g}")
 
     def transformer(self, params: float) -> Transformer | None:
@@ -195,7 +190,8 @@ class Recipe:
         guessed = [_LABELS[name] for name in free if _LABELS[name] not in followed]
         notes = []
         if followed:
-            notes.append(f"The study's own runs give the {listed(followed)}, carried on by size.")
+            advice = " Only a sweep shows whether that rate is the best." * (_LABELS["lr"] in followed)
+            notes.append(f"The study's own runs give the {listed(followed)}, carried on by size.{advice}")
         if guessed:
             advice = " Tune the rate before you trust it." * (_LABELS["lr"] in guessed)
             if len(self._runs):
@@ -212,48 +208,24 @@ class Recipe:
         values = table.drop(columns="tokens").apply(pd.to_numeric, errors="coerce").astype(float)
         by_run = values.where(values > 0).groupby("run", sort=False)
         # A value that changes along a run was logged from its schedule, and is no setting.
-        return by_run.last().where(by_run.max() <= 1.01 * by_run.min())
+        return pd.DataFrame(by_run.last().where(by_run.max() <= 1.01 * by_run.min()))
 
     def _runs_of_size(self, params: float) -> pd.DataFrame:
-        return self._runs[np.abs(np.log(self._runs["params"] / params)) <= SAME_SIZE]
+        return self._runs[self._runs["params"].between(params / (1 + SAME_SIZE), params * (1 + SAME_SIZE))]
 
     def _followed(self, name: str, params: float, run: str) -> float | None:
-        """Give the value that the run or its size had, or else that of a power law in N through the others."""
+        """Give the value that the run or its size had, or else that of a power law in N through all."""
         same = self._runs.loc[self._runs.index == run] if run else self._runs_of_size(params)
         if len(own := same[name].dropna()):
             return float(own.iloc[-1])
         known = self._runs[["params", name]].dropna().groupby("params")[name].last()
         if known.nunique() < 2:
             return float(known.iloc[0]) if len(known) else None
-        sizes, values = np.log(known.index), np.log(known.to_numpy())
-        sizes, at = sizes - sizes.to_numpy().mean(), math.log(params) - sizes.to_numpy().mean()
+        sizes, values = np.log(known.index.to_numpy(float)), np.log(known.to_numpy())
+        sizes, at = sizes - sizes.mean(), math.log(params) - sizes.mean()
         # The small constant keeps sizes that are nearly the same from giving a steep line.
         return float(np.exp(values.mean() + at * (sizes @ values) / (sizes @ sizes + 0.1)))
 
 
 def _rule_of_thumb(rule: tuple[float, float], params: float, tokens: float) -> float:
     return float(rule[0] * (6 * params * tokens) ** rule[1])
-
-
-def read_whole_number(name: str, value: Any, least: int = 1) -> int:
-    is_zero = isinstance(value, int | str) and str(value) == "0"
-    number = 0.0 if is_zero else read_amount(name, value)
-    if not number.is_integer() or number < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(number)
-
-
-def read_sizes(sizes: Amount | Iterable[Amount] | Mapping[Any, Amount]) -> dict[Any, float]:
-    """Read the models that a user can build, by name. One that is given as NAME=SIZE or SIZE is named so."""
-    if not isinstance(sizes, Mapping):
-        several = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
-        parts = [each.rpartition("=") if isinstance(each, str) else ("", "", each) for each in several]
-        values = read_amounts("sizes", [size for *_, size in parts])
-        pairs = {(name or f"{size:.0f}", size) for (name, *_), size in zip(parts, values, strict=True)}
-    else:
-        pairs = set(zip(sizes, read_amounts("sizes", sizes.values()), strict=True))
-    counts = dict(sorted(pairs, key=lambda pair: pair[1]))
-    check_count("sizes", *counts.values())
-    if min(len(set(counts.values())), len(set(map(str, counts)))) < len(pairs):
-        raise InputError("no two sizes may have the same name or the same number of parameters")
-    return counts

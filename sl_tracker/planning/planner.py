@@ -24,6 +24,7 @@ from sl_tracker.planning.held_scales import FixedTokens, held_scales, within_hel
 from sl_tracker.planning.hyperparameters import tune_settings
 from sl_tracker.planning.input_choice import InputChoice
 from sl_tracker.planning.nearest_plan import nearest_possible
+from sl_tracker.planning.plan_launch import with_launch
 from sl_tracker.planning.plan_notes import assumptions_of, conditions_of, idle_compute, sweep_edges
 from sl_tracker.planning.plans import Impossible, MatchedModel, Plan
 from sl_tracker.planning.request import INPUT_KEYWORDS, Amount, PlanRequest
@@ -64,6 +65,11 @@ def plan(
     domain_tokens: Mapping[str, Amount] | None = None,
     max_total_params: Amount | None = None,
     extrapolate: bool = False,
+    sizes: Iterable[Amount] | Mapping[Any, Amount] | None = None,
+    vocabulary: Amount | None = None,
+    context: Amount | None = None,
+    tokens_per_step: Amount | None = None,
+    warmup_steps: int | None = None,
     level: float = DEFAULT_LEVEL,
 ) -> Plan:
     """Choose the run to launch: the lowest loss for a budget, or the fewest FLOPs for a goal.
@@ -101,10 +107,15 @@ def plan(
         max_total_params: The most parameters, idle experts included.
         extrapolate: Whether inputs may leave what was tried: weights anywhere, and settings up to their
             bounds.
+        sizes: In place of `params`, a mapping from your name for each model that you can build to its size.
+        vocabulary, context: With these, the run gets a shape of the built-in transformer.
+        tokens_per_step, warmup_steps: The run's batch size and warm-up. By default they follow the study's
+            runs, or else rules of thumb.
         level: The share that the intervals hold, such as 0.8.
 
     Returns:
-        The run, its loss, their intervals and its cost. Check its `failed_checks` before you act on it.
+        The run, its loss, their intervals, its cost and the settings to `launch` it with.
+        Check its `failed_checks` before you act on it.
 
     Raises:
         Impossible: No run meets the request. The error holds the `nearest` plan.
@@ -154,6 +165,7 @@ def make_plan(fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL) -> P
         sources=describe_sources(fit),
         columns=fit.columns,
     )
+    result = with_launch(result, fit, asked)
     if obstacles:
         raise Impossible("; ".join(obstacles), result)
     return result

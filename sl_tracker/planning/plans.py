@@ -16,6 +16,7 @@ from sl_tracker.fitting.result import Optimum
 from sl_tracker.fitting.summary import describe_conditions, describe_reach, describe_run, format_setting
 from sl_tracker.planning.cluster import Cluster
 from sl_tracker.planning.hyperparameters import TUNED_SETTINGS, TunedSetting
+from sl_tracker.planning.launch import Launch, describe_launch
 from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_dollars, format_flops, format_rough, with_interval
 
@@ -78,6 +79,8 @@ class Plan(Optimum):
             value with its interval and the price of missing it.
         reach_inputs: How far out the inputs lie, where 1 is the edge of what was tried.
         total_params, dense: With experts, all the parameters, and the dense model of equal loss.
+        launch: The shape, batch size, warm-up, learning rate and steps of the run. If it is None, one of the
+            assumptions says why.
         conditions: The goals, constraints and what-ifs that the plan was given, in words.
         findings: What may be wrong with the law or the run, with the one that matters most first.
         columns: The columns that gave the law its N, D, FLOPs and loss.
@@ -98,6 +101,7 @@ class Plan(Optimum):
     score: ScoreForecast | None
     repetition: Repetition | None
     tuning: dict[str, TunedSetting]
+    launch: Launch | None = None
     epochs: float | None = None
     inputs: dict[str, float] = field(default_factory=dict)
     at: dict[str, float] = field(default_factory=dict)
@@ -197,7 +201,8 @@ def _headline(plan: Plan) -> str:
 
 def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     """Give the plan's facts, each with its label."""
-    return [*_run_rows(plan), *_cost_rows(plan), *_shape_rows(plan), *_recipe_rows(plan)]
+    launch = [("launch", describe_launch(vars(plan.launch), plan.unit))] if plan.launch else []
+    return [*_run_rows(plan), *launch, *_cost_rows(plan), *_shape_rows(plan), *_recipe_rows(plan)]
 
 
 def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:

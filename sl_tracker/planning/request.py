@@ -25,12 +25,14 @@ _NOT_SIZES = {
     "loss": "2.1",
     "within": "0.01",
     "quality": "0.5",
+    "lr": "3e-3",
 }
 _BARE = re.compile(r"[-+\d.,eE\s]+")
 
 BUDGET_KEYWORDS = ("flops", "hours", "dollars")
 GOAL_KEYWORDS = ("loss", "score", "match")
 INPUT_KEYWORDS = ("at", "bounds", "domain_tokens", "max_total_params", "extrapolate")
+RECIPE_KEYWORDS = ("vocabulary", "context", "tokens_per_step", "warmup_steps")
 HARDWARE_KEYWORDS = ("gpu", "gpus", "mfu", "price")
 _NUMBERS = (
     *BUDGET_KEYWORDS,
@@ -68,6 +70,47 @@ def read_amounts(name: str, values: Amount | Iterable[Amount]) -> tuple[float, .
     if not 0 < len(several) <= MAX_CANDIDATES:
         raise InputError(f"{name} takes 1 to {MAX_CANDIDATES:,} values, not {len(several):,}")
     return tuple(read_amount(name, value) for value in several)
+
+
+def read_whole_number(name: str, value: Any, least: int = 1) -> int:
+    is_zero = isinstance(value, int | str) and str(value) == "0"
+    number = 0.0 if is_zero else read_amount(name, value)
+    if not number.is_integer() or number < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(number)
+
+
+def read_recipe_numbers(given: Mapping[str, Any]) -> dict[str, int]:
+    """Read those of `RECIPE_KEYWORDS` that are given."""
+    numbers = {
+        name: read_whole_number(name, given[name], least=int(name != "warmup_steps"))
+        for name in RECIPE_KEYWORDS
+        if given.get(name) is not None
+    }
+    if ("vocabulary" in numbers) != ("context" in numbers):
+        raise InputError("the built-in transformer needs both vocabulary and context")
+    if numbers.get("tokens_per_step", 0) % numbers.get("context", 1):
+        raise InputError(
+            f"tokens_per_step must be a whole number of sequences of {numbers['context']:,} tokens, "
+            f"not {numbers['tokens_per_step']:,}"
+        )
+    return numbers
+
+
+def read_sizes(sizes: Amount | Iterable[Amount] | Mapping[Any, Amount]) -> dict[Any, float]:
+    """Read the models that a user can build, by name. In a list, each is SIZE or NAME=SIZE."""
+    if not isinstance(sizes, Mapping):
+        several = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
+        parts = [each.rpartition("=") if isinstance(each, str) else ("", "", each) for each in several]
+        values = read_amounts("sizes", [size for *_, size in parts])
+        pairs = {(name or f"{size:.0f}", size) for (name, *_), size in zip(parts, values, strict=True)}
+    else:
+        pairs = set(zip(sizes, read_amounts("sizes", sizes.values()), strict=True))
+    counts = dict(sorted(pairs, key=lambda pair: pair[1]))
+    check_count("sizes", *counts.values())
+    if min(len(set(counts.values())), len(set(map(str, counts)))) < len(pairs):
+        raise InputError("no two sizes may have the same name or the same number of parameters")
+    return counts
 
 
 def _read_value(name: str, given: Any) -> float:
@@ -123,6 +166,11 @@ class PlanRequest:
     domain_tokens: Mapping[str, float] | None = None
     max_total_params: float | None = None
     extrapolate: bool = False
+    sizes: Mapping[Any, float] | None = None
+    vocabulary: int | None = None
+    context: int | None = None
+    tokens_per_step: int | None = None
+    warmup_steps: int | None = None
 
     @property
     def max_tokens(self) -> float:
@@ -138,6 +186,12 @@ class PlanRequest:
             values["served_tokens"] = read_amount("served_tokens", served)
         values |= {name: read_amount(name, values[name]) for name in _NUMBERS if name in values}
         values |= {name: read_amounts(name, values[name]) for name in ("params", "match") if name in values}
+        values |= read_recipe_numbers(values)
+        if "sizes" in values:
+            values["sizes"] = read_sizes(values["sizes"])
+            offered = tuple(values["sizes"].values())
+            if values.setdefault("params", offered) != offered:
+                raise InputError("sizes and params both say which models you can build; give one of them")
         for name, read in (("at", _read_value), ("bounds", _read_bounds), ("domain_tokens", read_amount)):
             if name in values:
                 if not isinstance(values[name], Mapping | pd.DataFrame):

@@ -1,4 +1,4 @@
-"""Turns a number of parameters into a model that can be built: one of the user's, or a standard transformer."""
+"""Turns a number of parameters into a model that can be built: a transformer of the usual proportions."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sl_tracker.errors import InputError
 
 # Depth is this power law of width, which gives 12 layers at 768, 23 at 2,048 and 35 at 4,096.
 _DEPTH_FACTOR, _DEPTH_POWER = 0.2, 0.62
-# The depth may be this factor off the rule, to come nearer to a size. Its error counts this much as that does.
+# The depth may be this factor off the rule, to come nearer to a size. Being off has this weight.
 _DEPTH_LEEWAY, _DEPTH_WEIGHT = 1.35, 0.15
 # Widths from each of these up have heads of that dimension, and are multiples of it.
 _HEAD_WIDTHS = {16: 8, 64: 16, 128: 32, 256: 64, 2048: 128}
@@ -95,7 +95,7 @@ class TransformerFamily:
         return self._shapes.get(params)
 
     def nearest(self, params: float, most: float = inf) -> float | None:
-        """Give the N of the shape that is nearest, and at most `most`. There is none for a size far from all."""
+        """Give the N of the shape that is nearest, and at most `most`. A size far from all has none."""
         start, end = (
             bisect_right(self._sizes, size) for size in (params / _FURTHEST, min(_FURTHEST * params, most))
         )

@@ -15,6 +15,7 @@ from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.summary import format_setting
 from sl_tracker.laws.forms import FLOPS, SCALES, Input
+from sl_tracker.planning.launch import describe_launch
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
 from sl_tracker.report.plotly_figures import TableRow, link_to, name_of
@@ -333,6 +334,9 @@ def _plans(plans: PlanAlternatives) -> dict[str, PageTable]:
             {
                 "Run": lambda row: replace(
                     _words("run")(row), detail=f"{row['action']}, N {format_size(row['params'])}"
+                ),
+                "Launch with": lambda row: Cell(
+                    describe_launch(row, plans.plan.unit), f"id {row['id']}", words=True
                 ),
                 "Branch at": lambda row: Cell(", ".join(map(format_size, row["budgets"])), words=True),
                 "FLOPs": _value("flops", format_flops),

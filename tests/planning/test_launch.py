@@ -116,3 +116,35 @@ def test_a_run_keeps_its_id_for_as_long_as_it_is_the_same_run():
 def test_wrong_launch_settings_are_explained(given, words):
     with pytest.raises(InputError, match=words):
         suggest(flops=1e20, **given)
+
+
+def test_a_plan_is_a_run_of_the_built_in_family_within_its_budget_and_limits():
+    law = sl_tracker.Fit.published("besiroglu")
+    plan = sl_tracker.plan(law, flops=1e23, max_params="7B", vocabulary=32_000, context=4096)
+    run = plan.launch
+    check_launchable(vars(run))
+    assert 6.7e9 < run.params == 12 * run.depth * run.width**2 + 32_000 * run.width <= 7e9
+    assert 0.95e23 < 6 * run.params * run.budgets[0] <= 1e23
+    assert f"width {run.width}, {run.depth} layers, {run.heads} heads" in str(plan)
+    assert "Rules of thumb" in str(plan)
+
+
+def test_a_plan_chooses_among_named_sizes_and_follows_the_studys_rules(recorded):
+    plan = sl_tracker.plan(recorded, flops=1e21, sizes={"s": "300M", "m": "2.5B", "l": "30B"})
+    assert (plan.launch.shape, plan.params, plan.launch.tokens_per_step) == ("m", 2.5e9, 65_536)
+    assert plan.launch.lr == pytest.approx(3e-3 * 250**-0.5, rel=0.03)
+    with pytest.raises(InputError, match="give one of them"):
+        sl_tracker.plan(recorded, flops=1e21, sizes={"s": "300M"}, params="1B")
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"vocabulary": 256_000, "context": 64}, "half embedding"),
+        ({"tokens_per_step": 2**24}, "too few for a warm-up"),
+    ],
+)
+def test_a_plan_that_cannot_be_launched_says_why(fitted, given, words):
+    plan = sl_tracker.plan(fitted, flops=1e16, **given)
+    assert plan.launch is None
+    assert words in str(plan)

@@ -73,13 +73,15 @@ def test_runs_without_branches_are_never_extended(make_study, tmp_path):
 def test_a_trunk_is_extended_only_if_its_checkpoint_exists(fitted, tmp_path):
     asked, path = {"flops": 1e21, "target_params": "640M", "target_tokens": "2T"}, tmp_path / "last.pt"
     assert set(suggest(fitted, **asked).runs["action"]) == {"start"}
-    missing = suggest(fitted, **asked, checkpoints={"640000000": path})
+    every = suggest(fitted, **asked, checkpoints=dict.fromkeys(fitted.points["run"], tmp_path)).runs
+    run = every.loc[every["action"] == "extend", "run"].iloc[0]
+    missing = suggest(fitted, **asked, checkpoints={run: path})
     assert set(missing.runs["action"]) == {"start"}
-    assert "No checkpoint is at the path given for 640000000" in str(missing)
+    assert f"No checkpoint is at the path given for {run}" in str(missing)
     path.touch()
-    runs = suggest(fitted, **asked, checkpoints={"640000000": path}).runs
+    runs = suggest(fitted, **asked, checkpoints={run: path}).runs
     assert runs.loc[runs["action"] == "extend", ["run", "checkpoint"]].to_numpy().tolist() == [
-        ["640000000", str(path)]
+        [run, str(path)]
     ]
     with pytest.raises(InputError, match="no run of that name"):
         suggest(fitted, checkpoints={"typo": path})

@@ -11,10 +11,11 @@ from mlflow.entities import Experiment, Param, Run
 from mlflow.exceptions import MlflowException
 
 from sl_tracker.analysis.outcomes import Outcome
-from sl_tracker.analysis.study import MlflowUi, digest
+from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.comparison.recipes import small_recipes
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.fitting.result import Fit
+from sl_tracker.plain import digest
 from sl_tracker.report.folder import FIT_FILE, REPORT_FILE
 from sl_tracker.report.overview import OVERVIEW_FILE, ListedStudy, render_overview
 from sl_tracker.tracking import keys

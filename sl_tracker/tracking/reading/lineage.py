@@ -23,10 +23,11 @@ from mlflow.exceptions import MlflowException
 
 from sl_tracker.analysis.ledger import Results
 from sl_tracker.analysis.options import AnalysisOptions
-from sl_tracker.analysis.study import MlflowUi, digest, slug
+from sl_tracker.analysis.study import MlflowUi, slug
 from sl_tracker.credentials import public_uri, redact
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.fitting.result import Fit
+from sl_tracker.plain import digest
 from sl_tracker.points.schema import CONDITIONS
 from sl_tracker.points.table import usable
 from sl_tracker.report.folder import FIT_FILE

@@ -8,11 +8,12 @@ import pandas as pd
 from mlflow.entities import Run
 
 from sl_tracker.analysis.ledger import DRIFT_OF_OPTIMUM, History, Publication, read_ledger
-from sl_tracker.analysis.study import Study, digest
+from sl_tracker.analysis.study import Study
 from sl_tracker.analysis.watch import Watch
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.fitting.estimate import fit_study
 from sl_tracker.fitting.result import Fit
+from sl_tracker.plain import digest
 from sl_tracker.points.exclusions import exclude_for_law
 from sl_tracker.points.table import left_out_rows, usable
 from sl_tracker.report.folder import FIT_FILE
