@@ -160,6 +160,15 @@ PREDICT: Sections = {
     ],
     **_ANY_LAW,
 }
+_LAUNCH: Sections = {
+    "shapes and settings (by default these follow the study's runs, or else rules of thumb)": [
+        Flag("--sizes", "[NAME=]N", "the models that you can build", nargs="+"),
+        Flag("--vocabulary", "V", "with --context, sizes are shapes of the built-in transformer"),
+        Flag("--context", "T", "the tokens in a sequence"),
+        Flag("--tokens-per-step", "B", "the batch size"),
+        Flag("--warmup-steps", "W", "the warm-up"),
+    ]
+}
 PLANNING: Sections = {
     "budget (the tightest holds)": [
         Flag(
@@ -191,6 +200,7 @@ PLANNING: Sections = {
         Flag("--max-total-params", "N", "the most parameters, idle experts included"),
         Flag("--extrapolate", None, "let inputs leave what was tried", action="store_const", const=True),
     ],
+    **_LAUNCH,
     "hardware": [
         Flag("--gpu", "NAME|PEAK", "A100, H100, B200… or a peak in FLOP/s (default: the ladder's, or H100)"),
         Flag("--gpus", "G", "how many (default: 8)"),
@@ -206,9 +216,10 @@ SUGGEST_REQUEST: Sections = {
         Flag("--target-params", "N", "or it has this size"),
         Flag("--target-tokens", "D", "and this many tokens"),
         Flag("--runs", None, "the most runs to add to a study (default: 5)", type=int),
-        Flag("--sizes", "N", "the model sizes that you can build", nargs="+"),
         Flag("--decay", None, "a branch's share of its budget (default: 0.2)", type=float),
-    ]
+        Flag("--checkpoints", "RUN=PATH", "a trunk that can be extended; repeatable", action=_Pairs),
+    ],
+    **_LAUNCH,
 }
 SUGGEST: Sections = {**SUGGEST_REQUEST, **_ANY_LAW}
 COMPARE: Sections = {

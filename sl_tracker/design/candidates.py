@@ -87,8 +87,11 @@ class Candidates:
         is_sane = (self._ratios[0] <= budgets / sizes) & (budgets / sizes <= self._ratios[1])
         is_smaller = (sizes <= params) & (sizes * budgets <= params * tokens)
         # A run that would have to repeat data is no candidate, since it would not feed the law.
-        return table.iloc[np.flatnonzero(
-            is_sane & is_smaller & ~np.array(is_known, bool) & ~(budgets > corpus_size(fit.points)))]
+        return table.iloc[
+            np.flatnonzero(
+                is_sane & is_smaller & ~np.array(is_known, bool) & ~(budgets > corpus_size(fit.points))
+            )
+        ]
 
     def _sizes(self) -> list[float]:
         """List the user's sizes, or else the study's own and larger ones up to that of the target."""

@@ -111,7 +111,9 @@ class LadderDesign:
 
     def _flops(self, sizes: Sequence[float], ratio: float) -> float:
         layout = self._layout(sizes, ratio)
-        return sum(self._flops_per_token(n) * trunk_tokens(budgets, self.recipe.decay) for n, _, budgets in layout)
+        return sum(
+            self._flops_per_token(n) * trunk_tokens(budgets, self.recipe.decay) for n, _, budgets in layout
+        )
 
     def _flops_per_token(self, params: float) -> float:
         shape = self.recipe.transformer(params)
@@ -135,7 +137,11 @@ class LadderDesign:
             per_token = self._flops_per_token(n)
             trunks.append(
                 Trunk(
-                    action, format_size(n), launch, per_token * trunk_tokens(budgets, self.recipe.decay), per_token
+                    action,
+                    format_size(n),
+                    launch,
+                    per_token * trunk_tokens(budgets, self.recipe.decay),
+                    per_token,
                 )
             )
         return trunks

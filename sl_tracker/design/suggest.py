@@ -84,7 +84,9 @@ def suggest(
         require_two_variables(fit)
     budget = None if flops is None else read_amount("flops", flops)
     shapes = {"sizes": sizes, "vocabulary": vocabulary, "context": context}
-    recipe = Recipe.of(fit, shapes | {"tokens_per_step": tokens_per_step, "warmup_steps": warmup_steps}, decay)
+    recipe = Recipe.of(
+        fit, shapes | {"tokens_per_step": tokens_per_step, "warmup_steps": warmup_steps}, decay
+    )
     target = Target.parse(target_flops, target_params, target_tokens)
     cost, count = (TokenCost(), FitSettings.count) if fit is None else (fit.cost, fit.settings.count)
     aim: tuple[float, float] | tuple[None, None]

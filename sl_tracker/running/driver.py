@@ -14,12 +14,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from sl_tracker.analysis.outcomes import Outcome
-from sl_tracker.analysis.study import digest
 from sl_tracker.credentials import public_uri
 from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, TOO_COSTLY, Job
 from sl_tracker.design.policy import Decision, decide
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError, SlTrackerError, TooFewPoints
+from sl_tracker.plain import digest
 from sl_tracker.running.endings import find_ending
 from sl_tracker.running.history import END, FINISH, HALT, INTERRUPTED, Attempt, Ending, History
 from sl_tracker.running.launched_job import LaunchedJob, Report, checkpoint_dir

@@ -8,9 +8,9 @@ from typing import Any
 
 from sl_tracker.design.jobs import Job
 from sl_tracker.design.policy import decide, outline
-from sl_tracker.design.study_settings import StudySettings, read_whole_number
+from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError
-from sl_tracker.planning.request import Amount
+from sl_tracker.planning.request import Amount, read_whole_number
 from sl_tracker.running.driver import Driver, Place
 from sl_tracker.running.launched_job import current_job
 from sl_tracker.running.launcher import Launcher

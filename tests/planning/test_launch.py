@@ -148,3 +148,18 @@ def test_a_plan_that_cannot_be_launched_says_why(fitted, given, words):
     plan = sl_tracker.plan(fitted, flops=1e16, **given)
     assert plan.launch is None
     assert words in str(plan)
+
+
+def test_the_commands_and_the_report_give_the_same_settings(cli, ladder_csv, tmp_path):
+    source = ("--csv", ladder_csv, "--draws", 20, "--vocabulary", 256, "--context", 256)
+    source += ("--tokens-per-step", 16_384, "--warmup-steps", 128)
+    launch = cli("plan", *source, "--flops", "1e18", "--json").json["launch"]
+    check_launchable(launch)
+    asked = ("--target-flops", "1e18", "--checkpoints", f"wsd-d384x10-s0={tmp_path}", "--json")
+    runs = cli("suggest", *source, *asked).json["runs"]
+    assert {(run["tokens_per_step"], run["warmup_steps"]) for run in (launch, *runs)} == {(16_384, 128)}
+    assert "extend" in [run["action"] for run in runs]
+    assert cli("fit", *source, "--flops", "1e18", "--out", tmp_path / "analysis").code == 0
+    page = (tmp_path / "analysis" / "report.html").read_text()
+    assert f"{launch['steps']:,} steps of 16,384 tokens, 128 of them warm-up" in page
+    assert "Launch with" in page
