@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from sl_tracker.errors import InputError, TooFewPoints
-from sl_tracker.points.exclusions import NOT_BEST_SETTING
+from sl_tracker.points.exclusions import IN_PROGRESS, NOT_BEST_SETTING
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.reading.experiments import Experiments, load_points
@@ -216,3 +216,18 @@ def test_loading_points_writes_nothing_and_can_choose_a_study(store):
     before = database.read_bytes()
     assert set(load_points("ladder", tracking_uri=store.uri, study="pile")["run"]) == {"b"}
     assert database.read_bytes() == before
+
+
+def test_a_running_trunk_lists_the_budgets_that_it_has_still_to_reach(store):
+    for name, end in (("running", None), ("stopped", True)):
+        log_trunk(store, name, budgets=[1000], end=end)
+        store.client.log_param(run_id(store, name), "sl.budgets", "1000 4000 8000")
+
+    points = store.points()
+
+    pending = points[points["left_out"].isin(IN_PROGRESS)]
+    assert pending[["run", "params", "tokens"]].to_numpy().tolist() == [
+        ["running", 1e6, 4000],
+        ["running", 1e6, 8000],
+    ]
+    assert len(points) == 4
