@@ -94,11 +94,12 @@ def test_gadres_corpora(cli, published_data):
     assert all(0.2 < row["multiplier"] < 1 for row in result["table"] if row["flops"] < 1e20)
 
 
-def test_a_law_that_bends_away_from_its_smallest_runs_is_no_verdict(published_data):
-    # Both corpora score at chance there, but the two laws leave that plateau differently.
+def test_runs_that_score_at_chance_give_no_verdict(published_data):
+    # Both corpora score at chance below 1e17 FLOPs. Above it RedPajama is ahead in most matched runs.
     choices = {"studies": ["c4", "rpj"], "metric": "acc_mean17", "ceiling": 1, "draws": 200}
-    result = sl_tracker.compare(published_data / "gadre.csv", flops=4e17, **choices)
+    result = sl_tracker.compare(published_data / "gadre.csv", flops=[1e16, 4e16], **choices)
     assert result.verdicts == {"rpj": "cannot tell"}
+    assert set(result.table["verdict"]) == {"cannot tell"}
 
 
 def test_losses_on_each_corpus_own_text_are_refused(published_data):
