@@ -15,7 +15,7 @@ except ImportError as error:
 
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import transformers_internals as internals
-from sl_tracker.callbacks.frameworks.adapter import Adapter, names_of_active_run
+from sl_tracker.callbacks.frameworks.adapter import Adapter, most_steps_of, names_of_active_run
 from sl_tracker.callbacks.frameworks.patching import ignore, missing_internal, swapped, users_hooks
 from sl_tracker.callbacks.frameworks.schedule_free import training_weights
 from sl_tracker.callbacks.frameworks.transformers_validation import (
@@ -29,8 +29,6 @@ from sl_tracker.errors import InputError
 from sl_tracker.running.launched_job import LaunchedJob, checkpoint_dir
 
 _SCHEDULES_OF_A_TRUNK = ("constant", "constant_with_warmup", "warmup_stable_decay")
-# Padding can make a step hold far fewer tokens than its job expects.
-_MOST_STEPS_FOR_EACH = 100
 
 
 class ScalingCallback(Adapter, TrainerCallback):
@@ -234,7 +232,7 @@ class ScalingCallback(Adapter, TrainerCallback):
 
 def _arguments_for(job: LaunchedJob) -> dict[str, Any]:
     """Training lasts until the job is done. Jobs run side by side, so each saves to a folder of its own."""
-    arguments: dict[str, Any] = {"max_steps": job.steps * _MOST_STEPS_FOR_EACH}
+    arguments: dict[str, Any] = {"max_steps": most_steps_of(job)}
     if job.folder:
         folder = str(checkpoint_dir(job.folder))
         arguments |= {"output_dir": folder, "save_total_limit": 2, "save_only_model": False}

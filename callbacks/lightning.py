@@ -16,7 +16,7 @@ except ImportError as error:
 
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.frameworks import lightning_internals as internals
-from sl_tracker.callbacks.frameworks.adapter import Adapter, names_of_active_run, names_of_run
+from sl_tracker.callbacks.frameworks.adapter import Adapter, most_steps_of, names_of_active_run, names_of_run
 from sl_tracker.callbacks.frameworks.lightning_hooks import INSIDE_STEP, Hooks
 from sl_tracker.callbacks.frameworks.lightning_validation import Validation, loss_among
 from sl_tracker.callbacks.frameworks.patching import missing_internal, swapped
@@ -68,7 +68,7 @@ class ScalingCallback(Adapter, Callback):
         job = self._settings().with_job(counts_tokens=True).job
         self._is_resumed = False
         if stage == "fit" and isinstance(job, LaunchedJob):
-            internals.lift_limits(trainer)
+            internals.limit_to(trainer, most_steps_of(job))
             path = checkpoint_dir(job.folder) / _JOB_CHECKPOINT if job.folder else None
             if path and path.exists() and trainer.ckpt_path is None:
                 self._is_resumed = internals.resume_from(trainer, path)

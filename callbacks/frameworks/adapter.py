@@ -17,6 +17,7 @@ from sl_tracker.callbacks.frameworks.schedule_free import training_weights
 from sl_tracker.callbacks.settings import Settings
 from sl_tracker.callbacks.torch_internals import local
 from sl_tracker.callbacks.trunk.trunk import Trunk
+from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
 from sl_tracker.tracking.spool.recorder import Point
 
@@ -142,6 +143,11 @@ class Adapter(Settings):
         same_weights = _sample_weights(training.model) == self._last_weights
         goes_on = steps_done or all(Ranks(device=training.device).gather(same_weights))
         return earlier.state_dict() if goes_on else None
+
+
+def most_steps_of(job: Job) -> int:
+    """A limit for the framework that the job ends before, even if padding leaves few tokens in a step."""
+    return 100 * job.steps
 
 
 def names_of_run(client: Any, experiment_id: str, name: str | None) -> dict[str, str]:

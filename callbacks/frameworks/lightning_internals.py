@@ -82,10 +82,10 @@ def device_mesh(trainer: Any) -> Any:
     return getattr(trainer.strategy, "_device_mesh", None)
 
 
-def lift_limits(trainer: Any) -> None:
-    """Have training go on until `should_stop` is set, and stop as soon as it is."""
+def limit_to(trainer: Any, steps: int) -> None:
+    """Have training go on for these steps, or else stop as soon as `should_stop` is set."""
     loop = trainer.fit_loop
-    loop.max_epochs = loop.epoch_loop.max_steps = -1
+    loop.max_epochs, loop.epoch_loop.max_steps = -1, steps
     loop.min_epochs = loop.epoch_loop.min_steps = None
 
 

@@ -153,6 +153,8 @@ class JobControl:
     def judge(self, result: Result) -> None:
         """End the job if this evaluation of the trunk shows that it has diverged."""
         loss, first = result.metrics.get("loss"), self._first_loss
+        if self._meter.steps == 1 and result.problem.startswith("evaluate raised"):
+            raise InputError(f"the job would give no point, since {result.problem}")
         if loss is None or self.is_over:
             return
         if self._meter.steps == 1:
@@ -267,7 +269,10 @@ class JobControl:
         meter, report = self._meter, self._report
         report.flops, report.tokens = flops, meter.tokens
         if meter.tokens and meter.flops:
-            report.params, report.flops_per_token = self._run_log.params, meter.flops / meter.tokens
+            # The script's own keywords, such as a longer decay, may make each of the job's tokens dearer.
+            as_planned = self._planned(self._settings.token_budgets, 0) / self.job.trained_tokens
+            report.params = self._run_log.params
+            report.flops_per_token = max(meter.flops / meter.tokens, as_planned)
         if self.job.folder and self._ranks.rank == 0:
             # On a machine without the driver's disk, the report goes through MLflow alone.
             with suppress(OSError):

@@ -75,9 +75,12 @@ class Driver:
     def run(self) -> Outcome:
         """Go on until the study is over, and give its published analysis."""
         self._require_same_recipe()
-        if self.history.attempts and not self._is_finished():
+        if not self._is_finished():
             self._journal.set_status("RUNNING")
-            self._progress.tell(f"Continuing the study after {pluralize(len(self.history.jobs), 'job')}.")
+            place, jobs = self._place, len(self.history.jobs)
+            verb = f"Continuing, after {pluralize(jobs, 'job')}," if jobs else "Starting"
+            where = f"{place.experiment!r} at {public_uri(place.uri)}"
+            self._progress.tell(f"{verb} the study in {where}. The jobs' logs are in {place.folder}.")
         try:
             while (published := self._advance()) is None:
                 self._wait()

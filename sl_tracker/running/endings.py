@@ -1,17 +1,16 @@
 """Works out how an attempt ended, from its exit code, its report and the points that reached MLflow."""
 
 import json
-import math
 import signal
 from contextlib import suppress
 from pathlib import Path
 
 from sl_tracker.credentials import redact
-from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED, TOO_COSTLY
+from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED
 from sl_tracker.errors import SlTrackerError
 from sl_tracker.running.history import INTERRUPTED, Attempt, Ending
 from sl_tracker.running.launched_job import INTERRUPTED_EXIT, Report
-from sl_tracker.running.training import exit_codes, spool_of
+from sl_tracker.running.training import exit_codes, log_of, spool_of
 from sl_tracker.tracking.client import Unreachable
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.sync import sync
@@ -34,34 +33,28 @@ def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) ->
     losses = sorted((budget, point.loss) for budget, point in points.items() if not point.problem)
     report = Report.read(attempt.folder) or _report_in_mlflow(attempt, journal)
     codes = exit_codes(attempt.folder)
-    failure = next((code for code in codes if code not in (0, INTERRUPTED_EXIT)), 0)
+    failure = next(iter(_failed_ranks(codes).values()), 0)
     diverged = [point.problem for point in points.values() if point.problem.startswith(DIVERGED)]
     if len(losses) == len(job.budgets):
         status, reason = FINISHED, ""
-    elif report.stopped == TOO_COSTLY and _would_have_fitted(attempt, report):
-        status, reason = (
-            CRASHED,
-            f"The callback's own keywords make it cost more than its job: {report.reason}.",
-        )
     elif report.stopped or diverged:
         status, reason = report.stopped or DIVERGED, report.reason or next(iter(diverged), "")
     elif failure or (has_died and not codes):
         status, reason = CRASHED, _with_log(_describe_exit(failure), attempt, uri)
-    elif any(codes) or not codes:
+    elif any(codes.values()) or not codes:
         status, reason = INTERRUPTED, ""
     elif losses:
         status, reason = FINISHED, _problems(points)
     else:
         status, reason = CRASHED, _with_log(_problems(points) or _NO_POINT, attempt, uri)
-    if codes != [0]:
+    if codes != {0: 0}:
         journal.end_trunk(job.id)
     counts = report.params, report.flops_per_token
     return Ending(status, report.flops, report.kept_flops, *counts, losses, reason)
 
 
-def _would_have_fitted(attempt: Attempt, report: Report) -> bool:
-    """Whether the job as it was planned fits its allowance at the measured cost, with a tenth to spare."""
-    return 1.1 * (report.flops_per_token or math.inf) * attempt.job.trained_tokens < attempt.allowance
+def _failed_ranks(codes: dict[int, int]) -> dict[int, int]:
+    return {rank: code for rank, code in codes.items() if code not in (0, INTERRUPTED_EXIT)}
 
 
 def _send_spool(attempt: Attempt, uri: str) -> None:
@@ -100,8 +93,8 @@ def _describe_exit(code: int) -> str:
 def _with_log(reason: str, attempt: Attempt, uri: str) -> str:
     """Add the end of the log of the rank that failed, and Slurm's own word on the job."""
     folder, lines = Path(attempt.folder), []
-    failed = [path for path in sorted(folder.glob("exit-*.json")) if int(path.read_text()) == 1]
-    log = folder / f"log-{failed[0].stem.removeprefix('exit-') if failed else 0}.txt"
+    failed = _failed_ranks(exit_codes(attempt.folder))
+    log = log_of(attempt.folder, min(failed, default=0))
     for path in [log, *([] if failed else folder.glob("*_0_log.out"))]:
         with suppress(OSError), path.open("rb") as file:
             file.seek(max(path.stat().st_size - _LOG_BYTES, 0))

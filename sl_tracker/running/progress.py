@@ -15,12 +15,12 @@ _SECONDS_IN_A_TERMINAL, _SECONDS_IN_A_LOG = 0.5, 60.0
 
 
 class Progress:
-    """Each event gets a line. The status is one line that a terminal redraws, and that a log repeats."""
+    """Events and forecasts get a line each. A terminal redraws the status, and a log repeats it."""
 
     def __init__(self, flops: float) -> None:
         self._flops = flops
         self._is_terminal = sys.stderr.isatty()
-        self._outlook = ""
+        self._stage = self._forecast = ""
         self._due = 0.0
 
     def tell(self, text: str) -> None:
@@ -47,10 +47,13 @@ class Progress:
         self._due = 0.0
 
     def learned(self, stage: str, fit: Fit | None, target: tuple[float, float] | None) -> None:
-        self._outlook = stage if fit is None or target is None else f"{stage}; {forecast_of(fit, *target)}"
+        forecast = "" if fit is None or target is None else f"  {forecast_of(fit, *target)}"
+        if forecast not in ("", self._forecast):
+            self.tell(forecast)
+        self._stage, self._forecast = stage, forecast
 
     def show(self, history: History) -> None:
-        """Show what has been spent, the forecast and what is running, if that is due."""
+        """Show what has been spent and what is running, if that is due."""
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + (_SECONDS_IN_A_TERMINAL if self._is_terminal else _SECONDS_IN_A_LOG)
@@ -58,7 +61,7 @@ class Progress:
         spent = history.spent + sum(report.flops for _, report in reports)
         running = ", ".join(f"{job.size} ({report.tokens / job.budgets[-1]:.0%})" for job, report in reports)
         cost = f"  spent {spent / self._flops:.0%} of {format_flops(self._flops)} FLOPs"
-        line = "; ".join(filter(None, [cost, running and f"running {running}", self._outlook]))
+        line = "; ".join(filter(None, [cost, running and f"running {running}", self._stage]))
         if self._is_terminal:
             self.clear()
             print(shorten(line, shutil.get_terminal_size().columns - 1), end="", file=sys.stderr, flush=True)

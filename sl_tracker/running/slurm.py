@@ -27,6 +27,7 @@ _DEFAULT_MINUTES = 240
 _MOST_TIMEOUTS = 100
 # Controllers are easily overloaded, so the queue is read often only while a job is known to be ending.
 _QUEUE_SECONDS, _QUEUE_SECONDS_WHILE_ENDING = 10.0, 0.5
+_ENDING_SECONDS = 30
 _LONGEST_SUBMISSION_SECONDS = 600
 _ANSWER_SECONDS = 120
 
@@ -46,6 +47,8 @@ class SlurmLauncher:
         self._queued: set[str] = set()
         self._read_at = -math.inf
         self._submitted: set[str] = set()
+        self._stopped: set[str] = set()
+        self._exited_at: dict[str, float] = {}
 
     def check(self, sizes: Mapping[Any, Any]) -> None:
         """Refuse wrong options before anything is written."""
@@ -73,38 +76,41 @@ class SlurmLauncher:
 
     def is_running(self, attempt: Attempt) -> bool | None:
         codes, name = exit_codes(attempt.folder), attempt.handle["name"]
-        if codes and not any(codes) and Path(attempt.folder, "exit-0.json").exists():
+        if codes.get(0) == 0 and not any(codes.values()):
             return False
-        pause = _QUEUE_SECONDS_WHILE_ENDING if codes else _QUEUE_SECONDS
+        # A job that has exited soon leaves the queue, unless it was requeued.
+        exited_at = self._exited_at.setdefault(name, time.monotonic()) if codes else -math.inf
+        is_ending = time.monotonic() < exited_at + _ENDING_SECONDS or name in self._stopped
+        pause = _QUEUE_SECONDS_WHILE_ENDING if is_ending else _QUEUE_SECONDS
         if name not in self._queued or time.monotonic() > self._read_at + pause:
-            self._read_queue(name)
-        if name in self._queued:
-            return True
-        if name in self._submitted or self.has_died(attempt):
-            return False
-        # Another driver may be in the middle of submitting it.
-        is_recent = time.time() < attempt.time + _LONGEST_SUBMISSION_SECONDS
-        if is_recent and ProcessId(*attempt.driver).is_alive() is not False:
+            self._read_queue({*self._queued, name})
+        if name not in self._queued and self._may_be_on_its_way(attempt):
             self._queued.add(name)
         return name in self._queued
 
     def has_died(self, attempt: Attempt) -> bool:
         # Slurm opens this log when the job starts on a node.
-        return any(Path(attempt.folder).glob("*_log.out"))
+        return attempt.handle["name"] not in self._stopped and any(Path(attempt.folder).glob("*_log.out"))
 
     def stop(self, attempt: Attempt, at_once: bool) -> None:
         # Slurm sends SIGTERM, and SIGKILL after its own grace time.
         _ask(["scancel", "--name", attempt.handle["name"]])
-        self._read_at = -math.inf
+        self._stopped.add(attempt.handle["name"])
 
     def close(self) -> None:
         """Nothing is held."""
 
-    def _read_queue(self, asked_for: str) -> None:
+    def _may_be_on_its_way(self, attempt: Attempt) -> bool:
+        """Whether another driver may be in the middle of submitting a job that the queue does not have."""
+        if attempt.handle["name"] in self._submitted | self._stopped or self.has_died(attempt):
+            return False
+        is_recent = time.time() < attempt.time + _LONGEST_SUBMISSION_SECONDS
+        return is_recent and ProcessId(*attempt.driver).is_alive() is not False
+
+    def _read_queue(self, names: set[str]) -> None:
         """Use squeue, since sacct needs accounting. While it fails, every job is taken to be still there."""
-        answer = _ask(["squeue", "--noheader", "--all", "--format=%j"])
-        names = {*self._queued, asked_for} if answer is None else answer.split()
-        self._queued, self._read_at = set(names), time.monotonic()
+        answer = _ask(["squeue", "--noheader", "--all", "--format=%j", "--name", ",".join(names)])
+        self._queued, self._read_at = names if answer is None else set(answer.split()), time.monotonic()
 
     def _executor(self, size: Any, name: str, folder: str) -> submitit.SlurmExecutor:
         by_size = {str(key): options for key, options in self._options.get("sizes", {}).items()}

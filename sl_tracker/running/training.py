@@ -3,7 +3,6 @@
 Every launcher ends in `JobProcess`, so a job gets the same environment, log and exit record wherever it runs.
 """
 
-import json
 import multiprocessing
 import os
 import pkgutil
@@ -180,10 +179,10 @@ class JobProcess:
     """
 
     def __init__(self, training: Training, job: LaunchedJob, rank: int = 0) -> None:
-        self._folder, self._rank = job.folder, rank
+        self._rank = rank
         self._was_stopped = False
         Path(job.folder).mkdir(parents=True, exist_ok=True)
-        self._exit_file = Path(job.folder, f"exit-{rank}.json")
+        self._exit_file = Path(job.folder, f"exit-{rank}.txt")
         self._exit_file.unlink(missing_ok=True)
         self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(training, job))
         self._process.start()
@@ -204,7 +203,7 @@ class JobProcess:
         if code == -signal.SIGTERM or (code and self._was_stopped):
             code = INTERRUPTED_EXIT
         self._end_strays()
-        write_whole(self._exit_file, json.dumps(code))
+        write_whole(self._exit_file, str(code))
         return code
 
     def _run(self, training: Training, job: LaunchedJob) -> None:
@@ -213,7 +212,7 @@ class JobProcess:
             signal.signal(number, signal.SIG_DFL)
         # Slurm's warning of the time limit is for the parent, which then stops the job.
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-        with Path(job.folder, f"log-{self._rank}.txt").open("ab") as log, Path(os.devnull).open() as nothing:
+        with log_of(job.folder, self._rank).open("ab") as log, Path(os.devnull).open() as nothing:
             for descriptor, file in enumerate((nothing, log, log)):
                 os.dup2(file.fileno(), descriptor)
         os.environ.update({JOB_VARIABLE: job.to_json(), "SL_TRACKER_SPOOL": str(spool_of(job.folder))})
@@ -244,6 +243,14 @@ def spool_of(folder: str) -> Path:
     return Path(folder, "spool")
 
 
-def exit_codes(folder: str) -> list[int]:
+def log_of(folder: str, rank: int) -> Path:
+    return Path(folder, f"log-{rank}.txt")
+
+
+def exit_codes(folder: str) -> dict[int, int]:
     """The exit codes of those ranks of an attempt that have ended."""
-    return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("exit-*.json"))]
+    codes = {}
+    for path in Path(folder).glob("exit-*.txt"):
+        with suppress(FileNotFoundError):  # A requeued job has just started again.
+            codes[int(path.stem.removeprefix("exit-"))] = int(path.read_text())
+    return dict(sorted(codes.items()))

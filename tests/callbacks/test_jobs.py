@@ -135,6 +135,26 @@ def test_no_job_spends_more_than_its_allowance_or_than_it_has_reported(launched,
     check()
 
 
+def test_a_dearer_decay_of_the_scripts_own_is_reported_as_dearer_tokens(launched, offline):
+    job = launched(job_of(steps=[200, 400, 800], margin=1.02))
+
+    train(job, decay=0.5, flops_per_token=6 * job.params)
+
+    report = Report.read(job.folder)
+    assert report.stopped == "too costly"
+    assert report.flops_per_token * job.trained_tokens == pytest.approx(6 * job.params * BATCH * 1100)
+
+
+def test_a_job_whose_evaluation_is_broken_fails_on_its_first_step(offline):
+    model = toy.build(16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    run = ScalingRun(model, optimizer, job=job_of(steps=[30]), evaluate=lambda: 1 / 0)
+    with pytest.raises(InputError, match="would give no point, since evaluate raised ZeroDivision"), run:
+        toy.loss_of(model, torch.randn(BATCH, 8)).backward()
+        optimizer.step()
+        run.step()
+
+
 def test_a_loop_that_ignores_done_is_ended_with_its_job(offline):
     job, model = job_of(steps=[30]), toy.build(16)
     optimizer = torch.optim.SGD(model.parameters(), job.lr)

@@ -128,7 +128,7 @@ class World:
         Path(job.folder, "log-0.txt").write_text("step 1\nValueError: the real cause\n")
         if fate == "finishes":
             self.points[job.id] = {budget: JobPoint("", 2.0, "") for budget in job.budgets}
-        write_whole(Path(job.folder, "exit-0.json"), str(code))
+        write_whole(Path(job.folder, "exit-0.txt"), str(code))
 
     def publish(self, *_):
         self.moment()
