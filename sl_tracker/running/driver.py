@@ -27,7 +27,7 @@ from sl_tracker.running.launcher import Launcher, ProcessId
 from sl_tracker.running.outcome import planned_flops
 from sl_tracker.running.progress import Progress, forecast_of
 from sl_tracker.tracking.study_journal import Journal
-from sl_tracker.tracking.study_publication import publish_study
+from sl_tracker.tracking.study_publication import load_publisher, publish_study
 from sl_tracker.wording import pluralize
 
 _POLL_SECONDS = 0.05
@@ -83,6 +83,7 @@ class Driver:
             self._progress.tell(f"{verb} the study in {where}. The jobs' logs are in {place.folder}.")
         try:
             while (published := self._advance()) is None:
+                load_publisher()
                 self._wait()
             return published
         except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from importlib import import_module
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.options import AnalysisOptions
@@ -12,6 +13,12 @@ from sl_tracker.tracking.analyze import analyze_experiments
 from sl_tracker.tracking.reading.experiments import Experiments
 from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.tracked_study import TrackedStudy
+
+
+def load_publisher() -> None:
+    """Import what only publishing needs, which takes half a second, at a time when no job waits for it."""
+    for name in ("png", "html_page", "analysis_charts"):
+        import_module(f"sl_tracker.report.{name}")
 
 
 def publish_study(uri: str, experiment: str, run_ids: Collection[str], flops: float | None) -> Outcome:

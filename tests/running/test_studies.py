@@ -11,23 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.callbacks.launch import environment
+from tests.callbacks.launch import ROOT, environment
 from tests.running.toy import notes, wait_for
 
 SCRIPT = Path(__file__).with_name("study_script.py")
 FLOPS = 1.5e13
-FILE = """
-command = "python train.py --width {size}"
-flops = 1e17
-tokens_per_step = 16384
-lr = 3e-3
-
-[sizes]
-128 = "1.2M"
-192 = 3.4e6
-256 = "7M"
-384 = "18M"
-"""
+FILE = re.search("```toml(.*?)```", (ROOT / "docs" / "running.md").read_text(), re.DOTALL)[1]
 
 
 def read(name):
