@@ -54,6 +54,7 @@ class ScalingRun:
         tokenizer: Names the tokenizer, likewise.
         validation_set: Names the validation set, likewise.
         unique_tokens: The size of the corpus, so that points from repeated data are known.
+        inputs: Numbers to record with each point, for a law in them: `{"weight_decay": 0.1}`.
         seed: The seed to record. It is not set.
         tokens_per_step: This process's tokens in one step, or a function that counts them in a batch. By
             default they are counted in a batch's `attention_mask` or `input_ids`.
@@ -107,6 +108,7 @@ class ScalingRun:
         tokenizer: str | None = None,
         validation_set: str | None = None,
         unique_tokens: Size | None = None,
+        inputs: Mapping[str, float] | None = None,
         seed: int | None = None,
         tokens_per_step: Size | Callable[[Any], Any] | None = None,
         tokens_seen: Size | None = None,

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -15,6 +15,7 @@ from sl_tracker.callbacks.schedule import DECAY_SHAPES, Decay
 from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_BUDGETS, MAX_SIZE
+from sl_tracker.points.schema import check_input_name
 from sl_tracker.points.sizes import parse_size
 from sl_tracker.running.launched_job import LaunchedJob, current_job
 from sl_tracker.tracking.address import with_credentials
@@ -53,6 +54,7 @@ class Settings:
     tokenizer: str | None = None
     validation_set: str | None = None
     unique_tokens: Size | None = None
+    inputs: Mapping[str, float] | None = None
     seed: int | None = None
 
     tokens_per_step: Size | Callable[[Any], Any] | None = None
@@ -102,7 +104,7 @@ class Settings:
         self._require("decay_shape", known, f"one of {', '.join(DECAY_SHAPES)}, or a function")
         self._require("decay_floor", isinstance(floor, Real) and 0 <= floor < 1, "0 or more, and below 1")
         self.rate_decay.check()
-        _ = self.earlier_tokens
+        _ = self.earlier_tokens, self.input_values
         self._require("decay", isinstance(self.decay, Real) and 0 < self.decay < 1, "between 0 and 1")
         self._require(
             "state",
@@ -159,6 +161,17 @@ class Settings:
         if len(self.budgets) > MAX_BUDGETS:
             raise InputError(f"a trunk takes at most {MAX_BUDGETS} budgets, not {len(self.budgets)}")
         return tuple(sorted({round(read_size("budgets", budget)) for budget in self.budgets}))
+
+    @cached_property
+    def input_values(self) -> dict[str, float]:
+        """The job's further inputs, and those that the user has given."""
+        rule = "a mapping of names to finite numbers"
+        self._require("inputs", isinstance(self.inputs, Mapping | None), rule)
+        given = {**(self.job.inputs if self.job else {}), **(self.inputs or {})}
+        for name, value in given.items():
+            check_input_name(name)
+            self._require("inputs", isinstance(value, Real) and math.isfinite(value), rule)
+        return {name: float(value) for name, value in given.items()}
 
     @property
     def size_of_step(self) -> float:

@@ -179,7 +179,7 @@ class RunLog:
             self._describe_recipe()
         else:
             self.announce(budget, problem)
-        metrics = dict(result.metrics)
+        metrics = dict(result.metrics) | self._settings.input_values
         loss = metrics.pop("loss", math.nan)
         if self._timed_seconds and self._recorder is not None:
             metrics.setdefault("mfu", self._timed_flops / self._timed_seconds / self._peak)
@@ -252,6 +252,7 @@ class RunLog:
     def _first_facts(self) -> dict[str, Any]:
         settings = self._settings
         facts: dict[str, Any] = {name: self._cleaned(getattr(settings, name)) for name in _DATA_FACTS}
+        facts |= {f"input.{name}": value for name, value in settings.input_values.items()}
         if settings.token_budgets:
             decay = settings.rate_decay
             facts |= {"decay": float(settings.decay), "decay_shape": decay.name, "decay_floor": decay.floor}

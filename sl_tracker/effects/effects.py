@@ -101,7 +101,7 @@ class Effects:
 
     def complete(self, values: Array, logs: Array) -> Array:
         """Give each input that is NaN its reference value. Free weights share what the others leave."""
-        reference = self.at_reference(logs).reshape(-1, values.shape[-1])
+        reference = np.broadcast_to(self.at_reference(logs), (1, *values.shape))[0]
         (settings, weights), (usual, mixture) = self.space.split(values), self.space.split(reference)
         free = np.where(np.isnan(weights), mixture + 1e-12, 0)
         left = self.space.varied_share - np.nansum(weights, axis=1, keepdims=True)
@@ -154,7 +154,7 @@ class Effects:
 
     def reach(self, values: Array, logs: Array) -> Array:
         """Give each input's distance from the middle of its tried range, which moves along with a drift."""
-        return self.main.reach(values, logs).reshape(-1, values.shape[-1])
+        return self.main.reach(values, logs).reshape(values.shape)
 
     def record(self) -> dict[str, Any]:
         """Give the effects as the fit file holds them."""

@@ -20,7 +20,9 @@ _USUAL_NOISE = 0.003
 _SPREAD_COUNT = 0.25
 # The noise may have doubled by the time a run is this far above the best, in units of the noise itself.
 _DOUBLING = np.array([np.inf, 100, 30, 10, 5, 2.5])
-_STEPS, _SETTLED = 60, 0.02
+# A group that starts too narrow stays so, while others make up for it. So each starts this many times wider.
+_WIDE_START = 30
+_STEPS, _SETTLED, _MOST_DAMPING = 100, 0.002, 1e9
 
 
 class Group(NamedTuple):
@@ -30,6 +32,7 @@ class Group(NamedTuple):
     spread: float
     centre: float = 0.0
     is_fixed: bool = False
+    is_linear: bool = True
 
 
 class Fitted(NamedTuple):
@@ -73,12 +76,12 @@ def regress(
     model: Callable[[Array], Fitted], observed: Array, groups: Sequence[Group], start: Array, shares: Array
 ) -> Posterior:
     """Fit `model` to the observed log losses, from the parameters `start`. Each run counts by its share."""
-    sizes, first_spreads, centres, is_fixed = map(np.array, zip(*groups, strict=True))
+    sizes, first_spreads, centres, is_fixed, is_linear = map(np.array, zip(*groups, strict=True))
     member = np.repeat(np.arange(len(groups)), sizes)
-    centre, spreads = centres[member], first_spreads.astype(float)
+    centre, spreads = centres[member], first_spreads * np.where(is_fixed | ~is_linear, 1, _WIDE_START)
     best, fitted = start, model(start)
     noise = Noise(max(0.3 * float(np.std(observed - fitted.values)), _USUAL_NOISE), 0.0)
-    weights, stride = shares / noise.least**2, 1.0
+    weights, damping = shares / noise.least**2, 0.0
     for step in range(_STEPS):
         prior = spreads[member]
         # The parameters are measured in prior spreads, which keeps the matrix well conditioned.
@@ -86,19 +89,19 @@ def regress(
         information = (design.T * weights) @ design + np.eye(len(prior))
         inverse = np.linalg.inv(information)
         gradient = design.T @ (weights * (observed - fitted.values)) - (best - centre) / prior
-        move = prior * (inverse @ gradient)
-
         before = weights @ (observed - fitted.values) ** 2 + (((best - centre) / prior) ** 2).sum()
-        gain, stride = 0.0, min(2 * stride, 1.0)
-        while stride > 1e-3:
-            trial = best + stride * move
+        gain, damping = 0.0, damping / 10
+        while damping < _MOST_DAMPING:
+            # Only the nonlinear parameters are held back, so that the others always take their best values.
+            held_back = np.diag(damping * ~is_linear[member])
+            trial = best + prior * np.linalg.solve(information + held_back, gradient)
             with np.errstate(all="ignore"):
                 tried = model(trial)
                 after = weights @ (observed - tried.values) ** 2 + (((trial - centre) / prior) ** 2).sum()
             if after < before:
                 best, fitted, gain = trial, tried, float(before - after)
                 break
-            stride /= 3
+            damping = 10 * damping + 1
 
         determined = np.bincount(member, 1 - np.diag(inverse), len(groups))
         squares = np.bincount(member, (best - centre) ** 2, len(groups))

@@ -56,7 +56,8 @@ class Sparsity:
                     # Plans lie beyond the largest size, so the fit leans towards it.
                     root = np.exp(space.tried_logs[is_sparse, :1] / 2)
                     fitted = np.linalg.lstsq(columns * root, (observed - alone) * root[:, 0], rcond=1e-3)[0]
-                    found[float(misfit)] = cls(name, form, tuple(fitted.tolist()))
+                    found[-int(is_sparse.sum()), float(misfit)] = cls(name, form, tuple(fitted.tolist()))
+        # The input that explains the most runs wins, since a few may be sparse in some other way.
         if found:
             return found[min(found)]
         named = [
@@ -70,6 +71,11 @@ class Sparsity:
     def dense(self) -> float:
         """The input's value in a dense model."""
         return _FORMS[self.form][0]
+
+    @property
+    def domain(self) -> tuple[float, float]:
+        """The least and the most that the input can be. A share stops short of leaving nothing active."""
+        return {"count": (1.0, np.inf), "idle share": (0.0, 0.999), "active share": (0.001, 1.0)}[self.form]
 
     def total_params(self, space: InputSpace, values: Array, params: Array) -> Array:
         """Count all the parameters of models with these inputs. It is NaN if the runs recorded no totals."""

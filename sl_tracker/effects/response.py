@@ -10,6 +10,9 @@ from sl_tracker.effects.space import InputSpace
 from sl_tracker.effects.terms import MixtureTerm, SettingsTerm
 from sl_tracker.numerics import Array
 
+# The prior spreads were estimated too, so the draws are Student's t with this freedom, and not normal.
+_DRAW_FREEDOM = 6
+
 
 @dataclass(frozen=True, eq=False)
 class Response:
@@ -44,7 +47,8 @@ class Response:
         # The fit file holds the seed in place of the draws, and only this generator promises a fixed stream.
         random, half = np.random.RandomState(self.seed % 2**32), (self.draws + 1) // 2
         noise = random.standard_t(NOISE_FREEDOM, (half, 1))
-        steps = np.hstack([noise, random.standard_normal((half, len(self.best))) @ self.root.T])
+        tails = np.sqrt(_DRAW_FREEDOM / random.chisquare(_DRAW_FREEDOM, (half, 1)))
+        steps = np.hstack([noise, tails * random.standard_normal((half, len(self.best))) @ self.root.T])
         # Each draw is followed by its mirror image, so that chance does not tilt an interval.
         mirrored = np.stack([steps, -steps], axis=1).reshape(2 * half, steps.shape[1])
         steps = np.vstack([np.zeros(steps.shape[1]), mirrored])[: self.draws + 1]

@@ -25,7 +25,7 @@ _TURN = 0.06
 _MOVING = [0, 1, 4, 5]
 # These are the first prior spreads, in log loss, of an input's main effect and of each refinement of it.
 _MAIN, _DETAIL = 0.03, 0.005
-_STRENGTH = (Group(2, _FADING, is_fixed=True), Group(2, _FADING / 4))
+_STRENGTH = (Group(2, _FADING, is_fixed=True, is_linear=False), Group(2, _FADING / 4, is_linear=False))
 _WAVES = np.arange(3, 11)
 # With more domains than this, there are too many pairs for any study to measure.
 _MOST_PAIRED = 8
@@ -72,7 +72,7 @@ class SettingsTerm:
             for spread in (_DRIFT, _TURN)
         ]
         count, pairs = len(self.axes), self._pairs.shape[1]
-        fixed = [*(group._replace(is_fixed=True) for group in drifts), *_STRENGTH * count]
+        fixed = [*(group._replace(is_fixed=True, is_linear=False) for group in drifts), *_STRENGTH * count]
         curves = [Group(2, _MAIN), Group(len(_WAVES), _DETAIL)] * count
         return [*fixed, *curves, Group(pairs, _DETAIL), Group(2 * pairs, _DETAIL)]
 
@@ -163,9 +163,12 @@ class MixtureTerm:
         # These are the logs of the rates and of ε, the mean logit of the powers, the law's exponent, and its
         # size.
         share = [(count + 1, 3.0, -3.0), (1, 1.5, 1.0), (1, 0.5, 0.0), (1, 0.3, 0.0)]
-        fixed = [*_STRENGTH, *(Group(*each, is_fixed=True) for each in share)]
+        fixed = [*_STRENGTH, *(Group(*each, is_fixed=True, is_linear=False) for each in share)]
         # Each domain has its departure from that mean, and a curve of three terms.
-        curves = [Group(count, spread) for spread in (0.5, _MAIN, _DETAIL, _DETAIL)]
+        curves = [
+            Group(count, 0.5, is_linear=False),
+            *(Group(count, each) for each in (_MAIN, _DETAIL, _DETAIL)),
+        ]
         moves = [Group(count * (size > 0), _DETAIL) for size in self.ranges]
         return [*fixed, *curves, Group(self._pairs.shape[1], _DETAIL), *moves]
 

@@ -15,12 +15,9 @@ from sl_tracker.numerics import Array
 from sl_tracker.points.exclusions import leave_out
 from sl_tracker.points.factors import is_setting
 from sl_tracker.points.origins import header_of, with_origins
-from sl_tracker.points.schema import FIRST_COLUMNS
+from sl_tracker.points.schema import FIRST_COLUMNS, NOT_INPUTS
 from sl_tracker.sources.formulas import evaluate, missing_key
 from sl_tracker.wording import listed, shorten
-
-# A forecast has columns of these names beside those of its inputs.
-_RESERVED = (*FIRST_COLUMNS, "low", "high", "bet", "level")
 
 
 def with_inputs(
@@ -61,7 +58,7 @@ def resolve_columns(points: pd.DataFrame, settings: FitSettings) -> tuple[pd.Dat
     losses = {
         name: weight for each, weight in settings.losses.items() for name in _expand(points, [each], "a loss")
     }
-    if reserved := [name for name in (*inputs, *mixture) if name in _RESERVED]:
+    if reserved := [name for name in (*inputs, *mixture) if name in NOT_INPUTS]:
         raise InputError(f"{reserved[0]!r} has a meaning of its own here, so it cannot name a further input")
     if settings.mixture and len(mixture) < 2:
         raise InputError(

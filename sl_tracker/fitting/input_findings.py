@@ -37,6 +37,8 @@ def diagnose_inputs(fit: FittedLaw, base: FittedLaw) -> list[Diagnostic]:
         if each.name == "few_points" and each.serious and not base.law.has_optimum:
             # Comparing inputs at the sizes that were tried is sound, and a run beyond them is marked as a
             # bet.
+            if any(other.name == f"few_{base.law.name}" for other in base.diagnostics):
+                continue
             found.append(
                 replace(
                     each,

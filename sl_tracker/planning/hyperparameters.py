@@ -25,6 +25,7 @@ TUNED_SETTINGS = {"lr": "learning rate", "batch_tokens": "batch tokens", "batch_
 _LEAST_SWEEPS = 3
 # One rate may be logged as 0.00195 and 0.001953. Positions this close are the same.
 _SAME_POSITION = 0.01
+_SAME_WEIGHT, _SLIGHT_WEIGHT = 0.001, 0.01
 # Each draw takes a search, so only some are used: at least this many, and enough that five fall outside.
 _LEAST_ROWS, _ROWS_OUTSIDE = 120, 5
 # The best value may lie beyond the edge of the search if this share of the draws stops there.
@@ -178,8 +179,13 @@ class InputSearch:
         return np.asarray(best)
 
     def draws(self, level: float) -> Array:
-        """Give the best inputs in the best fit and in some of the draws."""
-        rows = min(max(_LEAST_ROWS, round(_ROWS_OUTSIDE / (1 - level))), self.effects.main.draws) + 1
+        """Give the `optima` of enough rows for an interval at this level."""
+        return self.optima(
+            min(max(_LEAST_ROWS, round(_ROWS_OUTSIDE / (1 - level))), self.effects.main.draws) + 1
+        )
+
+    def optima(self, rows: int) -> Array:
+        """Give the best inputs in the best fit and in the first draws."""
         found = self._solve(np.tile(self.best, (rows, 1)), self.limits(rows))
         return np.vstack([self.best, found[1:]])
 
@@ -196,6 +202,8 @@ class InputSearch:
         tried = self._tried_range(len(draws))
         for at in np.flatnonzero(self.low != self.high).tolist():
             name, (value, low, high) = space.names[at], interval(draws[:, at], level)
+            if at < len(space.axes) and space.axes[at].is_whole:
+                low, high = low.round(), high.round()
             if is_tied := name in space.tied_to_scale:
                 low, high = min(low, tried[0][0, at]), max(high, tried[1][0, at])
             misses = self._misses(best, at)
@@ -227,15 +235,22 @@ class InputSearch:
         return np.asarray(np.clip(misses, min(low, best[at]), max(high, best[at])))
 
     def _edge(self, found: Array, lowest: Array, highest: Array, at: int) -> str:
-        space = self.effects.space
-        place = space.axes[at].position if at < len(space.axes) else np.asarray
-        for name, end, side in (("lowest", lowest, -1), ("highest", highest, 1)):
-            is_there = side * (place(found) - place(end)) > -_SAME_POSITION * (
-                1 if at < len(space.axes) else 0.1
-            )
-            # Nothing lies beyond a weight of 0 or 1.
-            is_natural = at >= len(space.axes) and not 0 < end[0] < 0.999 * space.varied_share
-            if not is_natural and (is_there[0] or is_there[1:].mean() > _AT_EDGE):
+        """Name the end of the tried range past which the best value may lie, given each row's best."""
+        space, sparsity = self.effects.space, self.effects.sparsity
+        is_weight = at >= len(space.axes)
+        place, near = (np.asarray, _SAME_WEIGHT) if is_weight else (space.axes[at].position, _SAME_POSITION)
+        is_low, is_high = place(found) < place(lowest) + near, place(found) > place(highest) - near
+        for name, end, here, opposite in (
+            ("lowest", lowest[0], is_low, is_high),
+            ("highest", highest[0], is_high, is_low),
+        ):
+            # Nothing lies beyond a weight of 0 or 1, or beyond a dense model.
+            if is_weight and not _SLIGHT_WEIGHT < end < space.varied_share - _SLIGHT_WEIGHT:
+                continue
+            if sparsity and (sparsity.name, sparsity.dense) == (space.names[at], end):
+                continue
+            # An input that hardly matters has draws at both ends.
+            if (here[0] or here.mean() > _AT_EDGE) and opposite.mean() < here.mean() / 4 + 1e-9:
                 return name
         return ""
 

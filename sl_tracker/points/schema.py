@@ -1,7 +1,7 @@
 """The columns of the points table, each described once for every source.
 
-A table may hold other columns too, such as scores. This module imports only the standard library, because the
-callback reads it.
+A table may hold other columns too, such as scores. This module imports no heavy library, because the callback
+reads it.
 """
 
 import re
@@ -9,8 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from sl_tracker.errors import InputError
+
 # Every points table begins with these columns, in this order.
 FIRST_COLUMNS = ("study", "run", "params", "tokens", "flops", "loss", "left_out")
+# A forecast has columns of these names beside those of its further inputs.
+NOT_INPUTS = (*FIRST_COLUMNS, "low", "high", "bet", "level")
 # A row cannot feed a law without these.
 REQUIRED = ("params", "tokens", "loss")
 # If a table has no `params`, the first of these that it has is N.
@@ -159,6 +163,14 @@ SIZES = tuple(column.name for column in SCHEMA if column.role is Role.SIZE)
 def words_of(header: str) -> list[str]:
     """Split a header such as "eval/CrossEntropyLoss" into its words, in lower case."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header[:200]).lower())
+
+
+def check_input_name(name: object) -> None:
+    """Refuse a name under which a further input could not be recorded, or would be mistaken."""
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,99}", name, re.ASCII)):
+        raise InputError(f"an input's name is a letter and up to 99 letters, digits or '_', not {name!r}")
+    if name in NOT_INPUTS or column_of_fact(name) or any(name == column.name for column in SCHEMA):
+        raise InputError(f"{name!r} is a column of every point already, so give the input another name")
 
 
 def column_of_fact(fact: str) -> Column | None:

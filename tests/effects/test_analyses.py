@@ -1,5 +1,9 @@
 """Further inputs in MLflow's analyses, the served model and the report."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import mlflow
 import pandas as pd
 import pytest
@@ -80,3 +84,26 @@ def test_the_report_has_only_the_sections_that_have_data(runs, flags, present, a
     assert all(text in page for text in ['id="inputs"', *present])
     assert not any(text in page for text in absent)
     assert (tmp_path / "analysis/figures/input_1.png").exists()
+
+
+def test_the_example_trains_on_two_texts_and_finds_their_mixture(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    monkeypatch.setattr(sys, "argv", ["two_texts.py", "--steps", "200"])
+    plan, point = runpy.run_path(str(Path(__file__).parents[2] / "examples/two_texts.py"))["main"]()
+    points = store.points("two-texts")
+    assert sorted(set(points["weight_code"])) == [0, 0.05, 0.2, 0.4, 0.6, 0.8, 1]
+    assert store.runs("trunk", "two-texts")[2].data.params["sl.input.weight_code"] == "0.2"
+    # Prose counts double, so the best mixture has some code, but less than half.
+    assert 0.1 < plan.inputs["weight_code"] < 0.5
+    assert plan.low < point.loss < plan.high
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [[0.1], {"weight_decay": "0.1"}, {"weight_decay": float("nan")}, {"tokens": 5}, {"lr": 0.1}, {"a/b": 1}],
+)
+def test_the_callback_refuses_inputs_that_it_cannot_record(inputs):
+    from sl_tracker.callbacks.settings import Settings
+
+    with pytest.raises(sl_tracker.InputError, match="input"):
+        Settings(inputs=inputs)
