@@ -91,6 +91,9 @@ def import_points(
             add_points(client, experiment_id, new)
     result.added, result.unchanged = len(new), len(points) - len(new) - result.updated
     active = {key for key, run in known.items() if is_active(run)}
+    if active - {point.id for point in points}:
+        # Beside the experiment's other points, a comparison of losses may come out otherwise.
+        result.left_out = {reason: n for reason, n in reasons.items() if not depends_on_other_rows(reason)}
     result.notes = _notes({point.id for point in points}, set(known), active)
     return result
 

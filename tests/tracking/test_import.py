@@ -69,6 +69,14 @@ def test_a_better_setting_imported_later_takes_the_place_of_the_earlier_best(sto
     assert store.points().query("left_out == ''")["loss"].tolist() == [2.9]
 
 
+def test_rows_are_not_said_to_lose_a_sweep_when_the_experiment_has_others(store):
+    sweep = rows([3.0, 2.9], lr=[0.01, 0.001])
+    first = import_points(sweep, "ladder", tracking_uri=store.uri)
+    second = import_points(sweep.assign(params=2e7), "ladder", tracking_uri=store.uri)
+
+    assert (sum(first.left_out.values()), second.left_out) == (1, {})
+
+
 def test_corrected_and_deleted_rows_are_pointed_out(cli, store, table):
     run_import(cli, store, table)
     store.client.delete_run(store.runs()[0].info.run_id)
