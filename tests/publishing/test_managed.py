@@ -66,6 +66,19 @@ def test_the_life_of_a_law_in_unity_catalog(store, refit, catalog, tmp_path):
     assert all(each["description"].startswith("**Withdrawn") for each in (model, model["versions"][1]))
 
 
+def test_a_job_without_a_model_name_does_not_displace_the_registered_law(store, refit, catalog):
+    log_ladder(store, SIZES[:4])
+    named = ("--model", "ml.laws.ladder")
+    refit(store, *named)
+    assert refit(store).json["model_uri"].startswith("runs:/")
+
+    Trunk(store, SIZES[4]).branch().end()
+    second = refit(store, *named)
+
+    assert (second.code, second.json["model_uri"]) == (0, "models:/ml.laws.ladder/2")
+    assert links(store) == [second.json["run_id"]]
+
+
 def test_a_folder_is_written_whatever_the_registry(ladder, catalog, monkeypatch):
     monkeypatch.setattr("sl_tracker.report.png.write_png", lambda *_: None)
     report = sl_tracker.analyze("ladder", tracking_uri=ladder.uri, out="out", draws=50).report

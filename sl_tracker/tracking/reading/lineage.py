@@ -186,14 +186,29 @@ class Lineage:
         return study
 
     def is_of_this_job(self, series: Series) -> bool:
-        """Another model, metric or set of experiments has series of its own."""
-        run, model = last_run(series), self.options.model
-        tags = [each.data.tags for each in series.runs.values()]
-        is_same_table = metric_of(run) == self.options.settings.metric and self.has_these_experiments(series)
-        if is_same_table and all(keys.UNREGISTERED in each.data.tags for each in series.history or [run]):
+        """Another model, metric or set of experiments has series of its own.
+
+        A series that never got a model goes to any job that has none of its own for those points.
+        """
+        if self._is_named_by_this_job(series):
             return True
+        runs = series.history or [last_run(series)]
+        if not (self._has_this_table(series) and all(keys.UNREGISTERED in run.data.tags for run in runs)):
+            return False
+        studies = self.whereabouts(runs[-1]).feeding.keys()
+        return not any(
+            own.history and studies & self.whereabouts(last_run(own)).feeding.keys()
+            for own in filter(self._is_named_by_this_job, self.stored.values())
+        )
+
+    def _has_this_table(self, series: Series) -> bool:
+        is_same_metric = metric_of(last_run(series)) == self.options.settings.metric
+        return is_same_metric and self.has_these_experiments(series)
+
+    def _is_named_by_this_job(self, series: Series) -> bool:
+        model, tags = self.options.model, [run.data.tags for run in series.runs.values()]
         if model is None:
-            return is_same_table and any(
+            return self._has_this_table(series) and any(
                 keys.CHOSEN_MODEL not in each if keys.SERIES in each else _DEFAULT_NAME.fullmatch(series.id)
                 for each in tags
             )
