@@ -1,7 +1,7 @@
 """A real Slurm of one node, with two processors and two make-believe GPUs.
 
 Slurm cannot be told to listen on loopback alone, so it runs in a network of its own that has nothing else. It
-also has its own process table, whose every process ends with the first one, and that one has a time limit.
+also has its own mounts and process table. Every process there ends with the first, which has a time limit.
 """
 
 import os
@@ -52,6 +52,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 # With only 127.0.0.1 the C library takes the machine to have no IPv4 address, and Slurm finds no host.
 _START = """
 set -e
+mount --bind hosts /etc/hosts
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo
 munged --force --key-file=munge.key --socket="$PWD/munge.socket" --pid-file=munge.pid --log-file=munge.log \
@@ -73,6 +74,7 @@ class Slurm:
             (folder / name).mkdir()
         (folder / "slurm.conf").write_text(_CONFIGURATION.format(host=host, folder=folder))
         (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        (folder / "hosts").write_text(f"127.0.0.1 localhost {host} {socket.gethostname()}\n")
         (folder / "munge.key").write_bytes(os.urandom(128))
         self.variables = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": _PATH}
         with (folder / "log").open("wb") as log:
@@ -135,3 +137,4 @@ def slurm(slurm_cluster, monkeypatch):
         monkeypatch.setenv(name, value)
     yield slurm_cluster
     slurm_cluster.run("scancel", "--user=root")
+    slurm_cluster.wait_until_idle()

@@ -21,6 +21,8 @@ from sl_tracker.running.history import Attempt
 from sl_tracker.running.launched_job import INTERRUPTED_EXIT, LaunchedJob
 from sl_tracker.running.launcher import ProcessId, job_variables, python_path
 from sl_tracker.running.training import Function, JobProcess, Training, exit_codes
+from sl_tracker.tracking.address import is_on_disk
+from sl_tracker.tracking.spool.writer import SPOOL_ONLY
 
 # submitit's own default is five minutes. A job that reaches its limit is requeued and resumes.
 _DEFAULT_MINUTES = 240
@@ -43,6 +45,8 @@ class SlurmLauncher:
         self._variables = {
             **job_variables(uri, workspace),
             **(python_path() if isinstance(training, Function) else {}),
+            # Several machines that write to one SQLite file can corrupt it, so then only the driver does.
+            **({SPOOL_ONLY: "1"} if is_on_disk(uri) else {}),
         }
         self._queued: set[str] = set()
         self._read_at = -math.inf

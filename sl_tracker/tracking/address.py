@@ -73,6 +73,11 @@ def with_credentials(saved_uri: str) -> str:
     return without_masked_fields(public_uri(saved_uri))
 
 
+def is_on_disk(uri: str) -> bool:
+    """Whether a resolved address names a SQLite file or a folder, and not a server."""
+    return uri.startswith(("sqlite:", "file:", "/"))
+
+
 def needs_global_uri(uri: str) -> bool:
     """SageMaker's plugin signs and routes each request by MLflow's global address, not the client's."""
     return uri.startswith("arn:")

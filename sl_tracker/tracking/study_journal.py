@@ -21,6 +21,7 @@ from mlflow.exceptions import MlflowException
 
 from sl_tracker.errors import InputError
 from sl_tracker.tracking import keys
+from sl_tracker.tracking.address import is_on_disk
 from sl_tracker.tracking.client import StoreError, Unreachable, all_runs, connect, end_run, find_experiment
 from sl_tracker.tracking.mlflow_internals import latest_metric_entries
 from sl_tracker.tracking.own_runs import find_run
@@ -215,13 +216,10 @@ def open_experiment(uri: str, name: str, artifacts: str | None = None) -> str:
 
 def _local_lock(uri: str) -> AbstractContextManager[Any]:
     """A folder of files has no atomic params, and a new SQLite file must get its tables only once."""
-    if uri.startswith("sqlite:///"):
-        store = uri.removeprefix("sqlite:///").partition("?")[0]
-    elif uri.startswith(("file:", "/")):
-        store = unquote(urlsplit(uri).path)
-    else:
+    if not is_on_disk(uri):
         return nullcontext()
-    return FileLock(f"{Path(store)}.lock", is_singleton=True)
+    store = unquote(urlsplit(uri).path) if uri.startswith("file:") else uri.removeprefix("sqlite:///")
+    return FileLock(f"{Path(store.partition('?')[0])}.lock", is_singleton=True)
 
 
 def _create_database(uri: str) -> None:

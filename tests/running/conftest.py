@@ -1,9 +1,11 @@
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from sl_tracker.analysis.ledger import empty_ledger
 from sl_tracker.design.policy import Decision
+from sl_tracker.running.progress import Progress
 from sl_tracker.running.study import run_study
 from tests.running.toy import BATCH
 
@@ -13,6 +15,7 @@ NOTHING = SimpleNamespace(analysis=SimpleNamespace(ledger=empty_ledger()))
 @pytest.fixture
 def run_jobs(store, monkeypatch):
     """Runs a study of just these jobs, with real launchers and a real store, and publishes nothing."""
+    shown = Progress.show
 
     def run(train, jobs, **keywords):
         def decide(settings, results, pending, slots):
@@ -20,6 +23,12 @@ def run_jobs(store, monkeypatch):
             new = tuple(job for job in jobs if job.id not in known)[:slots]
             return Decision(new, "" if new or pending else "done", "", {}, None, None)
 
+        def show(progress, history):
+            assert time.monotonic() < deadline, "the jobs have not ended in time"
+            shown(progress, history)
+
+        deadline = time.monotonic() + 600
+        monkeypatch.setattr(Progress, "show", show)
         monkeypatch.setattr("sl_tracker.running.study.decide", decide)
         monkeypatch.setattr("sl_tracker.running.driver.decide", decide)
         monkeypatch.setattr(

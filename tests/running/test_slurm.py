@@ -76,6 +76,7 @@ def test_a_pre_empted_job_resumes_and_one_that_dies_without_a_word_is_noticed(ru
     monkeypatch.setattr("sl_tracker.running.slurm._QUEUE_SECONDS", 1)
 
     def train(job):
+        assert os.environ["SL_TRACKER_SPOOL_ONLY"]
         note("starts.txt", f"{job.size} {os.environ.get('SLURM_RESTART_COUNT', 0)}")
         if job.size == 8:
             os.kill(os.getppid(), signal.SIGKILL)
@@ -94,6 +95,31 @@ def test_a_pre_empted_job_resumes_and_one_that_dies_without_a_word_is_noticed(ru
     assert notes("starts.txt") == ["16 0", "16 1", "8 0", "8 0"]
     assert study.spent_flops < job.flops
     assert "died without an exit code" in study.failures["reason"].item()
+
+
+def test_jobs_in_the_queue_are_adopted_after_a_kill_and_cancelled_by_ctrl_c(run_jobs, slurm, monkeypatch):  # noqa: F811
+    """Two of the three jobs fit on the node, and the third waits."""
+    command, jobs = (
+        "sh -c 'echo {id} >> starts.txt; exec sleep 600'",
+        [job_of(seed=seed) for seed in range(3)],
+    )
+
+    def run_until_waiting(stop):
+        def wait(_):
+            toy.wait_for(lambda: len(notes("starts.txt")) >= 2)
+            raise stop
+
+        monkeypatch.setattr("sl_tracker.running.driver.Driver._wait", wait)
+        with pytest.raises(stop):
+            run_jobs(command, jobs, slurm={})
+        return slurm.run("squeue", "--noheader", "--sort=i", "--format=%i %t").stdout.splitlines()
+
+    queue = run_until_waiting(SystemExit)
+
+    assert [line.split()[1] for line in queue] == ["R", "R", "PD"]
+    assert run_until_waiting(SystemExit) == queue
+    assert run_until_waiting(KeyboardInterrupt) == []
+    assert sorted(notes("starts.txt")[:2]) == sorted(job.id for job in jobs[:2])
 
 
 def test_wrong_options_are_refused(run_jobs):

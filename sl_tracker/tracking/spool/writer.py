@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import asdict
 
+from sl_tracker.tracking.address import is_on_disk
 from sl_tracker.tracking.spool import files as spool
 from sl_tracker.tracking.spool.files import Appender, Header, Record
 from sl_tracker.tracking.spool.sender_link import SenderLink, shared_link
@@ -19,6 +20,8 @@ FLUSH_SECONDS = 0.5
 CLOSE_SECONDS = 9.0
 LOCAL_START_SECONDS = 60.0
 MOST_SENDER_STARTS = 3
+# If this variable is set, records stay in the spool for another process to send.
+SPOOL_ONLY = "SL_TRACKER_SPOOL_ONLY"
 
 # A step, the time in nanoseconds, and the metrics.
 Logged = tuple[int, int, dict[str, float]]
@@ -44,6 +47,7 @@ class Writer:
         self._warned: set[str] = set()
         self._wake, self._ready, self._settled = threading.Event(), threading.Event(), threading.Event()
         self._arrived = False
+        self._sends = not os.environ.get(SPOOL_ONLY)
         _unclosed.add(self)
         threading.Thread(target=self._work, name="sl-tracker writer", daemon=True).start()
 
@@ -70,7 +74,7 @@ class Writer:
 
     def wait_until_started(self) -> None:
         """Wait for the sender to open a local store, since a short run can end before MLflow has loaded."""
-        if self._uri.startswith(("sqlite:", "file:", "/")):
+        if is_on_disk(self._uri):
             self._ready.wait(LOCAL_START_SECONDS)
 
     def wait_until_sent(self, deadline: float) -> None:
@@ -80,7 +84,7 @@ class Writer:
             return
         if self._file.is_behind:
             self.warn_once("lost", "some records have reached neither MLflow nor the spool, which is full")
-        else:
+        elif self._sends:
             folder = self._file.path.parent
             self.warn_once(
                 "unsent", f"not all has reached MLflow yet; `sl-tracker sync` sends it from {folder}"
@@ -112,11 +116,14 @@ class Writer:
         return record
 
     def _work(self) -> None:
-        for _ in range(MOST_SENDER_STARTS):
-            with suppress(OSError):
-                if self._work_with(shared_link(self._uri, self._workspace)):
-                    return
-        self.warn_once("sender", "the process that sends to MLflow keeps stopping; records stay in the spool")
+        if self._sends:
+            for _ in range(MOST_SENDER_STARTS):
+                with suppress(OSError):
+                    if self._work_with(shared_link(self._uri, self._workspace)):
+                        return
+            self.warn_once(
+                "sender", "the process that sends to MLflow keeps stopping; records stay in the spool"
+            )
         self._ready.set()
         self._settled.set()
         while not self._wake.wait(FLUSH_SECONDS):
