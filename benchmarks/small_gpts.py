@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
-from sl_tracker.callbacks import ScalingRun, warmup_constant
+from sl_tracker.callbacks import ScalingRun
 
 CONTEXT, BATCH, LAYERS, HEADS = 16, 32, 2, 2
 TOKENS_PER_STEP = CONTEXT * BATCH
@@ -51,6 +51,15 @@ class GPT(nn.Module):
         return cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
+def params_of(width):
+    return sum(parameter.numel() for parameter in GPT(width).parameters())
+
+
+def flops_per_token(width):
+    """Count as the callback does: the matrices of the layers and of the head, and attention."""
+    return 6 * (12 * LAYERS * width + SYMBOLS) * width + 12 * LAYERS * width * CONTEXT
+
+
 @cache
 def load_rows():
     """Give the training and the validation rows."""
@@ -90,12 +99,10 @@ class Training:
 def train_job(job):
     """Train one job of `run_study`."""
     training = Training(job.size, job.lr, job.seed)
-    scheduler = warmup_constant(training.optimizer, job.warmup_steps)
     keywords = {"evaluate": training.evaluate, "evaluate_every": 10**6, "log_every": 200}
     with ScalingRun(training.model, training.optimizer, training.step, job=job, **keywords) as run:
         while not run.done:
             run.step(next(training.batches))
-            scheduler.step()
 
 
 def train_from_scratch(width, lr, steps, warmup_steps, seed):
