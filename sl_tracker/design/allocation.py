@@ -60,10 +60,14 @@ class Allocation:
     def left(self) -> float:
         return self.flops - self.evidence.spent - sum(job.max_flops for job in self.pending)
 
+    def is_own(self, job: Job) -> bool:
+        """Tell whether a job is of this round, or of one with the same aim and a larger budget."""
+        return job.study_flops >= self.flops and job.study_aim == self.evidence.settings.aim
+
     @property
     def is_closed(self) -> bool:
-        """Whether this round has come to its check, after which only a larger budget buys more."""
-        return any(job.role == CHECK and job.study_flops >= self.flops for job in self.jobs)
+        """Whether this round has come to its check, after which it launches nothing else."""
+        return any(job.role == CHECK and self.is_own(job) for job in self.jobs)
 
     def job(self, rung: Rung, role: str, steps: Sequence[int]) -> Job:
         # A trunk has one rate, which is chosen for its last two budgets, since they matter most.
@@ -84,7 +88,7 @@ class Allocation:
     @cached_property
     def check_flops(self) -> float:
         """The FLOPs set aside for the check, or none if one larger than the last is out of reach."""
-        earlier = [result for result in self.evidence.results if result.job.study_flops < self.flops]
+        earlier = [result for result in self.evidence.results if not self.is_own(result.job)]
         more = self.flops - sum(result.flops for result in earlier)
         finished = [result.job for result in earlier if result.status == FINISHED]
         largest = max(map(self.evidence.compute_of, finished), default=0)
@@ -153,7 +157,7 @@ class Allocation:
     def final_check(self) -> Job | None:
         """Give the check with which the budget ends, unless it has been run."""
         finished = [result.job for result in self.evidence.results if result.status == FINISHED]
-        if any(job.role == CHECK and job.study_flops >= self.flops for job in finished):
+        if any(job.role == CHECK and self.is_own(job) for job in finished):
             return None
         most = min(_MOST_CHECK_SHARE * self.flops, self.evidence.target_flops)
         return self._check(max(self.check_flops, most, _CHECK_REACH * self.evidence.largest_run))

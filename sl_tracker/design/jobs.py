@@ -33,6 +33,7 @@ class Job:
         flops: What the job is expected to cost.
         max_flops: What is reserved for it, which includes a margin while its size has not been measured.
         study_flops: The budget of the study, or of the round of it, in which the job was chosen.
+        study_aim: A digest of the sizes and the target that the study had then.
     """
 
     size: Any
@@ -48,6 +49,7 @@ class Job:
     flops: float
     max_flops: float
     study_flops: float = 0.0
+    study_aim: str = ""
 
     @property
     def id(self) -> str:

@@ -23,6 +23,8 @@ _LONGEST_TRIAL = 2
 _TRUNKS_PLANNED, _LEAST_NARROWING = 6, 0.005
 # A rung may end between two doublings, if that makes it this much longer.
 _NOTABLY_LONGER = 1.25
+# The branches that the plan did not ask for add about this much to the cost of a trunk.
+_BRANCH_COST = 1.1
 
 
 def next_job(allocation: Allocation) -> Job | None:
@@ -139,7 +141,7 @@ def _rungs(allocation: Allocation, leaving: float) -> Iterator[Job]:
         leaving += allocation.check_flops
         # The plan counts on the margins of pending jobs, which come free when those end.
         margins = sum(job.max_flops - job.flops for job in allocation.pending)
-        jobs = _narrowing_rungs(allocation, (allocation.left + margins - leaving) / LEAST_MARGIN)
+        jobs = _narrowing_rungs(allocation, (allocation.left + margins - leaving) / LEAST_MARGIN / _BRANCH_COST)
     yield from filter(
         None, (allocation.reserved(job, leaving) for job in sorted(jobs, key=lambda job: job.flops))
     )
@@ -169,8 +171,10 @@ def _narrowing_rungs(allocation: Allocation, flops: float) -> list[Job]:
     narrowing = 1 - runs["uncertainty"] / runs["uncertainty"].shift(fill_value=1)
     jobs = []
     for run in runs[narrowing >= _LEAST_NARROWING].to_dict("records"):
-        lengths = [tokens // evidence.settings.tokens_per_step for tokens in run["budgets"]]
-        steps = [length for length in lengths if length * 2**MOST_BRANCHES > lengths[-1]]
+        # Shorter branches add little to the cost, and the law's backtests and checks need their points.
+        own, last = candidates.loc[candidates["run"] == run["run"], "tokens"], run["budgets"][-1]
+        budgets = [tokens for tokens in own if last / 2**MOST_BRANCHES < tokens <= last / _NOTABLY_LONGER]
+        steps = [tokens // evidence.settings.tokens_per_step for tokens in (*budgets, last)]
         jobs.append(allocation.job(allocation.ladder[run["run"]], LADDER, steps))
     return jobs
 
@@ -184,7 +188,7 @@ def _candidates(allocation: Allocation) -> pd.DataFrame:
     }
     # A second trunk of one size would repeat the steps of the first, so a round gives each size one.
     jobs = [*allocation.pending, *(result.job for result in evidence.results if result.status == FINISHED)]
-    done = {job.size for job in jobs if job.role == LADDER and job.study_flops >= allocation.flops}
+    done = {job.size for job in jobs if job.role == LADDER and allocation.is_own(job)}
     rows = []
     for number, rung in enumerate(allocation.ladder):
         longest = allocation.longest_rung(rung)

@@ -85,6 +85,7 @@ class Rung:
             flops=flops,
             max_flops=self.margin * flops,
             study_flops=study_flops,
+            study_aim=settings.aim,
         )
 
 

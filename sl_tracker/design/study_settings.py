@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 from sl_tracker.design.target import Target
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_CANDIDATES
+from sl_tracker.plain import stable_id
 from sl_tracker.planning.request import Amount, read_amount, read_sizes, read_whole_number
 
 # A law needs two sizes, and the run that checks it needs a third.
@@ -31,6 +33,11 @@ class StudySettings:
     decay: float
     seed: int
     max_tokens: float | None
+
+    @cached_property
+    def aim(self) -> str:
+        """A digest of the sizes and the target. When it changes, a finished study may go on."""
+        return stable_id(self.sizes, self.target)
 
     @classmethod
     def parse(

@@ -206,6 +206,14 @@ def test_a_larger_budget_continues_a_study_whose_check_took_the_largest_size():
     assert simulation.spent > 1.5 * spent
 
 
+def test_larger_sizes_continue_a_study_that_had_run_out_of_them():
+    simulation, decision = run(sizes=dict(list(SIZES.items())[:3]), flops=1e18, target_flops=1e20)
+    assert "left for other sizes" in decision.stop
+    simulation.run(settings(flops=1e18, target_flops=1e20))
+    assert len(finished(simulation, CHECK)) == 2
+    assert 0.7e18 < simulation.spent <= 1e18
+
+
 def test_no_job_is_longer_than_the_corpus_or_costlier_than_the_target():
     simulation, _ = run(max_tokens="100M")
     assert max(result.job.budgets[-1] for result in simulation.results) <= 1e8
