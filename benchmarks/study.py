@@ -5,9 +5,9 @@
 All that is trained is kept in FOLDER, so a second call only fits and scores again. The first takes about 35
 minutes of one core.
 
-The study starts from a rate three times off. The grid is given a sweep that holds every size's best rate. Both
-are fitted by the default law, and neither has a run of more than a tenth of the target's compute. The target is
-trained from scratch, with the settings that `plan` gives for it from the study's runs.
+The study starts from a rate three times off. The grid is given a sweep that holds every size's best rate.
+Both are fitted by the default law, and neither has a run of more than a tenth of the target's compute. The
+target is trained from scratch, at the rate that `plan` gives for it from the study's runs.
 """
 
 import json
@@ -96,7 +96,15 @@ def score(folder: Path, seed: int) -> Iterator[list[object]]:
         forecast = fit.predict(**TARGET).iloc[0]
         interval = f"{forecast['low'] / loss - 1:+.1%} to {forecast['high'] / loss - 1:+.1%}"
         reach = TARGET_FLOPS / fit.sample.flops.max()
-        yield [seed, name, f"{spent:.2e}", f"{reach:.1f}×", f"{loss:.4f}", f"{forecast['loss'] / loss - 1:+.2%}", interval]
+        yield [
+            seed,
+            name,
+            f"{spent:.2e}",
+            f"{reach:.1f}×",
+            f"{loss:.4f}",
+            f"{forecast['loss'] / loss - 1:+.2%}",
+            interval,
+        ]
 
 
 def main(folder: Path, seeds: list[int]) -> None:

@@ -4,7 +4,8 @@
 
 A cell is one size and token budget, swept over learning rate and batch size. The tuner takes the cells from
 the cheapest up, sees a run's loss only after asking for it, and gets the run nearest to what it asks for.
-It may use a tenth of each cell's runs, and the last of them is the rule's own choice.
+It may use a tenth of each cell's runs, and the last of them is the rule's own choice. A cell of the
+sweep of expert models allows only four, which is too few to bracket two settings.
 """
 
 import sys
@@ -27,11 +28,12 @@ DIVERGED = 4
 STARTS = list(product((1 / 3, 1, 3), (1 / 2, 1, 2)))
 
 
-def read_cells(folder: Path) -> list[pd.DataFrame]:
-    runs = pd.read_csv(folder / "steplaw_sweep.csv")
+def read_studies(path: Path) -> list[list[pd.DataFrame]]:
+    """Give the cells of each study in a file."""
+    runs = pd.read_csv(path)
     # One rate may be rounded in two ways.
     runs["lr"] = runs.groupby(group_close_values(runs["lr"].to_numpy()))["lr"].transform("max")
-    return [cell for _, cell in runs.groupby("flops")]
+    return [[cell for _, cell in study.groupby("flops")] for _, study in runs.groupby("study")]
 
 
 def tune_cell(cell: pd.DataFrame, rule: TuningRule) -> tuple[Sweep, Setting]:
@@ -64,17 +66,18 @@ def replay(cells: list[pd.DataFrame], offsets: Setting) -> Iterator[dict[str, fl
         yield {"runs": len(sweep.losses), "of": len(cell), "found": found, "chosen": picked}
 
 
-def main(folder: Path) -> None:
-    cells, rows = read_cells(folder), []
+def main(path: Path) -> None:
+    studies, rows = read_studies(path), []
     for offsets in STARTS:
-        table = pd.DataFrame(replay(cells, offsets))
+        table = pd.DataFrame([cell for cells in studies for cell in replay(cells, offsets)])
         used = f"{table['runs'].sum()} of {table['of'].sum()}", f"{(table['runs'] / table['of']).max():.1%}"
         met = f"{(table['found'] <= GOAL).sum()} of {len(table)}"
         excess = (f"{value:.2%}" for value in (table["found"].max(), *table["chosen"].agg(["mean", "max"])))
         rows.append([*(f"{offset:.2g}×" for offset in offsets), *used, met, *excess])
     header = ["rate", "batch", "runs", "most in a cell", "within 0.25%", "worst cell"]
-    print_table([*header, "the rule's choice: mean", "worst"], rows, "The tuner on Step Law's sweeps")
+    print_table([*header, "the rule's choice: mean", "worst"], rows, f"The tuner on {path.name}")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    for name in ("steplaw_sweep.csv", "moe_sweep.csv"):
+        main(Path(sys.argv[1], name))

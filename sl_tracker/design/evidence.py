@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import inf, isfinite, log
+from math import inf, isfinite, log, sqrt
+from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -18,8 +19,8 @@ from sl_tracker.fitting.estimate import fit_study
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
 
-# A run whose loss is this many times that of a run with no more parameters or tokens has blown up, even if
-# the loss stayed finite.
+# A run has blown up, even if its loss stayed finite, when that is this many times the loss of a run with no
+# more parameters or tokens. Where those lesser runs differ widely among themselves, it takes more.
 _BLOWN_UP = 1.1
 # A point is badly tuned if its rate is off by more than this factor, and that costs this share of the loss.
 _FAR_OFF, _COSTLY = 1.7, 0.005
@@ -27,7 +28,10 @@ _FAR_OFF, _COSTLY = 1.7, 0.005
 _RATIO_LEEWAY = 4
 _BLOWN_UP_REASON = "diverged: the loss is well above that of a smaller run"
 _BADLY_TUNED = "badly tuned: its learning rate is far from the best for its params and tokens"
-_POINT_COLUMNS = ["run", "params", "tokens", "flops", "loss", "lr", "left_out"]
+
+
+def _highest_sound_loss(lesser: Sequence[float]) -> float:
+    return max(_BLOWN_UP * min(lesser), sqrt(min(lesser) * median(lesser))) if lesser else inf
 
 
 class Evidence:
@@ -53,10 +57,10 @@ class Evidence:
             for other in others
             if self.rungs[other.job.size].params <= self.rungs[job.size].params
             for budget, theirs in other.losses.items()
-            if budget <= job.budgets[-1] and theirs > 0
+            if budget <= job.budgets[-1] and 0 < theirs < inf
         ]
         # A trial's loss may be high because its rate is too low, which its sweep will show.
-        is_blown_up = job.role != TUNE and loss > _BLOWN_UP * min(lesser, default=inf)
+        is_blown_up = job.role != TUNE and loss > _highest_sound_loss(lesser)
         is_useless = result.status == FINISHED and (is_blown_up or not 0 < loss < inf)
         return replace(result, status=DIVERGED) if is_useless else result
 
@@ -145,27 +149,25 @@ class Evidence:
     @cached_property
     def fit(self) -> Fit | None:
         """The law of the well-tuned points, once they can give one."""
-        rows = [
-            (
-                result.job.id,
-                rung.params,
-                budget,
-                rung.flops_per_token * budget,
-                result.losses[budget],
-                result.job.lr,
-                "",
-            )
-            for size, budget in self.tuned_cells
-            for rung in [self.rungs[size]]
-            for result in self._cells[size, budget]
-        ]
+        rows = [self._point(result, cell[1]) for cell in self.tuned_cells for result in self._cells[cell]]
         if not rows:
             return None
-        points = pd.DataFrame(rows, columns=_POINT_COLUMNS).astype({"tokens": float}).assign(study="")
         try:
-            return fit_study(points, self._fit_settings)
+            return fit_study(pd.DataFrame(rows), self._fit_settings)
         except InputError:
             return None
+
+    def _point(self, result: Result, budget: int) -> dict[str, Any]:
+        job, rung = result.job, self.rungs[result.job.size]
+        size = {"params": rung.params, "tokens": float(budget), "flops": rung.flops_per_token * budget}
+        return {
+            "study": "",
+            "run": job.id,
+            **size,
+            "loss": result.losses[budget],
+            "left_out": "",
+            "lr": job.lr,
+        }
 
     @cached_property
     def tuned_sizes(self) -> set[Any]:

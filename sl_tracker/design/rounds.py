@@ -141,7 +141,9 @@ def _rungs(allocation: Allocation, leaving: float) -> Iterator[Job]:
         leaving += allocation.check_flops
         # The plan counts on the margins of pending jobs, which come free when those end.
         margins = sum(job.max_flops - job.flops for job in allocation.pending)
-        jobs = _narrowing_rungs(allocation, (allocation.left + margins - leaving) / LEAST_MARGIN / _BRANCH_COST)
+        jobs = _narrowing_rungs(
+            allocation, (allocation.left + margins - leaving) / LEAST_MARGIN / _BRANCH_COST
+        )
     yield from filter(
         None, (allocation.reserved(job, leaving) for job in sorted(jobs, key=lambda job: job.flops))
     )

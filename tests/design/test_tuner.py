@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.tuner import GOAL, SHARE, read_cells, replay
+from benchmarks.tuner import GOAL, SHARE, read_studies, replay
 from sl_tracker.design.tuner import Sweep, TuningRule
 
 
@@ -58,6 +58,6 @@ def test_the_rule_carries_the_rate_to_a_far_larger_run(exponents):
 
 
 def test_step_laws_best_losses_are_found_on_a_tenth_of_the_runs(published_data):
-    cells = list(replay(read_cells(published_data), (3, 2)))
+    cells = list(replay(read_studies(published_data / "steplaw_sweep.csv")[0], (3, 2)))
     assert len(cells) == 17
     assert all(cell["runs"] <= SHARE * cell["of"] and cell["found"] <= GOAL for cell in cells)
