@@ -1,14 +1,18 @@
 """The forecast benchmark's cases, and how a forecast is scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-FILES = ("chinchilla", "gadre", "gemstones", "ladder", "loss_to_loss", "misfitting", "olmo_ladder", "porian")
+FILES = (
+    *("chinchilla", "delphi", "gadre", "gemstones", "ladder"),
+    *("loss_to_loss", "misfitting", "olmo_ladder", "optimizers", "porian"),
+)
 REACHES = (10, 100)
+LEVELS = (0.5, 0.8, 0.95)
 GIVEN = ["run", "params", "tokens", "flops", "loss"]
 
 
@@ -19,7 +23,6 @@ class Split:
     reach: float
     known: pd.DataFrame
     targets: pd.DataFrame
-    everything: pd.DataFrame
 
 
 def read_file(folder: Path, name: str) -> pd.DataFrame:
@@ -27,16 +30,27 @@ def read_file(folder: Path, name: str) -> pd.DataFrame:
     return table[~table["epoch_excluded"]] if "epoch_excluded" in table else table
 
 
-def all_studies(folder: Path) -> Iterator[tuple[str, str, pd.DataFrame]]:
+def all_studies(folder: Path, files: Sequence[str] = FILES) -> Iterator[tuple[str, str, pd.DataFrame]]:
     """The file, the name and the rows of each study."""
-    for name in FILES:
+    for name in files:
         for study, rows in read_file(folder, name).groupby("study"):
             yield name, str(study), rows
 
 
-def splits(folder: Path) -> Iterator[Split]:
-    for study in all_studies(folder):
-        yield from split_at(*study)
+def splits(folder: Path, files: Sequence[str] = FILES, reaches: Sequence[float] = REACHES) -> Iterator[Split]:
+    for study in all_studies(folder, files):
+        yield from split_at(*study, reaches)
+
+
+def clip_splits(folder: Path) -> Iterator[Split]:
+    return splits(folder, ["clip"], (3, 10))
+
+
+def delphis_own_split(folder: Path) -> Split:
+    """The authors' IsoFLOP runs, and their largest held-out run."""
+    rows = read_file(folder, "delphi")
+    known, target = rows.loc[~rows["holdout"], GIVEN], rows.nlargest(1, "flops")[GIVEN]
+    return Split("delphi", "delphi", 300, known, target)
 
 
 def split_at(
@@ -45,26 +59,30 @@ def split_at(
     """Targets are the rows above a third of the largest compute; the known rows end a reach lower."""
     top = rows["flops"].max()
     for reach in reaches:
-        known = rows.loc[rows["flops"] <= top / (3 * reach), GIVEN]
-        is_wide = known["params"].nunique() >= 3 and known["flops"].max() >= 8 * known["flops"].min()
-        if len(known) >= 15 and is_wide:
-            yield Split(file, study, reach, known, rows.loc[rows["flops"] > top / 3, GIVEN], rows[GIVEN])
+        if is_a_ladder(known := rows.loc[rows["flops"] <= top / (3 * reach), GIVEN]):
+            yield Split(file, study, reach, known, rows.loc[rows["flops"] > top / 3, GIVEN])
 
 
-def score(split: Split, forecast: pd.DataFrame) -> dict[str, object]:
-    columns = (forecast[name].to_numpy() for name in ("loss", "low", "high"))
-    scores = score_arrays(split.targets["loss"].to_numpy(), *columns)
-    return {"file": split.file, "study": split.study, "reach": split.reach} | scores
+def is_a_ladder(rows: pd.DataFrame) -> bool:
+    return len(rows) >= 9 and rows["params"].nunique() >= 3 and rows["flops"].max() >= 8 * rows["flops"].min()
 
 
-def score_arrays(
-    observed: np.ndarray, loss: np.ndarray, low: np.ndarray, high: np.ndarray, penalty: float = 40
-) -> dict[str, float]:
-    outside = np.maximum(low - observed, 0) + np.maximum(observed - high, 0)
+def score(split: Split, forecast_at: Callable[[float], pd.DataFrame | None]) -> dict[str, object]:
+    """`forecast_at` gives the targets' loss, low and high at a level, or None if it has no such level."""
+    observed, scores = split.targets["loss"].to_numpy(), {}
+    for level in LEVELS:
+        if (forecast := forecast_at(level)) is not None:
+            loss, low, high = (np.asarray(forecast[name]) for name in ("loss", "low", "high"))
+            outside = np.maximum(low - observed, 0) + np.maximum(observed - high, 0)
+            scores[f"inside {level:.0%}"] = np.mean(outside == 0)
+    # The widest level came last.
     return {
+        **{"file": split.file, "study": split.study, "reach": split.reach},
         "error": np.mean(np.abs(loss / observed - 1)),
-        "coverage": np.mean(outside == 0),
-        "interval score": np.mean((high - low + penalty * outside) / observed),
+        "bias": np.mean(loss / observed - 1),
+        "width": np.mean((high - low) / observed),
+        "interval score": np.mean((high - low + 40 * outside) / observed),
+        **scores,
     }
 
 
@@ -73,5 +91,10 @@ def by_file(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def overall(scores: pd.DataFrame) -> pd.DataFrame:
-    """Averaged over rows, then studies, then files."""
-    return by_file(scores).groupby("reach").mean()
+    """Averaged over rows, then studies, then files. Over files, the width's mean is geometric."""
+    files = by_file(scores)
+    return files.groupby("reach").mean().assign(width=np.exp(np.log(files["width"]).groupby("reach").mean()))
+
+
+def print_percent(title: str, table: pd.DataFrame) -> None:
+    print(f"{title}, in percent:\n{(100 * table).round(2).to_string()}\n")

@@ -19,8 +19,8 @@ from benchmarks.studies import GIVEN, all_studies
 from benchmarks.timing import print_table
 from sl_tracker.design.next_runs import choose_runs
 from sl_tracker.design.suggestion import added_tokens
-from sl_tracker.fitting.estimate import best_regression
 from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.forecaster import best_regression
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import Surface, TokenCost
@@ -57,7 +57,7 @@ class Replay:
         points = self.pool.loc[sorted(chosen)]
         sample = Sample.of(points)
         found = best_regression(sample, FitSettings())
-        surface = Surface(found.form.law, found.form.coefficients(found.best[None]), TokenCost.of(sample))
+        surface = Surface(found.law, found.form.coefficients(found.best[None]), TokenCost.of(sample))
         return Fit(FitSettings(), surface, points=points)
 
     def error(self, chosen: Chosen) -> float:

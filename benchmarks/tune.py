@@ -2,182 +2,245 @@
 
     python -m benchmarks.tune DATA_FOLDER
 
-It prints the folds' choices, and from them the constants that ship. It takes about five minutes.
+It prints the choices of the folds, those made with every file, which ship, and the left-out scores. It takes
+about a quarter of an hour.
 """
 
 import sys
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.studies import FILES, Split, by_file, overall, score, score_arrays, splits
+from benchmarks.best_size import SizeCase, isoflop_cases, print_isoflop_scores, score_size
+from benchmarks.forecast import score_fit
+from benchmarks.studies import (
+    LEVELS,
+    Split,
+    by_file,
+    clip_splits,
+    delphis_own_split,
+    overall,
+    print_percent,
+    splits,
+)
 from benchmarks.tuning_cases import KINDS, Case, tuning_cases
-from sl_tracker.fitting.default_fit import FitConstants, WeightedRegression
-from sl_tracker.fitting.estimate import Estimate
+from sl_tracker import Fit
+from sl_tracker.fitting.default_fit import DefaultRegression, FitConstants, default_fits
 from sl_tracker.fitting.fit_settings import FitSettings
-from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.forecaster import Estimate
+from sl_tracker.fitting.regression import plain_fit
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.surface import Surface
+from sl_tracker.fitting.saturation import find_chance_level
+from sl_tracker.fitting.surface import Surface, TokenCost
 from sl_tracker.fitting.uncertainty import IntervalConstants
-from sl_tracker.numerics import interval_columns
+from sl_tracker.numerics import evenly_spaced, interval
 from sl_tracker.progress import progress
 
-FIT_RANGES = {
-    "loss_tilt": (0, 14),
-    "token_tilt": (0, 0.8),
-    "size_tilt": (0, 0.8),
-    "full_tilt_at": (0.1, 1),
-    "misfit_points": (0.1, 3),
-    "misfit_power": (0.5, 1),
-    "pseudo_count": (0.3, 6),
-    "coupling": (0.3, 1),
-    "coupling_spread": (0.1, 1),
-    "exponent": (0.06, 0.22),
-    "exponent_spread": (0.1, 1),
-    "floor": (0.3, 0.9),
-    "floor_spread": (0.05, 0.4),
-    "ratio": (0.6, 1.3),
-    "ratio_spread": (0.05, 0.8),
+EVERY_FILE = "all"
+
+# The search starts each constant at a round value, and a normal prior with this spread in log holds it there.
+FIT_GUESSES = {
+    "length": (1.5, 0.7),
+    "misfit_power": (3, 0.7),
+    "drift": (0.03, 1.5),
+    "drift_power": (0.5, 0.6),
+    "floor": (0.6, 0.2),
+    "floor_spread": (0.05, 1),
+    "coupling": (0.7, 0.4),
+    "coupling_spread": (0.5, 0.7),
+    "ratio_spread": (0.5, 0.7),
+    "exact_odds": (0.3, 2),
+    "bounded_floor": (0.3, 0.7),
 }
-INTERVAL_RANGES = {
-    "always": (0, 0.25),
-    "misfit": (0, 0.25),
-    "backtests": (0, 0.6),
-    "plain_gap": (0, 0.6),
-    "default_gap": (0, 1.5),
+# Against those priors, all the cases together count as this many independent ones.
+EVIDENCE = 60
+# A miss is measured in these units: for a loss, a constant and a share of the progress that was really made.
+LOSS_UNIT, PROGRESS_UNIT, SIZE_UNIT = 0.005, 0.05, 0.15
+MOST_TARGETS = 4
+# The widths are chosen from these grids: the default's first, then those of a named law.
+WIDTH_GRIDS = {
+    "default": {
+        "always": (0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08),
+        "backtests": (0, 0.1, 0.2, 0.4),
+        "bounded": (0.1, 0.15, 0.2, 0.3),
+    },
+    "chinchilla": {"named": (0.05, 0.1, 0.15, 0.2, 0.3), "default_gap": (0.6, 1, 1.3, 1.7, 2.2)},
 }
-# A forecast must not be bought by missing the known points, or by misplacing the optimum: a best size
-# that is off by a factor of e counts as a miss of 2%.
-MISFIT_WEIGHT = 0.2
-OPTIMUM_WEIGHT = 0.02
-# Three times the benchmark's price for a miss: an interval that is too narrow does more harm than one too
-# wide, and the studies to come will differ from these more than these do from each other.
-MISS_PENALTY = 120
+# A run outside the 95% interval costs this many times what the proper score charges: an interval that is too
+# narrow does more harm than one too wide, and studies to come will differ from these more than these do.
+MISS_PRICE = 3
 
 
-def case_weights(cases: list[Case]) -> np.ndarray:
-    """(fold, case): kinds count as KINDS says, files alike within a kind, the fold's own file not at all."""
-    table = pd.DataFrame([(kind, split.file) for kind, split in cases], columns=["kind", "file"])
-    within_file = 1 / table.groupby(["kind", "file"])["file"].transform("size")
-    kept = [within_file * (table["file"] != left_out) for left_out in FILES]
-    return np.array(
-        [each / each.groupby(table["kind"]).transform("sum") * table["kind"].map(KINDS) for each in kept]
-    )
+def settings_for(kind: str, law: str = "default") -> FitSettings:
+    return FitSettings(law, ceiling=1.0 if kind == "error rates" else None, draws=200)
 
 
-def search(ranges: dict, losses: Callable, weights: np.ndarray, rounds: int, each: int) -> list[dict]:
-    """A cross-entropy search for each fold. `losses` maps (candidates, constants) to (cases, candidates)."""
-    random = np.random.default_rng(0)
-    low, high = np.array(list(ranges.values()), dtype=float).T
-    mean, spread = (np.tile(start, (len(weights), 1, 1)) for start in ((low + high) / 2, (high - low) / 3))
-    for _ in progress(range(rounds), "choosing constants"):
-        tried = np.clip(mean + spread * random.normal(size=(len(weights), each, len(low))), low, high)
-        table = losses(tried.reshape(-1, len(low))).reshape(-1, len(weights), each)
-        ranks = np.einsum("fc,cfe->fe", weights, table).argsort(axis=1)[:, : each // 5, None]
-        best = np.take_along_axis(tried, ranks, axis=1)
-        mean, spread = best.mean(axis=1, keepdims=True), 0.6 * best.std(axis=1, keepdims=True) + 0.4 * spread
-    return [dict(zip(ranges, map(float, fold[0]), strict=True)) for fold in mean]
+def describe_misses(cases: Sequence[Case]) -> pd.DataFrame:
+    """A row for each target: its case and file, the unit of its miss, and its weight.
+
+    Kinds count as KINDS says, files alike within a kind, and cases alike within a file.
+    """
+    rows = []
+    for number, (kind, case) in enumerate(cases):
+        units = [SIZE_UNIT]
+        if isinstance(case, Split):
+            made = np.log(case.known["loss"].min() / some_targets(case)["loss"]).clip(0)
+            units = (LOSS_UNIT + PROGRESS_UNIT * made) * (3 if kind == "error rates" else 1)
+        rows += [(number, kind, case.file, unit, 1 / len(units)) for unit in units]
+    table = pd.DataFrame(rows, columns=["case", "kind", "file", "unit", "weight"])
+    for group in (["kind", "file"], ["kind"]):
+        table["weight"] /= table.groupby(group)["weight"].transform("sum")
+    return table.assign(weight=table["weight"] * table["kind"].map(KINDS))
 
 
-def surface_of(fit: Regression, parameters: np.ndarray) -> Surface:
-    return Surface(fit.form.law, fit.form.coefficients(parameters))
+def some_targets(split: Split) -> pd.DataFrame:
+    return split.targets.iloc[evenly_spaced(len(split.targets), MOST_TARGETS)]
 
 
-def judge(split: Split) -> Callable[[FitConstants], np.ndarray]:
-    """Scores a column of candidates on one case."""
-    plain = Regression(Sample.of(split.known), FitSettings())
-    budget = np.array([6 * (split.targets["params"] * split.targets["tokens"]).min()])
-    # The optimum at the targets' budget as the literature's fits place it once they have seen every run.
-    hindsight = [
-        Regression(Sample.of(split.everything), FitSettings(law=law)) for law in ("chinchilla", "coupled")
-    ]
-    optimum = np.mean([np.log(surface_of(fit, fit.best[None]).best_params(budget)) for fit in hindsight])
+def misses_of(case: Split | SizeCase) -> Callable[[Surface], np.ndarray]:
+    """Makes a function that gives the log of forecast over truth, shaped (row of the surface, target)."""
+    if isinstance(case, Split):
+        params, tokens, loss = some_targets(case)[["params", "tokens", "loss"]].to_numpy().T
+        return lambda surface: np.log(surface(params, tokens) / loss)
+    offsets = np.linspace(-3, 3, 31)
+    sizes = case.best_params * np.exp(offsets)
+    tokens = case.budget / TokenCost.of(Sample.of(case.known))(sizes)
 
-    def loss(constants: FitConstants) -> np.ndarray:
-        surface = surface_of(plain, WeightedRegression(plain, constants).candidates)
-        forecast, misfit = (
-            np.abs(surface.law_loss(rows["params"], rows["tokens"]) / rows["loss"].to_numpy() - 1).mean(
-                axis=1
-            )
-            for rows in (split.targets, split.known)
-        )
-        misplaced = np.minimum(np.abs(np.log(surface.best_params(budget)[:, 0]) - optimum), 2)
-        return forecast + MISFIT_WEIGHT * misfit + OPTIMUM_WEIGHT * misplaced
+    def misplaced(surface: Surface) -> np.ndarray:
+        losses = surface(sizes, tokens)
+        at = losses.argmin(axis=1).clip(1, len(sizes) - 2)
+        left, middle, right = (losses[range(len(at)), at + step] for step in (-1, 0, 1))
+        vertex = ((left - right) / (2 * (left - 2 * middle + right) + 1e-14)).clip(-1, 1)
+        return (offsets[at] + vertex * (offsets[1] - offsets[0]))[:, None]
 
-    return loss
+    return misplaced
 
 
-def choose_fit_constants(cases: list[Case], weights: np.ndarray) -> list[FitConstants]:
-    judges = [judge(split) for _, split in cases]
-
-    def losses(tried: np.ndarray) -> np.ndarray:
-        constants = FitConstants(**dict(zip(FIT_RANGES, tried.T[:, :, None], strict=True)))
-        return np.array([loss(constants) for loss in judges])
-
-    return [FitConstants(**fold) for fold in search(FIT_RANGES, losses, weights, rounds=12, each=35)]
+def constants_at(place: np.ndarray) -> FitConstants:
+    guesses, spreads = np.array(list(FIT_GUESSES.values())).T
+    return FitConstants(**dict(zip(FIT_GUESSES, map(float, guesses * np.exp(place * spreads)), strict=True)))
 
 
-def forecast(estimate: Estimate, widths: IntervalConstants, targets: pd.DataFrame) -> dict[str, np.ndarray]:
-    surface = estimate.surface(widths)
-    return interval_columns("loss", surface(targets["params"].to_numpy(), targets["tokens"].to_numpy()))
+def miss_function(cases: Sequence[Case]) -> Callable[[FitConstants], np.ndarray]:
+    """Makes a function that gives the default's miss of every target."""
+    judges, plains, batches = [misses_of(case) for _, case in cases], [], {}
+    for at, (kind, case) in enumerate(cases):
+        sample, settings = Sample.of(case.known), settings_for(kind)
+        level = find_chance_level(sample, settings)
+        plains.append(plain_fit(sample, settings, level))
+        batches.setdefault(None if level is None else at, []).append(at)
+
+    def expected_miss(fit: DefaultRegression, judge: Callable) -> np.ndarray:
+        # The two accounts are averaged, since a choice between them would have no slope to follow.
+        both = fit.form.coefficients(np.array([fit.exact.best, fit.inexact.best]))
+        return [fit.exact_chance, 1 - fit.exact_chance] @ judge(Surface(fit.law, both))
+
+    def misses(constants: FitConstants) -> np.ndarray:
+        fits = {}
+        for numbers in batches.values():
+            fits |= zip(numbers, default_fits([plains[at] for at in numbers], constants), strict=True)
+        return np.concatenate([expected_miss(fits[at], judge) for at, judge in enumerate(judges)])
+
+    return misses
 
 
-def choose_interval_constants(
-    cases: list[Case], weights: np.ndarray, constants: Callable[[Split], FitConstants]
-) -> list[IntervalConstants]:
+def choose_fit_constants(cases: Sequence[Case]) -> FitConstants:
+    """Minimise the weighted absolute misses, rounded near zero, by damped Gauss-Newton steps."""
+    table, log_misses = describe_misses(cases), miss_function(cases)
+    units, weights = table["unit"].to_numpy(), EVIDENCE * table["weight"].to_numpy()
+
+    def misses(place: np.ndarray) -> np.ndarray:
+        return log_misses(constants_at(place)) / units
+
+    def cost(found: np.ndarray, place: np.ndarray) -> float:
+        return weights @ np.hypot(found, 0.5) + place @ place / 2
+
+    found = misses(place := np.zeros(len(FIT_GUESSES)))
+    for _ in range(4):
+        nudges = 0.1 * np.eye(len(place))
+        slopes = np.array([(misses(place + each) - found) / 0.1 for each in nudges]).T.clip(-8, 8)
+        for damping in (0.5, 4, 30):
+            step = np.zeros(len(place))
+            for _ in range(25):
+                reweighted = slopes.T * weights / np.hypot(found + slopes @ step, 0.5)
+                normal = reweighted @ slopes + (1 + damping) * np.eye(len(place))
+                step = -np.linalg.solve(normal, reweighted @ found + place)
+            if cost(tried := misses(place + step), place + step) < cost(found, place):
+                place, found = place + step, tried
+                break
+    return constants_at(place)
+
+
+def interval_score(misses: np.ndarray) -> np.ndarray:
+    """The weighted interval score over LEVELS, for each target."""
+    total = 0
+    for level in LEVELS:
+        _, low, high = interval(misses, level)
+        outside = np.maximum(low, 0) + np.maximum(-high, 0)
+        total += (1 - level) / 2 * (high - low) + outside * (MISS_PRICE if level == max(LEVELS) else 1)
+    return total
+
+
+def choose_widths(cases: Sequence[Case], constants: dict[str, FitConstants]) -> dict[str, IntervalConstants]:
     """Widths are set on forecasts that were made without their own file."""
+    cases = [(kind, case) for kind, case in cases if isinstance(case, Split)]
+    table, judges = describe_misses(cases), [misses_of(case) for _, case in cases]
+    chosen = dict.fromkeys(constants, IntervalConstants())
+    for law, grid in WIDTH_GRIDS.items():
+        estimates = [
+            Estimate(
+                Sample.of(case.known),
+                settings_for(kind, law),
+                constants.get(case.file, constants[EVERY_FILE]),
+            )
+            for kind, case in progress(cases, f"fitting {law}")
+        ]
+        candidates, scores = [dict(zip(grid, each, strict=True)) for each in product(*grid.values())], []
+        for values in candidates:
+            widths = replace(chosen[EVERY_FILE], **values)
+            misses = (judge(each.surface(widths)) for each, judge in zip(estimates, judges, strict=True))
+            scores.append(interval_score(np.hstack(list(misses))))
+        for fold, widths in chosen.items():
+            weights = (table["weight"] / table["unit"] * (table["file"] != fold)).to_numpy()
+            chosen[fold] = replace(widths, **candidates[(np.array(scores) @ weights).argmin()])
+    return chosen
 
-    def choose(law: str, names: list[str], fixed: dict, rounds: int, each: int) -> list[dict]:
-        settings, studies = FitSettings(law=law, draws=200), []
-        for _, split in progress(cases, f"fitting {law}"):
-            targets = split.targets.iloc[:: len(split.targets) // 6 + 1]
-            studies.append((Estimate(Sample.of(split.known), settings, constants(split)), targets))
 
-        def losses(tried: np.ndarray) -> np.ndarray:
-            candidates = [IntervalConstants(**fixed | dict(zip(names, row, strict=True))) for row in tried]
-            return np.array([[interval_score(*study, widths) for widths in candidates] for study in studies])
+def print_left_out_scores(
+    folder: Path, constants: dict[str, FitConstants], widths: dict[str, IntervalConstants]
+) -> None:
+    def fit(case: Split | SizeCase) -> Fit:
+        surface = Estimate(Sample.of(case.known), FitSettings(), constants[case.file]).surface(
+            widths[case.file]
+        )
+        return Fit(FitSettings(), surface)
 
-        return search({name: INTERVAL_RANGES[name] for name in names}, losses, weights, rounds, each)
+    def scores(cases: Sequence[Split]) -> pd.DataFrame:
+        return pd.DataFrame(score_fit(case, fit(case)) for case in cases)
 
-    def interval_score(estimate: Estimate, targets: pd.DataFrame, widths: IntervalConstants) -> float:
-        columns = forecast(estimate, widths, targets)
-        return score_arrays(targets["loss"].to_numpy(), **columns, penalty=MISS_PENALTY)["interval score"]
-
-    own = [name for name in INTERVAL_RANGES if name != "default_gap"]
-    folds = choose("default", own, {}, rounds=4, each=15)
-    gaps = choose("chinchilla", ["default_gap"], mean_of(folds), rounds=2, each=10)
-    return [IntervalConstants(**fold, **gap) for fold, gap in zip(folds, gaps, strict=True)]
-
-
-def mean_of(folds: list[dict]) -> dict[str, float]:
-    return {name: float(f"{np.mean([fold[name] for fold in folds]):.2g}") for name in folds[0]}
+    print_percent("With its own file left out", by_file(table := scores(list(splits(folder)))))
+    print_percent("Overall", overall(table))
+    print_percent("Delphi's own split", overall(scores([delphis_own_split(folder)])))
+    print_percent("CLIP's error rate", overall(scores(list(clip_splits(folder)))))
+    plans = ((case, fit(case).optimum(case.budget)) for case in isoflop_cases(folder))
+    print_isoflop_scores("The best size", pd.DataFrame(score_size(*each) for each in plans))
 
 
 def main(folder: Path) -> None:
     cases = tuning_cases(folder)
-    weights = case_weights(cases)
-    constants = dict(zip(FILES, choose_fit_constants(cases, weights), strict=True))
-    shipped = FitConstants(**mean_of([*map(asdict, constants.values())]))
-    chosen = choose_interval_constants(cases, weights, lambda split: constants.get(split.file, shipped))
-    widths = dict(zip(FILES, chosen, strict=True))
-    scores = []
-    for split in splits(folder):
-        estimate = Estimate(Sample.of(split.known), FitSettings(), constants[split.file])
-        scores.append(score(split, pd.DataFrame(forecast(estimate, widths[split.file], split.targets))))
-    folds = pd.DataFrame({name: asdict(constants[name]) | asdict(widths[name]) for name in FILES})
-    # `always` alone guards a study whose own points show nothing wrong, so it ships at its widest.
-    shipped_widths = mean_of([*map(asdict, widths.values())]) | {
-        "always": round(float(folds.loc["always"].max()), 2)
+    folds = [EVERY_FILE, *sorted({case.file for _, case in cases} - {"simulated"})]
+    constants = {
+        fold: choose_fit_constants([(kind, case) for kind, case in cases if case.file != fold])
+        for fold in progress(folds, "choosing constants")
     }
-    print(folds.round(2).to_string(), shipped, IntervalConstants(**shipped_widths), sep="\n\n")
-    for table in (by_file, overall):
-        print(
-            "\nWith its own file left out, in percent:\n"
-            + (100 * table(pd.DataFrame(scores))).round(2).to_string()
-        )
+    widths = choose_widths(cases, constants)
+    choices = pd.DataFrame({fold: asdict(constants[fold]) | asdict(widths[fold]) for fold in folds})
+    print(choices.round(3).to_string(), end="\n\n")
+    print_left_out_scores(folder, constants, widths)
 
 
 if __name__ == "__main__":

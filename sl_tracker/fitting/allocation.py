@@ -20,7 +20,7 @@ def allocation_exponents(sample: Sample, surface: Surface) -> pd.DataFrame:
     """Give a row for each method that the points allow."""
     if not surface.law.has_optimum or not len(sample):
         return pd.DataFrame(columns=list(_COLUMNS))
-    ends = sample.flops.max() * np.array([0.1, 10])
+    ends = np.array([min(sample.flops.min(), sample.flops.max() / _MIN_SPAN), sample.flops.max()])
     sizes = np.log(surface.best_params(ends))
     exponent = interval(np.diff(sizes, axis=1) / np.diff(np.log(ends)))
     rows = [("surface", *(float(value[0]) for value in exponent), 0)]

@@ -3,7 +3,8 @@
 They say how far a forecast can be trusted.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,16 +24,30 @@ TOLERATED_ERROR = 0.05
 Forecaster = Callable[[Sample, Sample], Array]
 
 
-def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster) -> pd.DataFrame:
+class Backtest(NamedTuple):
+    """One way to split a sample: a mask of the rows that are shown, those rows, and the hidden ones."""
+
+    name: str
+    shown: np.ndarray
+    known: Sample
+    hidden: Sample
+
+
+def choose_backtests(sample: Sample, law: Law, pinned: int) -> list[Backtest]:
     # Where a ladder has gaps, several rules hide the same runs. That is one test, under the first name.
-    rows, splits = [], dict[bytes, tuple[str, np.ndarray, np.ndarray]]()
+    splits = dict[bytes, tuple[str, np.ndarray, np.ndarray]]()
     for split in _splits(sample):
         splits.setdefault(np.array(split[1:]).tobytes(), split)
-    for name, shown, hidden in splits.values():
-        if not shown.any() or (known := sample.where(shown)).lack(law, pinned):
-            continue
-        target = sample.where(hidden)
-        forecast = forecaster(known, target)
+    return [
+        Backtest(name, shown, known, sample.where(hidden))
+        for name, shown, hidden in splits.values()
+        if shown.any() and not (known := sample.where(shown)).lack(law, pinned)
+    ]
+
+
+def score_backtests(tests: Sequence[Backtest], forecasts: Sequence[Array]) -> pd.DataFrame:
+    rows = []
+    for (name, _, known, target), forecast in zip(tests, forecasts, strict=True):
         errors = forecast / target.loss - 1
         progress = np.maximum(np.log(known.loss.min() / forecast), 0).mean()
         baseline = np.abs(_polynomial(known, target) / target.loss - 1).mean()
@@ -43,6 +58,11 @@ def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster)
         misses = (np.abs(errors).mean(), errors.mean(), baseline)
         rows.append((name, len(known), len(target), *reaches, *misses, progress))
     return pd.DataFrame(rows, columns=list(BACKTEST_COLUMNS))
+
+
+def run_backtests(sample: Sample, law: Law, pinned: int, forecaster: Forecaster) -> pd.DataFrame:
+    tests = choose_backtests(sample, law, pinned)
+    return score_backtests(tests, [forecaster(each.known, each.hidden) for each in tests])
 
 
 def failed(backtests: pd.DataFrame) -> np.ndarray:

@@ -6,7 +6,9 @@ rounds the corner between two power laws, so it hardly trades off against the re
 linear.
 """
 
+import copy
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
@@ -26,12 +28,12 @@ _DIFFERENCE = 1e-7
 
 
 def coordinates_for(
-    law: Law, sample: Sample, pin: Mapping[str, float]
-) -> "FamilyCoordinates | CustomCoordinates":
+    law: Law, sample: Sample, pin: Mapping[str, float], chance_level: float | None = None
+) -> "Coordinates":
     if isinstance(law, CustomLaw):
         return CustomCoordinates(law, sample, pin)
     assert isinstance(law, FamilyLaw)
-    return FamilyCoordinates(law, sample, pin)
+    return FamilyCoordinates(law.starting_at(chance_level), sample, pin)
 
 
 class FamilyCoordinates:
@@ -40,12 +42,10 @@ class FamilyCoordinates:
     def __init__(self, law: FamilyLaw, sample: Sample, pin: Mapping[str, float]) -> None:
         self.law = law
         self.fixed = _with_pins(law, pin)
-        self.one_term = len(law.inputs) == 1
-        logs = np.log(
-            [sample.inputs[law.inputs[0].column], sample.inputs[law.inputs[-1].column], sample.loss]
-        )
-        self.centre = logs.mean(axis=1)
-        self.x, self.y, self.log_loss = logs - self.centre[:, None]
+        self.one_term = len(law.scales) == 1
+        self.centre = self._logs(sample).mean(axis=1)
+        self.x, self.y, self.log_loss = self._logs(sample) - self.centre[:, None]
+        self._top = None if law.chance_level is None else float(law.chance_level / np.exp(self.centre[2]))
         self.free = [index for index, name in enumerate(_NAMES) if name not in self.fixed]
         self.low, self.high = _LOW[self.free], _HIGH[self.free]
         # Coordinates are `offset + parameters @ basis`.
@@ -53,6 +53,16 @@ class FamilyCoordinates:
         self._ties = [(column, index) for column, index in np.argwhere(self.basis) if index not in self.free]
         # Indexing by a slice makes no copy, so one is used where the free rows come first.
         self._free_rows = slice(len(self.free)) if self.free[-1] == len(self.free) - 1 else self.free
+
+    def _logs(self, sample: Sample) -> Array:
+        first, last = self.law.scales[0].column, self.law.scales[-1].column
+        return np.asarray(np.log([sample.inputs[first], sample.inputs[last], sample.loss]))
+
+    def on(self, sample: Sample) -> Self:
+        """Give the same coordinates on other points."""
+        moved = copy.copy(self)
+        moved.x, moved.y, moved.log_loss = self._logs(sample) - self.centre[:, None]
+        return moved
 
     def _constraints(self) -> tuple[Array, Array]:
         # Each row is a coordinate as a combination of (free parameters..., 1).
@@ -79,8 +89,12 @@ class FamilyCoordinates:
 
     def curve(self, parameters: Array) -> tuple[Array, Array]:
         """Compute the centred log loss at each point (batch, n), and its Jacobian (batch, p, n)."""
+        return self.curve_at(parameters, self.x, self.y)
+
+    def curve_at(self, parameters: Array, x: Array, y: Array) -> tuple[Array, Array]:
+        """Compute `curve` at other points, which may differ from row to row."""
         floor, a, alpha, b, beta, k = self.coordinates(parameters).T[:, :, None]
-        x, y = self.x.astype(parameters.dtype), self.y.astype(parameters.dtype)
+        x, y = x.astype(parameters.dtype), y.astype(parameters.dtype)
         u, v = a - alpha * x, b - beta * y
         # The slope for each coordinate is written in place, since copies would take a third of the time.
         slopes = np.empty((6, *u.shape), u.dtype)
@@ -105,7 +119,39 @@ class FamilyCoordinates:
         jacobian = slopes[self._free_rows]
         for column, index in self._ties:
             jacobian[column] += float(self.basis[column, index]) * slopes[index]
+        if self._top is not None:
+            loss, passed_on = _saturate(loss, self._top)
+            jacobian *= passed_on
         return np.log(loss), jacobian.transpose(1, 0, 2)
+
+    def local_shape(self, parameters: Array) -> tuple[Array, Array, Array, Array]:
+        """Describe one law at each point, as it is before any saturation.
+
+        Returns:
+            Its log loss; the share of a change in that which the saturation passes on; and the rates at which
+            it falls with log N and with log D.
+        """
+        floor, a, alpha, b, beta, k = self.coordinates(parameters)
+        u, v = (a - alpha * self.x) / k, (b - beta * self.y) / k
+        both = np.logaddexp(u, v)
+        reducible = np.exp(k * both)
+        loss = floor + reducible
+        passed_on = np.ones_like(loss) if self._top is None else _saturate(loss, self._top)[1]
+        slopes = (rate * np.exp(term - both) * reducible / loss for rate, term in ((alpha, u), (beta, v)))
+        return np.log(loss), passed_on, next(slopes), next(slopes)
+
+    def reshaped(self, parameters: Array, floor_share: float, k: float) -> Array:
+        """Give the law with that floor and k, and equal exponents, that touches this one at its best."""
+        log_loss, _, by_size, by_tokens = self.local_shape(parameters)
+        at = log_loss.argmin()
+        slope, loss = max(by_size[at] + by_tokens[at], 1e-3), np.exp(log_loss[at])
+        # A fit that gives nearly all of the slope to one term is more often stuck than right.
+        share, exponent = np.clip(by_size[at] / slope, 0.2, 0.8), slope / (1 - floor_share)
+        a, b = (
+            np.log(loss * (1 - floor_share)) + k * np.log(part) + exponent * axis[at]
+            for part, axis in ((share, self.x), (1 - share, self.y))
+        )
+        return np.array([floor_share * loss, a, exponent, b, exponent, k])[self.free]
 
     def starts(self) -> Array:
         """Make starting points, best first, from a grid of floors and exponents.
@@ -115,12 +161,15 @@ class FamilyCoordinates:
         grid = np.meshgrid(_START_FLOORS, _START_EXPONENTS, _START_EXPONENTS[: 1 if self.one_term else None])
         share, alpha, beta = (axis.ravel() for axis in grid)
         start: Array = np.ones((len(share), 6))
-        start[:, E], start[:, ALPHA], start[:, BETA] = share * np.exp(self.log_loss.min()), alpha, beta
+        unsaturated = self.log_loss
+        if self._top is not None:
+            unsaturated = np.log(-self._top * np.log1p(-np.minimum(np.exp(self.log_loss) / self._top, 0.99)))
+        start[:, E], start[:, ALPHA], start[:, BETA] = share * np.exp(unsaturated.min()), alpha, beta
         if isinstance(pinned := self.fixed.get("beta"), float) and K in self.free:
             start[:, K] = np.clip(beta / pinned, _LOW[K], _HIGH[K])
         start = self.coordinates(start[:, self.free])
         # A few dozen points are plenty to place a start.
-        x, y, log_loss = (values[:: len(self.x) // 64 + 1] for values in (self.x, self.y, self.log_loss))
+        x, y, log_loss = (values[:: len(self.x) // 64 + 1] for values in (self.x, self.y, unsaturated))
         floor, k = start[:, [E]], start[:, [K]]
         excess = np.maximum(np.exp(log_loss) - floor, 1e-3) ** (1 / k)
         first = np.exp(-start[:, [ALPHA]] * x / k)
@@ -151,6 +200,13 @@ class FamilyCoordinates:
         return {name: (values | pins)[name] for name in self.law.coefficients}
 
 
+def _saturate(loss: Array, top: float) -> tuple[Array, Array]:
+    """Give the loss of a metric that starts at `top`, and the slope of its log against the log of `loss`."""
+    share = loss / top
+    reached = -np.expm1(-share)
+    return top * reached, share * (1 - reached) / reached
+
+
 def _with_pins(law: FamilyLaw, pin: Mapping[str, float]) -> dict[str, float | str]:
     fixed = dict(law.fixed)
     for name, value in pin.items():
@@ -179,6 +235,11 @@ class CustomCoordinates:
         self.unit = np.log(sample.loss).mean()
         self.log_loss = np.log(sample.loss) - self.unit
 
+    def on(self, sample: Sample) -> Self:
+        moved = copy.copy(self)
+        moved.inputs, moved.log_loss = sample.inputs, np.log(sample.loss) - self.unit
+        return moved
+
     def curve(self, parameters: Array) -> tuple[Array, Array]:
         width = len(self.free)
         nudged = parameters.astype(float)[:, None, :] + _DIFFERENCE * np.eye(width + 1, width, -1)
@@ -202,3 +263,6 @@ class CustomCoordinates:
             else np.full(parameters.shape[:-1], float(self.pin[name]))
             for name, start in self.law.start.items()
         }
+
+
+Coordinates = FamilyCoordinates | CustomCoordinates

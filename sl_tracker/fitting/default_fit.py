@@ -1,166 +1,270 @@
-"""The default fit: the coupled law, weighted towards the best runs, with priors that yield to clean data.
+"""The default fit: the coupled law under two accounts of a study, weighed by their evidence.
 
+In one the law is exact and the residuals are noise. In the other, which suits nearly all real studies, the
+runs depart from it smoothly, and priors that were learnt across studies supply what that hides.
 docs/method.md explains the method, and `python -m benchmarks.tune` chooses the constants.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from sl_tracker.fitting.coordinates import ALPHA, BETA, A, B, E, FamilyCoordinates, K
-from sl_tracker.fitting.regression import USUAL_NOISE, Regression, measure_misfit, outlier_weights
-from sl_tracker.fitting.solver import Problem, solve
+from sl_tracker.fitting.discrepancy import Covariance, DiscrepancyConstants, PooledRuns, covariances
+from sl_tracker.fitting.regression import Regression, mirrored_normals, student_scales
+from sl_tracker.fitting.solver import solve
+from sl_tracker.laws.forms import FamilyLaw
 from sl_tracker.numerics import Array
 
 # The priors are Student's t, whose pull weakens when the data contradict them.
 _PRIOR_FREEDOM = 4
-# At the centre of the data the logs of the law's two terms agree to within this. That is too wide to move a
+# At the best run the logs of the law's two terms agree to within this. That is too wide to move a
 # forecast, but it makes the draws scatter where the design cannot tell the terms apart.
-_BALANCE_SPREAD = 3.0
-# Draws take only half the spread of the priors that shape the forecast, because the perturbations already
-# allow for the errors that those priors cause.
-_DRAWN = np.array([0.5, 0.5, 0.5, 1, 1])
-
-# The weights and the priors describe language models, whose log loss falls by 0.04 to 0.16 for each unit of
-# log compute. At twice the steepest of those slopes the study is of another kind, and they keep half their
-# strength.
-_STEEP_SLOPE = 0.3
-
-
-@dataclass(frozen=True)
-class FitConstants:
-    """The constants of the default fit.
-
-    The tuner gives each field a column of candidates in place of a number.
-    """
-
-    # A point's weight is loss^-loss_tilt * tokens^token_tilt * params^size_tilt.
-    loss_tilt: float = 7.9
-    token_tilt: float = 0.49
-    size_tilt: float = 0.26
-    # The weights apply in full once this share of the residuals is systematic.
-    full_tilt_at: float = 0.52
-    # Residuals that are wholly systematic carry the evidence of this many independent points.
-    misfit_points: float = 1.9
-    # Even a faint misfit grows with extrapolation, so its size is raised to this power before it counts.
-    misfit_power: float = 0.6
-    # This pseudo-count pulls the systematic share of the residuals towards 1.
-    pseudo_count: float = 3.0
-    # These are the centres and spreads of the priors on k, on the exponent in compute, on E over the lowest
-    # loss, and on alpha over beta. All spreads but the floor's are in logs.
-    coupling: float = 0.58
-    coupling_spread: float = 0.57
-    exponent: float = 0.12
-    exponent_spread: float = 0.74
-    floor: float = 0.62
-    floor_spread: float = 0.13
-    ratio: float = 0.9
-    ratio_spread: float = 0.51
+_BALANCE = (0.0, 3.0)
+# An exact law is most likely the additive one, and may have any floor and any exponents. These are the
+# centres and spreads of its priors, in the order of `Account`.
+_EXACT_PRIORS = ((0.5, 0.25), (0.0, 0.12), (0.0, 1.0), _BALANCE)
+# The log loss of language models falls by 0.03 to 0.15 for each unit of log compute. A study that is steeper
+# than this is of another kind, and their floors say less about it.
+_STEEP_SLOPE = 0.2
+# Runs whose log loss is within about this of the best run's count alike in fitting N0 and D0.
+_NEAR_THE_BEST = 0.05
+# Draws are refitted in blocks of this many, so that a block's arrays stay in the processor's cache.
+_BLOCK = 500
 
 
 @dataclass(frozen=True)
-class Priors:
-    """Weak, heavy-tailed priors on the shape of the coupled law, as a penalty for the solver.
+class FitConstants(DiscrepancyConstants):
+    """All that the default fit has learnt from other studies."""
 
-    None depends on the units of N, D or the loss. There is a row of centres and spreads for each problem in
-    the batch.
+    # These are the centres and spreads of the priors on E over the lowest loss, on k, and on alpha over beta,
+    # whose centre is 1. The last two spreads are in logs.
+    floor: float = 0.613
+    floor_spread: float = 0.028
+    coupling: float = 0.56
+    coupling_spread: float = 0.46
+    ratio_spread: float = 0.23
+    # These are the odds, before its points are seen, that a study follows the law exactly.
+    exact_odds: float = 0.156
+    # This is the centre of the prior on the floor for a bounded metric, whose spread is that of an exact law.
+    bounded_floor: float = 0.22
+
+
+class Account(NamedTuple):
+    """One account of a study: how its residuals covary, and the priors on the law's shape.
+
+    The priors are on E over the loss of the best run, log k, log alpha/beta, and the log ratio of the law's
+    two terms at the best run. None of them depends on units. `best_run` holds that run's x, y and loss.
     """
+
+    runs: PooledRuns
+    covariance: Covariance
+    best_run: tuple[float, float, float]
+    centres: Array
+    spreads: Array
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The negative log posterior of the coupled law, with a row of each array for each problem in a batch."""
 
     form: FamilyCoordinates
-    lowest_loss: float
+    x: Array
+    y: Array
+    log_loss: Array
+    whiten: Array
+    best_run: Array
     centres: Array
     spreads: Array
 
     @classmethod
-    def of(cls, form: FamilyCoordinates, lowest_loss: float, constants: FitConstants) -> "Priors":
-        priors = (
-            (np.log(constants.coupling), constants.coupling_spread),
-            (np.log(constants.exponent), constants.exponent_spread),
-            (constants.floor, constants.floor_spread),
-            (np.log(constants.ratio), constants.ratio_spread),
-            (0, _BALANCE_SPREAD),
+    def of(cls, accounts: Sequence[Account]) -> "Posterior":
+        # Studies with fewer cells are padded with cells that the whitening ignores.
+        most = max(len(each.runs.runs) for each in accounts)
+        points, whiten = np.zeros((3, len(accounts), most)), np.zeros((len(accounts), most, most))
+        for row, each in enumerate(accounts):
+            form, count = each.runs.form, len(each.runs.runs)
+            points[:, row, :count] = form.x, form.y, form.log_loss
+            whiten[row, :count, :count] = each.covariance.whiten.T
+        best_run, centres, spreads = (np.array(column) for column in list(zip(*accounts, strict=True))[2:])
+        return cls(accounts[0].runs.form, points[0], points[1], points[2], whiten, best_run, centres, spreads)
+
+    @property
+    def low(self) -> Array:
+        return self.form.low
+
+    @property
+    def high(self) -> Array:
+        return self.form.high
+
+    def quadratic(self, theta: Array, weights: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
+        """Compute the objective, its gradient and its Gauss-Newton Hessian, in the precision of `weights`."""
+
+        def own(values: Array) -> Array:
+            return values if len(values) == 1 else values[rows]
+
+        fitted, jacobian = self.form.curve_at(theta.astype(weights.dtype), own(self.x), own(self.y))
+        columns = np.concatenate([jacobian, (fitted - own(self.log_loss))[:, None]], axis=1)
+        if len(self.whiten) == 1:
+            columns = (columns.reshape(-1, fitted.shape[1]) @ self.whiten[0]).reshape(columns.shape)
+        else:
+            columns = columns @ self.whiten[rows]
+        # Each prior enters as one more residual, which is scaled by the weight that Student's t gives it.
+        shape = self._shape(theta, own(self.best_run))
+        shape[:, -1] -= own(self.centres)
+        shape /= own(self.spreads)[:, None]
+        squares = shape[:, -1] ** 2
+        shape *= np.sqrt((_PRIOR_FREEDOM + 1) / (_PRIOR_FREEDOM + squares))[:, None]
+        gram = columns @ columns.transpose(0, 2, 1)
+        value = gram[:, -1, -1] / 2 + (_PRIOR_FREEDOM + 1) / 2 * np.log1p(squares / _PRIOR_FREEDOM).sum(
+            axis=1
         )
-        centres, spreads = (np.column_stack(np.broadcast_arrays(*row)) for row in zip(*priors, strict=True))
-        return cls(form, lowest_loss, centres, spreads)
+        gram = gram + shape @ shape.transpose(0, 2, 1)
+        return value, gram[:, :-1, -1], gram[:, :-1, :-1]
 
-    def scattered(self, count: int, random: np.random.Generator) -> "Priors":
-        """Draw the centres from the priors themselves, so that draws differ wherever a prior decides."""
-        centres = self.centres + self.spreads * _DRAWN * random.normal(size=(count, len(_DRAWN)))
-        return replace(self, centres=centres, spreads=np.broadcast_to(self.spreads, centres.shape))
+    def _shape(self, theta: Array, best_run: Array) -> Array:
+        """Give the slopes of the four quantities that have priors, and in a last row their values."""
+        (floor, a, alpha, b, beta, k), (x, y, loss) = self.form.coordinates(theta).T, best_run.T
+        slopes = np.zeros((6, 4, len(theta)))
+        slopes[E, 0], slopes[K, 1], slopes[ALPHA, 2], slopes[BETA, 2] = 1 / loss, 1 / k, 1 / alpha, -1 / beta
+        slopes[A, 3], slopes[ALPHA, 3], slopes[B, 3], slopes[BETA, 3] = 1, -x, -1, y
+        values = [floor / loss, np.log(k), np.log(alpha / beta), a - alpha * x - b + beta * y]
+        free = (self.form.basis @ slopes.reshape(6, -1)).reshape(-1, *slopes.shape[1:])
+        return np.concatenate([free, [values]]).transpose(2, 0, 1).copy()
 
-    def __call__(self, parameters: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
-        features, jacobian = self._features(parameters)
-        distance = (features - self.centres[rows]) / self.spreads[rows]
-        jacobian /= self.spreads[rows][:, None, :]
-        weighted = jacobian * ((_PRIOR_FREEDOM + 1) / (_PRIOR_FREEDOM + distance**2))[:, None, :]
-        value = (_PRIOR_FREEDOM + 1) / 2 * np.log1p(distance**2 / _PRIOR_FREEDOM).sum(axis=1)
-        return value, (weighted @ distance[:, :, None])[:, :, 0], weighted @ jacobian.transpose(0, 2, 1)
 
-    def _features(self, parameters: Array) -> tuple[Array, Array]:
-        floor, a, alpha, b, beta, k = self.form.coordinates(parameters).T
-        both = alpha + beta
-        features = [
-            np.log(k),
-            np.log(alpha * beta / both),
-            floor / self.lowest_loss,
-            np.log(alpha / beta),
-            a - b,
+class AccountFit(NamedTuple):
+    """The best fit under one account.
+
+    `objective` is its negative log posterior, and `log_evidence` the log probability of the study's losses
+    under the account, by Laplace's approximation and up to a constant.
+    """
+
+    account: Account
+    best: Array
+    objective: float
+    log_evidence: float
+
+
+class DefaultRegression(Regression):
+    """The default fit. Its best fit is that of the likelier account, and its draws come from both.
+
+    Attributes:
+        exact, inexact: The fits under the two accounts.
+        exact_chance: The probability of the first.
+    """
+
+    def __init__(self, plain: Regression, exact: AccountFit, inexact: AccountFit, exact_odds: float) -> None:
+        log_odds = np.log(exact_odds) + exact.log_evidence - inexact.log_evidence
+        self.exact, self.inexact, self.exact_chance = (
+            exact,
+            inexact,
+            float(np.exp(-np.logaddexp(0, -log_odds))),
+        )
+        self._likelier = exact if log_odds > 0 else inexact
+        super().__init__(plain.sample, plain.form, self._likelier.best)
+
+    @cached_property
+    def law(self) -> FamilyLaw:
+        """The law. The inexact account looks past the drift of small and short runs, so that is put back."""
+        form = self._likelier.account.runs.form
+        if self._likelier is self.exact or form.law.chance_level is not None:
+            return form.law
+        fitted = form.curve(self.best[None])[0][0]
+        # The smallest runs have the largest misses, and should not be fitted at the cost of the best runs.
+        weights = 1 / (_NEAR_THE_BEST + fitted - fitted.min())
+        terms = np.exp(-np.array([form.x, form.y]).T) * weights[:, None]
+        amounts = _nonnegative_fit(terms, np.expm1(form.log_loss - fitted) * weights)
+        return form.law.with_small_runs(*map(float, amounts * np.exp(form.centre[:2])))
+
+    @cached_property
+    def errors(self) -> Array:
+        return np.log(self.predict(self.sample.inputs) / self.sample.loss)
+
+    def draws(self, count: int, random: np.random.Generator) -> Array:
+        exact = round(count * self.exact_chance)
+        shares = ((self.exact, exact), (self.inexact, count - exact))
+        blocks = [
+            self._draw(fit, min(_BLOCK, share - first), random)
+            for fit, share in shares
+            for first in range(0, share, _BLOCK)
         ]
-        slopes = np.zeros((len(parameters), 6, len(features)))
-        slopes[:, K, 0] = 1 / k
-        slopes[:, ALPHA, 1], slopes[:, BETA, 1] = 1 / alpha - 1 / both, 1 / beta - 1 / both
-        slopes[:, E, 2] = 1 / self.lowest_loss
-        slopes[:, ALPHA, 3], slopes[:, BETA, 3] = 1 / alpha, -1 / beta
-        slopes[:, A, 4], slopes[:, B, 4] = 1, -1
-        return np.column_stack(features), self.form.basis @ slopes
+        # They are shuffled because a quick answer may use the first draws only.
+        return random.permutation(np.vstack(blocks))
 
-
-class WeightedRegression(Regression):
-    """The default fit. It starts from the plain fit, whose residuals show how well the form holds."""
-
-    def __init__(self, plain: Regression, constants: FitConstants) -> None:
-        assert isinstance(plain.form, FamilyCoordinates)
-        self.sample, self.form, self.raw, self.best = plain.sample, plain.form, plain.raw, plain.best
-        self.noise = plain.noise
-        # Weights follow the fitted loss, so that a lucky or mistyped run does not earn itself more weight.
-        fitted = plain.errors + self.form.log_loss
-        systematic = measure_misfit(plain).shrunk_share(constants.pseudo_count)
-        prior_strength = 1 / (1 + (_slope(plain, fitted) / _STEEP_SLOPE) ** 4)
-
-        # Where the form is wrong, it should at least be right for the runs most like the large one: those
-        # with low loss, many tokens and many parameters. Where it is right, all runs are equally informative.
-        tilt = (
-            constants.size_tilt * self.form.x
-            + constants.token_tilt * self.form.y
-            - constants.loss_tilt * fitted
+    def _draw(self, fit: AccountFit, count: int, random: np.random.Generator) -> Array:
+        """Sample the posterior by refitting with fresh residuals and with priors whose centres are drawn."""
+        one = Posterior.of([fit.account])
+        priors, cells = one.spreads.shape[1], one.x.shape[1]
+        normals = mirrored_normals(count, priors + cells, random) * student_scales((count, 1), random)
+        drawn = replace(
+            one,
+            log_loss=(one.log_loss + normals[:, priors:] @ np.linalg.inv(one.whiten[0])).astype(np.float32),
+            whiten=one.whiten.astype(np.float32),
+            centres=one.centres + one.spreads * normals[:, :priors],
         )
-        tilt = np.atleast_2d(tilt * prior_strength * np.minimum(systematic / constants.full_tilt_at, 1))
-        seeds = np.bincount(self.sample.cell)[self.sample.cell]
-        shares = np.exp(tilt - tilt.max(axis=1, keepdims=True)) * outlier_weights(plain) / seeds
-        shares /= shares.sum(axis=1, keepdims=True)
+        return self.refit(drawn, fit.best, np.ones_like(drawn.log_loss), random)
 
-        squares = replace(plain.problem, delta=np.inf)
-        start = np.tile(plain.best, (len(shares), 1))
-        _, half_variance = solve(squares, start, shares, steps=15, tolerance=1e-3)
-        misfit = self.shrink_noise(np.sqrt(2 * half_variance[:, None] * self.inflation))
-        # Noise averages out over the points. A systematic error does not, however many points show it.
-        wrong_form = USUAL_NOISE * (misfit / USUAL_NOISE) ** constants.misfit_power
-        variance = misfit**2 * (shares**2).sum(axis=1, keepdims=True)
-        variance = variance + wrong_form**2 * systematic / constants.misfit_points
-
-        self.priors = Priors.of(self.form, float(np.exp(fitted.min())), constants)
-        self.problem = replace(squares, penalty=self.priors)
-        weights = shares / variance / prior_strength
-        # There is one row for each candidate set of constants, and so just one outside the tuner.
-        self.candidates, _ = solve(self.problem, start, weights, steps=40, tolerance=1e-5)
-        self.best, self.weights = self.candidates[0], weights[0]
-
-    def refit(self, problem: Problem, weights: Array, random: np.random.Generator) -> Array:
-        problem = replace(problem, penalty=self.priors.scattered(len(weights), random))
-        return solve(problem, np.tile(self.best, (len(weights), 1)), weights, steps=25, tolerance=1e-3)[0]
+    @property
+    def objective(self) -> float:
+        return self._likelier.objective
 
 
-def _slope(plain: Regression, fitted: Array) -> float:
-    """Measure how fast log loss falls with log compute at the best run, when N and D grow alike."""
-    here, doubled = (plain.scaled_up(int(fitted.argmin()), factor) for factor in (1, 2))
-    return float((here - doubled) / np.log(2))
+def _nonnegative_fit(terms: Array, values: Array) -> Array:
+    """Fit two columns by least squares, with neither coefficient under zero."""
+    alone = np.diag((values @ terms / (terms**2).sum(axis=0)).clip(0))
+    candidates = np.vstack([alone, np.linalg.lstsq(terms, values)[0].clip(0)])
+    return np.asarray(candidates[((candidates @ terms.T - values) ** 2).sum(axis=1).argmin()])
+
+
+def default_fits(plains: Sequence[Regression], constants: FitConstants) -> list[DefaultRegression]:
+    """Make the default fit from each plain one, in one batch. They must share their pins and chance level."""
+    fits = _fit_accounts([account for plain in plains for account in _accounts(plain, constants)])
+    pairs = zip(plains, fits[::2], fits[1::2], strict=True)
+    return [DefaultRegression(*each, constants.exact_odds) for each in pairs]
+
+
+def _accounts(plain: Regression, constants: FitConstants) -> list[Account]:
+    """Give the exact account of a study, and the inexact one."""
+    runs = PooledRuns.of(plain)
+    form = runs.form
+    unsaturated, _, by_size, by_tokens = form.local_shape(plain.best)
+    at = unsaturated.argmin()
+    steepness = 1 + ((by_size[at] + by_tokens[at]) / 2 / _STEEP_SLOPE) ** 2
+    floor = (constants.floor, constants.floor_spread * steepness)
+    learnt = (
+        floor if form.law.chance_level is None else (constants.bounded_floor, _EXACT_PRIORS[0][1]),
+        (np.log(constants.coupling), constants.coupling_spread),
+        (0.0, constants.ratio_spread),
+        _BALANCE,
+    )
+    return [
+        Account(runs, covariance, (form.x[at], form.y[at], np.exp(unsaturated[at])), *np.array(priors).T)
+        for covariance, priors in zip(covariances(runs, constants), (_EXACT_PRIORS, learnt), strict=True)
+    ]
+
+
+def _fit_accounts(accounts: Sequence[Account]) -> list[AccountFit]:
+    # The priors' tails are heavy, so there may be one optimum near the plain fit and one near their centres.
+    starts = [each.runs.plain for each in accounts]
+    starts += [
+        each.runs.form.reshaped(each.runs.plain, each.centres[0], np.exp(each.centres[1]))
+        for each in accounts
+    ]
+    posterior, precision = Posterior.of([*accounts, *accounts]), np.empty(0)
+    found, values = solve(posterior, np.array(starts), precision, steps=30, tolerance=1e-4)
+    rows = values.reshape(2, -1).argmin(axis=0) * len(accounts) + np.arange(len(accounts))
+    best, values = found[rows], values[rows]
+    hessian = posterior.quadratic(best, precision, rows)[2] + 1e-6 * np.eye(best.shape[1])
+    # The priors are densities of logs, and those of the law's level and of the log of its slope are flat.
+    floor, _, alpha, _, beta, k = posterior.form.coordinates(best).T
+    reducible = np.maximum(1 - floor / posterior.best_run[rows, 2], 0.01)
+    density = reducible / (alpha * beta * k * posterior.spreads[rows].prod(axis=1))
+    evidence = np.log(density) - values - np.linalg.slogdet(hessian)[1] / 2
+    return [
+        AccountFit(account, parameters, float(value), float(account.covariance.log_density + log_evidence))
+        for account, parameters, value, log_evidence in zip(accounts, best, values, evidence, strict=True)
+    ]

@@ -68,7 +68,7 @@ def diagnose(
         for check in (_loose_exponents, _unbracketed, _methods_disagree):
             found += check(sample, surface)
     if "E" in law.coefficients and "E" not in pin:
-        found += _loose_floor(surface)
+        found += _loose_floor(plain, surface)
     fitted = surface.fitted(sample)
     found += [
         *_arc(plain),
@@ -172,8 +172,11 @@ def _methods_disagree(sample: Sample, surface: Surface) -> Iterator[Diagnostic]:
             )
 
 
-def _loose_floor(surface: Surface) -> Iterator[Diagnostic]:
+def _loose_floor(plain: Regression, surface: Surface) -> Iterator[Diagnostic]:
     floor, low, high = (value[0] for value in interval(surface.coefficients["E"][:, None]))
+    # The default's priors hold E near a usual value, which the points alone may not bear out.
+    alone = plain.form.coefficients(plain.best[None])["E"][0]
+    low, high = min(low, alone), max(high, alone)
     if high - low > 0.25 * surface.frontier:
         yield Diagnostic(
             "floor",

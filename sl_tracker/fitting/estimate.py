@@ -9,19 +9,14 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.errors import InputError, TooFewPoints
-from sl_tracker.fitting.backtests import run_backtests
-from sl_tracker.fitting.default_fit import FitConstants, WeightedRegression
 from sl_tracker.fitting.diagnostics import diagnose
 from sl_tracker.fitting.fit_settings import FitSettings, Losses, Names
+from sl_tracker.fitting.forecaster import Estimate, best_regression
 from sl_tracker.fitting.input_columns import resolve_columns, with_inputs
-from sl_tracker.fitting.regression import Regression, measure_misfit
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample, count_in_use, select_points
-from sl_tracker.fitting.surface import Surface, TokenCost
-from sl_tracker.fitting.uncertainty import IntervalConstants, Reliability
 from sl_tracker.fitting.with_inputs import fit_with_inputs
 from sl_tracker.laws.forms import Law, law_named
-from sl_tracker.numerics import Array
 from sl_tracker.points.table import left_out_rows, one_study, usable
 from sl_tracker.sources.headers import column_flag
 from sl_tracker.sources.missing_tokens import has_tokens, missing_tokens, require_tokens_if_implied
@@ -29,7 +24,6 @@ from sl_tracker.sources.tables import TableSource, read_table
 
 # A loss that rises by this much for each unit of log scale is not noise, even on a ladder at one budget.
 _CLEAR_RISE = 0.05
-_FIT_CONSTANTS, _INTERVAL_CONSTANTS = FitConstants(), IntervalConstants()
 
 
 def fit(
@@ -96,10 +90,7 @@ def fit_study(points: pd.DataFrame, settings: FitSettings) -> Fit:
         points, settings = resolve_columns(points, settings)
     table = select_points(points, settings)
     used = usable(table)
-    sample, settings = (
-        Sample.of(used, law.further_inputs),
-        replace(settings, count=count_in_use(used, settings)),
-    )
+    sample, settings = Sample.of(used), replace(settings, count=count_in_use(used, settings))
     if settings.input_names:
         return fit_with_inputs(table, settings, fit_study, best_regression)
     if lack := sample.lack(law, len(settings.pin)):
@@ -137,54 +128,6 @@ def _advice_for_one_size(used: pd.DataFrame) -> str:
         if is_part and not re.search("tok|batch|step", str(name).lower()):
             return f". If {name!r} holds the parameters that count, use {column_flag('params', str(name))}"
     return ". For a single size, use the law in tokens or in flops"
-
-
-def best_regression(
-    sample: Sample, settings: FitSettings, constants: FitConstants = _FIT_CONSTANTS
-) -> Regression:
-    """Find the best fit alone, without draws or backtests."""
-    plain = Regression(sample, settings)
-    return WeightedRegression(plain, constants) if settings.law == "default" else plain
-
-
-class Estimate:
-    """The best fit, its resampled draws, its backtests, and what they show of its reliability.
-
-    The constants are arguments so that the tuner can try others.
-    """
-
-    def __init__(
-        self, sample: Sample, settings: FitSettings, constants: FitConstants = _FIT_CONSTANTS
-    ) -> None:
-        def forecast(known: Sample, hidden: Sample) -> Array:
-            return best_regression(known, settings, constants).predict(hidden.inputs)
-
-        law, self._settings = law_named(settings.law), settings
-        self.plain = rival = Regression(sample, settings)
-        self.plain.polish()
-        self.regression = (
-            WeightedRegression(self.plain, constants) if settings.law == "default" else self.plain
-        )
-        self.regression.polish()
-        self.backtests = run_backtests(sample, law, len(settings.pin), forecast)
-        if self.regression is self.plain and law.has_optimum and not sample.lack(law_named("default")):
-            rival = best_regression(sample, FitSettings(), constants)
-        misfit = float(measure_misfit(self.plain).shrunk_share(constants.pseudo_count))
-        self._reliability = Reliability.of(self.regression, rival, self.backtests, misfit)
-        draws = self.regression.draws(settings.draws, np.random.default_rng([settings.seed, 0]))
-        coefficients = self.regression.form.coefficients(np.vstack([self.regression.best, draws]))
-        self._resampled = Surface(
-            law,
-            coefficients,
-            TokenCost.of(sample),
-            frontier=self._reliability.frontier,
-            held=sample.best_inputs,
-        )
-
-    def surface(self, constants: IntervalConstants = _INTERVAL_CONSTANTS) -> Surface:
-        random = np.random.default_rng([self._settings.seed, 1])
-        perturbations = self._reliability.perturbations(constants, self._settings.draws, random)
-        return replace(self._resampled, perturbations=perturbations)
 
 
 def _check_pins(law: Law, pin: Mapping[str, float]) -> None:

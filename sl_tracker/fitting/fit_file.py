@@ -17,7 +17,7 @@ from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.fitting.surface import PERTURBATIONS, Surface, TokenCost
-from sl_tracker.laws.forms import law_named
+from sl_tracker.laws.forms import FamilyLaw, Law, law_named
 from sl_tracker.limits import MAX_FIT_FILE_BYTES
 from sl_tracker.plain import to_plain
 from sl_tracker.points.origins import with_origins
@@ -26,7 +26,7 @@ from sl_tracker.points.table import usable
 AnyFit = TypeVar("AnyFit", bound=FittedLaw)
 
 _FORMAT = "sl-tracker-fit"
-_VERSION = 1
+_VERSION = 2
 
 
 def write_fit(fit: FittedLaw, path: str | os.PathLike[str]) -> None:
@@ -36,6 +36,8 @@ def write_fit(fit: FittedLaw, path: str | os.PathLike[str]) -> None:
         "version": _VERSION,
         "formula": fit.formula,
         "coefficients": fit.coefficients,
+        "chance_level": getattr(fit.law, "chance_level", None),
+        "small_runs": getattr(fit.law, "small_runs", None),
         "errors": fit.errors,
         "objective": fit.objective,
         "settings": fit.settings,
@@ -85,7 +87,7 @@ def read_fit(path: str | os.PathLike[str], kind: type[AnyFit]) -> AnyFit:
 
 def _from_record(record: dict[str, Any], kind: type[AnyFit]) -> AnyFit:
     settings, draws = FitSettings(**record["settings"]), record["draws"]
-    law = law_named(settings.law)
+    law = _law_of(record, settings)
     rows = [[record["coefficients"][name], *draws["coefficients"][name]] for name in law.coefficients]
     numbers = np.array([*rows, *([0, *draws["bends"][name]] for name in PERTURBATIONS)], dtype=float)
     cost = TokenCost(**{name: float(value) for name, value in record["cost"].items()})
@@ -97,12 +99,12 @@ def _from_record(record: dict[str, Any], kind: type[AnyFit]) -> AnyFit:
         dict.fromkeys(("params", "tokens", "flops", "loss"), float)
     )
     points = points.astype(dict.fromkeys(("study", "run", "left_out"), str))
-    sample = Sample.of(usable(points), law.further_inputs)
+    sample = Sample.of(usable(points))
     if not all((values > 0).all() for values in (sample.params, sample.tokens, sample.flops, sample.loss)):
         raise ValueError("a point has no size or no loss")
     return kind(
         settings,
-        Surface(law, coefficients, cost, numbers[len(rows) :], frontier, sample.best_inputs),
+        Surface(law, coefficients, cost, numbers[len(rows) :], frontier),
         with_origins(points, record.get("columns", {})),
         pd.DataFrame(record["backtests"])[list(BACKTEST_COLUMNS)].astype(
             dict.fromkeys(BACKTEST_COLUMNS[3:], float)
@@ -111,3 +113,13 @@ def _from_record(record: dict[str, Any], kind: type[AnyFit]) -> AnyFit:
         partial(list, [Diagnostic(**found) for found in record["diagnostics"]]),
         Effects.from_record(record["effects"]) if settings.input_names else None,
     )
+
+
+def _law_of(record: dict[str, Any], settings: FitSettings) -> Law:
+    law = law_named(settings.law)
+    if record["version"] == 1 or not isinstance(law, FamilyLaw):
+        return law
+    level, small_runs = record["chance_level"], record["small_runs"]
+    if not (level is None or 0 < level < np.inf) or not all(0 <= each < np.inf for each in small_runs):
+        raise ValueError("a number is missing or out of range")
+    return law.starting_at(level).with_small_runs(*small_runs)

@@ -94,7 +94,7 @@ class FittedLaw:
     @cached_property
     def sample(self) -> Sample:
         """The rows that fed the law, as arrays. Each loss is as it would be with the reference inputs."""
-        sample = Sample.of(usable(self.points), (*self.law.further_inputs, *self.settings.input_names))
+        sample = Sample.of(usable(self.points), self.settings.input_names)
         return replace(sample, loss=sample.loss / self._input_factors)
 
     @property

@@ -1,6 +1,6 @@
 """The plain fit of the literature: the least summed Huber loss, and its spread when trunks are resampled."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -8,106 +8,129 @@ from typing import NamedTuple
 import numpy as np
 
 from sl_tracker.errors import InputError
-from sl_tracker.fitting.coordinates import coordinates_for
+from sl_tracker.fitting.cells import Cells
+from sl_tracker.fitting.coordinates import Coordinates, coordinates_for
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.solver import Problem, solve
-from sl_tracker.laws.forms import law_named
+from sl_tracker.fitting.solver import Objective, Problem, solve
+from sl_tracker.laws.forms import Law, law_named
 from sl_tracker.numerics import Array
-from sl_tracker.progress import progress
 
 HUBER_DELTA = 1e-3
 _KEPT_STARTS = 4
-_NEGLIGIBLE_SHARE = 0.05
-# A batch of draws holds this many residuals, which bounds memory however many points there are.
-_BATCH = 1_000_000
 # This is the seed noise of a typical run, in log loss. It is used where the points are too few to show their
 # own.
 USUAL_NOISE = 0.01
 
 # A point this many standard deviations from the law is an outlier, by the usual rule of thumb.
 OUTLIER = 6
+_TAIL_FREEDOM, _TAIL_SCALE = 4, 1.96 / 2.776
 
 
-class Regression:
-    """One law fitted to one sample, with the same weight on every point."""
+def plain_fits(
+    sample: Sample, settings: FitSettings, subsets: Sequence[np.ndarray], chance_level: float | None = None
+) -> list["Regression"]:
+    """Fit the law to each subset of a sample, from scratch and in one batch."""
+    form = coordinates_for(law_named(settings.law), sample, settings.pin, chance_level)
+    raw, parts = settings.residuals == "raw", [sample.where(each) for each in subsets]
+    forms, problem = [form.on(part) for part in parts], _problem(form, raw)
 
-    def __init__(self, sample: Sample, settings: FitSettings) -> None:
-        law = law_named(settings.law)
-        self.sample, self.raw = sample, settings.residuals == "raw"
-        self.form = coordinates_for(law, sample, settings.pin)
-        self.weights: Array = np.ones(len(sample))
-        self.problem = Problem(
-            self.residuals, self.form.low, self.form.high, np.inf if self.raw else HUBER_DELTA
-        )
-        self.best = self._search()
+    def best_of(problem: Problem, starts: Array, steps: int, tolerance: float) -> tuple[Array, Array]:
+        """`starts` is shaped (subset, start, parameter), as the results are."""
+        weights = np.repeat(np.array(subsets, dtype=float), starts.shape[1], axis=0)
+        found, values = solve(problem, np.concatenate(starts), weights, steps=steps, tolerance=tolerance)
+        return found.reshape(starts.shape), values.reshape(starts.shape[:2])
 
-    def residuals(self, parameters: Array) -> tuple[Array, Array]:
-        fitted, jacobian = self.form.curve(parameters)
-        observed = self.form.log_loss.astype(fitted.dtype)
-        if not self.raw:
+    starts = np.array([each.starts().take(range(_KEPT_STARTS), axis=0, mode="wrap") for each in forms])
+    # Least squares finds each basin in a few steps, whereas the sharp Huber loss converges slowly.
+    basins, _ = best_of(replace(problem, delta=np.inf), starts, 6, 1e-2)
+    found, values = best_of(problem, np.hstack([basins, starts[:, :1]]), 3, 1e-2)
+    if not np.isfinite(values.min(axis=1)).all():
+        raise InputError(f"the {form.law.name} law gives no positive loss near its starting values")
+    found, _ = best_of(problem, found[range(len(parts)), values.argmin(axis=1), None], 60, 2e-3)
+    return [Regression(*each, raw) for each in zip(parts, forms, found[:, 0], strict=True)]
+
+
+def plain_fit(sample: Sample, settings: FitSettings, chance_level: float | None = None) -> "Regression":
+    return plain_fits(sample, settings, [np.ones(len(sample), bool)], chance_level)[0]
+
+
+def _problem(form: Coordinates, raw: bool) -> Problem:
+    def residuals(parameters: Array) -> tuple[Array, Array]:
+        fitted, jacobian = form.curve(parameters)
+        observed = form.log_loss.astype(fitted.dtype)
+        if not raw:
             return fitted - observed, jacobian
         return np.exp(fitted) - np.exp(observed), jacobian * np.exp(fitted)[:, None]
 
-    def _search(self) -> Array:
-        starts = self.form.starts()[:_KEPT_STARTS]
-        # Least squares finds each basin in a few steps, whereas the sharp Huber loss converges slowly.
-        basins, _ = self._solve(replace(self.problem, delta=np.inf), starts, 6, 1e-2)
-        found, value = self._solve(self.problem, np.vstack([basins, starts[0]]), 3, 1e-2)
-        if not np.isfinite(value.min()):
-            raise InputError(f"the {self.form.law.name} law gives no positive loss near its starting values")
-        return np.asarray(self._solve(self.problem, found[[value.argmin()]], 60, 2e-3)[0][0])
+    return Problem(residuals, form.low, form.high, np.inf if raw else HUBER_DELTA)
 
-    def polish(self) -> None:
+
+class Regression:
+    """One law fitted to one sample. `best` holds its parameters in the coordinates of `form`."""
+
+    def __init__(self, sample: Sample, form: Coordinates, best: Array, raw: bool = False) -> None:
+        self.sample, self.form, self.best, self.raw = sample, form, best, raw
+
+    @cached_property
+    def law(self) -> Law:
+        return self.form.law
+
+    def polished(self) -> "Regression":
         """Go the rest of the way to the optimum, near which the search stopped."""
-        self.best = self._solve(self.problem, self.best[None], 500, 1e-9)[0][0]
+        return Regression(self.sample, self.form, self._solve(steps=500)[0][0], self.raw)
 
-    def _solve(self, problem: Problem, starts: Array, steps: int, tolerance: float) -> tuple[Array, Array]:
-        weights = np.broadcast_to(self.weights, (len(starts), len(self.weights)))
-        return solve(problem, starts, weights, steps=steps, tolerance=tolerance)
+    def _solve(self, steps: int) -> tuple[Array, Array]:
+        weights = np.ones((1, len(self.sample)))
+        return solve(_problem(self.form, self.raw), self.best[None], weights, steps=steps)
 
     def draws(self, count: int, random: np.random.Generator) -> Array:
-        """Refit `count` times with a random weight on each trunk, which is the Bayesian bootstrap.
+        """Refit `count` times by the wild bootstrap, in which each trunk's residuals get a random factor.
 
-        Unlike drawing trunks with replacement, it never loses a whole size.
+        The factors are symmetric about zero, so the draws are centred on the best fit.
         """
-        trunk = self.sample.trunk
-        stride = max(1, _BATCH // len(trunk))
-        batches = []
-        for first in progress(range(0, count, stride), "resampling"):
-            shape = (min(stride, count - first), int(trunk.max()) + 1)
-            weights = random.standard_exponential(shape, dtype=np.float32).take(trunk, axis=1)
-            problem = replace(self.problem, jitter=self._jitter(shape, random))
-            batches.append(self.refit(problem, weights * self.weights.astype(np.float32), random))
-        return np.vstack(batches)
+        pull, stiffness = self._influence()
+        cells, trunk = Cells.of(self.sample, stiffness), self.sample.trunk
+        # The fit has absorbed a share of the noise, which is larger when points or trunks are few.
+        by_point, by_trunk = (
+            np.minimum([len(self.best) / len(trunk), 2 / (trunk.max() + 1)], 1) * self.noise**2
+        )
+        pulls, shares = (cells.sums_by(trunk, each) / cells.weights for each in (pull, stiffness))
+        covariance = pulls.T @ pulls + by_trunk * shares.T @ shares
+        covariance += np.diag(by_point * cells.mean(stiffness) / cells.weights)
+        root = np.linalg.cholesky(covariance + 1e-9 * np.diag(covariance.diagonal()))
 
-    def _jitter(self, shape: tuple[int, int], random: np.random.Generator) -> Array | None:
-        """Draw noise to add to the residuals, in place of the share of it that the fit absorbed.
+        form = self.form.on(cells.centres)
+        form.log_loss = form.curve(self.best[None])[0][0]
+        # The covariance is itself measured on few trunks, which makes the draws follow Student's t.
+        normals = mirrored_normals(count, len(root), random)
+        normals *= _t_scales((count, 1), max(int(trunk.max()), _TAIL_FREEDOM), random)
+        jitter = (normals @ root.T).astype(np.float32)
+        problem = replace(_problem(form, raw=False), delta=np.inf, jitter=jitter)
+        weights = np.broadcast_to(cells.weights.astype(np.float32), jitter.shape)
+        return self.refit(problem, self.best, weights, random)
 
-        That share is larger when there are few points or few trunks.
-        """
-        (size, trunks), trunk = shape, self.sample.trunk
-        absorbed = np.minimum([len(self.best) / len(trunk), 2 / trunks], 1)
-        if absorbed.sum() < _NEGLIGIBLE_SHARE:
-            return None
-        by_point, by_trunk = (self.noise * np.sqrt(absorbed)).astype(np.float32)
-        shared = by_trunk * random.standard_normal(shape, dtype=np.float32).take(trunk, axis=1)
-        return np.asarray(shared + by_point * random.standard_normal((size, len(trunk)), dtype=np.float32))
-
-    def refit(self, problem: Problem, weights: Array, random: np.random.Generator) -> Array:
-        start = np.tile(self.best, (len(weights), 1))
+    def refit(self, problem: Objective, best: Array, weights: Array, random: np.random.Generator) -> Array:
+        """Solve a batch of problems that are each a little different from the one that gave `best`."""
+        start = np.tile(best, (len(weights), 1))
         if self.sample.on_one_line:
             # On one line many laws fit equally well, and draws that all started from one of them would agree
             # falsely.
             start = random.choice(self.form.starts(), len(weights))
-        # The best fit sits on a kink of the Huber loss. A first pass with a smoother loss lets each draw
-        # leave it.
-        rounder = replace(problem, delta=max(problem.delta, self.noise))
-        start, _ = solve(rounder, start, weights, steps=40, tolerance=1.5e-3)
-        return solve(problem, start, weights, steps=40, tolerance=3e-4)[0]
+        return solve(problem, start, weights, steps=60, tolerance=2e-4)[0]
+
+    def _influence(self) -> tuple[Array, Array]:
+        """Give the first and second derivatives of each point's loss function in its log residual."""
+        if self.raw:
+            stiffness = np.exp(2 * self.form.log_loss)
+            return stiffness * self.errors, stiffness
+        # Resampling averages over the Huber loss's corner. Rounded to twice the noise, it gives about the
+        # spread that refitting resampled trunks does.
+        rounding = 1 + (self.errors / max(HUBER_DELTA, 2 * self.noise)) ** 2
+        return self.errors / rounding**0.5, rounding**-1.5
 
     def predict(self, inputs: Mapping[str, Array]) -> Array:
-        return self.form.law.loss(inputs, self.form.coefficients(self.best[None]))
+        return self.law.loss(inputs, self.form.coefficients(self.best[None]))
 
     def scaled_up(self, row: int, factor: float) -> float:
         """Give the log loss of a run with `factor` times that row's compute, split evenly between N and D."""
@@ -115,7 +138,7 @@ class Regression:
         run = {name: values[[row]] * growth.get(name, 1) for name, values in self.sample.inputs.items()}
         return float(np.log(self.predict(run)[0]))
 
-    @property
+    @cached_property
     def errors(self) -> Array:
         """The log of the fitted loss over the observed loss, for each point."""
         return np.asarray(self.form.curve(self.best[None])[0][0] - self.form.log_loss)
@@ -146,7 +169,26 @@ class Regression:
     @property
     def objective(self) -> float:
         unit = np.exp(2 * np.log(self.sample.loss).mean()) if self.raw else 1
-        return float(self._solve(self.problem, self.best[None], 0, 0)[1][0] * unit)
+        return float(self._solve(steps=0)[1][0] * unit)
+
+
+def mirrored_normals(count: int, width: int, random: np.random.Generator) -> Array:
+    """Draw rows of normal numbers, each followed by its mirror image, so that chance tilts no interval."""
+    half = random.standard_normal(((count + 1) // 2, width))
+    return np.stack([half, -half], axis=1).reshape(-1, width)[:count]
+
+
+def student_scales(shape: tuple[int, int], random: np.random.Generator) -> Array:
+    """Draw factors that give mirrored normal numbers the heavier tails of real misses.
+
+    The products follow Student's t, scaled so that 95% of them lie where 95% of the normal ones do.
+    """
+    return _TAIL_SCALE * _t_scales(shape, _TAIL_FREEDOM, random)
+
+
+def _t_scales(shape: tuple[int, int], freedom: int, random: np.random.Generator) -> Array:
+    half = random.chisquare(freedom, ((shape[0] + 1) // 2, shape[1])) / freedom
+    return np.asarray(np.repeat(half**-0.5, 2, axis=0)[: shape[0]])
 
 
 class Misfit(NamedTuple):
@@ -158,10 +200,6 @@ class Misfit(NamedTuple):
     used: int
     spare: int
 
-    def shrunk_share(self, pseudo_count: float) -> Array:
-        """Give the share, pulled towards 1 by a pseudo-count, since few points cannot show it to be low."""
-        return np.asarray((self.share * self.spare + pseudo_count) / (self.spare + pseudo_count))
-
 
 def outlier_weights(regression: Regression) -> Array:
     """Weigh each point, from 1 for an ordinary one down towards 0 for a far outlier."""
@@ -170,7 +208,7 @@ def outlier_weights(regression: Regression) -> Array:
 
 def measure_misfit(regression: Regression) -> Misfit:
     sample, trust = regression.sample, outlier_weights(regression)
-    residuals, jacobian = (part[0] for part in regression.residuals(regression.best[None]))
+    residuals, jacobian = regression.errors, regression.form.curve(regression.best[None])[1][0]
     logs = np.log([sample.params, sample.tokens])
     x, y = logs - logs.mean(axis=1, keepdims=True)
     cubic = [x**i * y**j for i in range(4) for j in range(4 - i)]

@@ -24,7 +24,7 @@ class Sample:
     """The points that a law is fitted to.
 
     Attributes:
-        inputs: N, D, C and the law's further inputs, by column.
+        inputs: N, D, C and any further inputs, by column.
         trunk: The number of each point's trunk, counted from zero.
         rows: The position of each point in the table that it came from.
     """
@@ -81,16 +81,7 @@ class Sample:
     def cell(self) -> np.ndarray:
         """A number that points share if they differ only in their seed."""
         sizes = (group_close_values(values, 1e-3) for values in (self.params, self.tokens))
-        return number_groups(*sizes, *(self.inputs[name] for name in self._further))
-
-    @property
-    def _further(self) -> list[str]:
-        return list(self.inputs)[len(SCALES) :]
-
-    @property
-    def best_inputs(self) -> dict[str, float]:
-        """The further inputs of the run with the lowest loss."""
-        return {name: float(self.inputs[name][self.loss.argmin()]) for name in self._further}
+        return number_groups(*sizes, *list(self.inputs.values())[len(SCALES) :])
 
     @cached_property
     def on_one_line(self) -> bool:
@@ -100,11 +91,11 @@ class Sample:
 
     def lack(self, law: Law, pinned: int = 0) -> str:
         """Say what the sample lacks to determine `law`, or give "" if it lacks nothing."""
-        needed, distinct, lacks = max(law.free - pinned, 3), len(np.unique(self.cell)), []
+        needed, distinct, lacks = max(law.free - pinned, 3), self.cell.max(initial=-1) + 1, []
         if distinct < needed:
             lacks.append(f"at least {needed} points at different sizes or budgets (there are {distinct})")
         for scale in law.scales:
-            count = len(np.unique(group_close_values(self.inputs[scale.column])))
+            count = group_close_values(self.inputs[scale.column]).max(initial=-1) + 1
             if count < (least := 2 if law.has_optimum else 3):
                 lacks.append(
                     f"at least {least} {scale.noun}s (there {'is' if count == 1 else 'are'} {count})"
@@ -119,9 +110,7 @@ def select_points(points: pd.DataFrame, settings: FitSettings) -> pd.DataFrame:
     and the metric that the settings ask for.
     """
     law = law_named(settings.law)
-    points, inputs = points.reset_index(drop=True), (*law.further_inputs, *settings.input_names)
-    for name in law.further_inputs:
-        _use_column(points, name, name, f"the {law.name} law")
+    points, inputs = points.reset_index(drop=True), settings.input_names
     # A mixture may move a loss by any amount, so a run is judged only against those of the same mixture.
     mixtures = (
         points.groupby(list(settings.mixture), dropna=False).ngroup() if settings.mixture else points["study"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -13,6 +14,19 @@ Residuals = Callable[[Array], tuple[Array, Array]]
 Penalty = Callable[[Array, np.ndarray], tuple[Array, Array, Array]]
 # Residuals are computed in blocks of this many, so that a block's arrays stay in the processor's cache.
 _BLOCK = 16_384
+
+
+class Objective(Protocol):
+    """What `solve` minimises, between bounds."""
+
+    @property
+    def low(self) -> Array: ...
+
+    @property
+    def high(self) -> Array: ...
+
+    def quadratic(self, theta: Array, weights: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
+        """Compute its value, gradient and Gauss-Newton Hessian for those `rows` of the batch."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,7 @@ class Problem:
 
 
 def solve(
-    problem: Problem, start: Array, weights: Array, *, steps: int = 200, tolerance: float = 1e-9
+    problem: Objective, start: Array, weights: Array, *, steps: int = 200, tolerance: float = 1e-9
 ) -> tuple[Array, Array]:
     """Find the minimiser and the minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
     theta = np.clip(start, problem.low, problem.high).astype(float)
@@ -88,7 +102,7 @@ def solve(
     return theta, np.where(np.isfinite(value), value, np.inf)
 
 
-def _step(problem: Problem, theta: Array, gradient: Array, hessian: Array, damping: Array) -> Array:
+def _step(problem: Objective, theta: Array, gradient: Array, hessian: Array, damping: Array) -> Array:
     # A parameter that presses on its bound is held there, so that the others move as if it were fixed.
     free = ~(((theta <= problem.low) & (gradient > 0)) | ((theta >= problem.high) & (gradient < 0)))
     matrix = hessian * (free[:, :, None] & free[:, None, :])

@@ -142,7 +142,6 @@ def _facts(fit: FittedLaw) -> list[str]:
     study = f" of study {fit.study!r}" if fit.study else ""
     training = f", D {spans[1]}, C {spans[2]} FLOPs" if fit.points["tokens"].notna().any() else ""
     facts.append(f"Fitted to {len(sample):,} points{study}: N {spans[0]}{training}.")
-    facts += [f"{name} is held at {value:g}." for name, value in fit.surface.held.items()]
     facts += describe_inputs(fit)
     errors = ", ".join(f"{name} {error:.2g}" for name, error in fit.errors.items())
     return facts + [f"Standard errors: {errors}."] * any(fit.errors.values())

@@ -85,7 +85,6 @@ class Surface:
     Attributes:
         perturbations: Their logs, with a row for each kind and a column for each row of the surface.
         frontier: The lowest loss that the law was fitted to.
-        held: The value at which each further input of the law is held.
     """
 
     law: Law
@@ -93,7 +92,6 @@ class Surface:
     cost: TokenCost = field(default_factory=TokenCost)
     perturbations: Array = field(default_factory=lambda: np.zeros((len(PERTURBATIONS), 1)))
     frontier: float = 1.0
-    held: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -116,10 +114,8 @@ class Surface:
     def law_loss(self, params: ArrayLike, tokens: ArrayLike) -> Array:
         """Give the loss without the perturbations, so that the draws show resampling alone."""
         size, data = np.broadcast_arrays(np.asarray(params, dtype=float), np.asarray(tokens, dtype=float))
-        inputs = {"params": size, "tokens": data} | {
-            name: np.array(value) for name, value in self.held.items()
-        }
-        if FLOPS in self.law.inputs:
+        inputs = {"params": size, "tokens": data}
+        if FLOPS in self.law.scales:
             inputs["flops"] = self.cost(size) * data
         with np.errstate(over="ignore", divide="ignore"):
             return self.law.loss(inputs, {name: row[:, None] for name, row in self.coefficients.items()})

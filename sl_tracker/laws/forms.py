@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Input(NamedTuple):
 PARAMS = Input("params", "N", "model size")
 TOKENS = Input("tokens", "D", "token budget")
 FLOPS = Input("flops", "C", "compute budget")
-# The inputs that say how large a run is. Any other input is called a further input.
+# The inputs that say how large a run is. Any other is a further input, whose effect multiplies the law.
 SCALES = (PARAMS, TOKENS, FLOPS)
 
 
@@ -40,25 +40,17 @@ class Law:
     """A formula for the loss, before its coefficients are known.
 
     Attributes:
+        scales: Those of N, D and C that it depends on.
         formula: The formula as text, with each coefficient's name in braces.
         coefficients: The names of the coefficients that a fit reports.
         free: How many coefficients a fit has to find.
     """
 
     name: str
-    inputs: tuple[Input, ...]
+    scales: tuple[Input, ...]
     formula: str
     coefficients: tuple[str, ...]
     free: int
-
-    @property
-    def scales(self) -> tuple[Input, ...]:
-        return tuple(each for each in self.inputs if each in SCALES)
-
-    @property
-    def further_inputs(self) -> tuple[str, ...]:
-        """The columns of the inputs other than N, D and C."""
-        return tuple(each.column for each in self.inputs if each not in SCALES)
 
     @property
     def has_optimum(self) -> bool:
@@ -75,15 +67,39 @@ class FamilyLaw(Law):
     """E + (A/N^alpha + B/D^beta)^k, with some coefficients `fixed` at a number or at another coefficient.
 
     Every built-in law belongs to this family. A law in one input has only the first term.
+
+    The default fit may add one of two things to that formula f.
+
+    Attributes:
+        chance_level: For a bounded metric, the loss U of a model that has learnt nothing. The loss is then
+            U * (1 - exp(-f / U)), which for an error rate makes f the negative log of the accuracy.
+        small_runs: N0 and D0 in the factor 1 + N0/N + D0/D, by which small and short runs fall behind f.
     """
 
     fixed: Mapping[str, float | str]
+    chance_level: float | None = None
+    small_runs: tuple[float, float] = (0.0, 0.0)
+
+    def starting_at(self, chance_level: float | None) -> "FamilyLaw":
+        """Give this law for a metric that starts at that loss, or the law itself if there is none."""
+        if chance_level is None:
+            return self
+        formula = f"{chance_level:.4g}·(1 − exp(−({self.formula})/{chance_level:.4g}))"
+        return replace(self, formula=formula, chance_level=chance_level)
+
+    def with_small_runs(self, params: float, tokens: float) -> "FamilyLaw":
+        terms = "".join(f" + {at:.3g}/{symbol}" for at, symbol in ((params, "N"), (tokens, "D")) if at)
+        formula = f"({self.formula})·(1{terms})" if terms else self.formula
+        return replace(self, formula=formula, small_runs=(params, tokens))
 
     def loss(self, inputs: Mapping[str, Array], coefficients: Mapping[str, Array]) -> Array:
         values: dict[str, Any] = {**self.fixed, **coefficients}
         E, A, B, alpha, beta, k = (values[name] for name in _FAMILY)
-        N, D = inputs[self.inputs[0].column], inputs[self.inputs[-1].column]
-        return np.asarray(E + (A * N**-alpha + B * D**-beta) ** k)
+        N, D = inputs[self.scales[0].column], inputs[self.scales[-1].column]
+        loss, top = E + (A * N**-alpha + B * D**-beta) ** k, self.chance_level
+        if any(self.small_runs):
+            loss = loss * (1 + self.small_runs[0] / N + self.small_runs[1] / D)
+        return np.asarray(loss if top is None else -top * np.expm1(-loss / top))
 
 
 @dataclass(frozen=True)
@@ -101,7 +117,7 @@ class CustomLaw(Law):
         return cls(name, inputs, f"{name}({symbols}; {values})", tuple(start), len(start), function, start)
 
     def loss(self, inputs: Mapping[str, Array], coefficients: Mapping[str, Array]) -> Array:
-        arguments = {each.symbol: inputs[each.column] for each in self.inputs}
+        arguments = {each.symbol: inputs[each.column] for each in self.scales}
         return np.asarray(self.function(**arguments, **coefficients))
 
 

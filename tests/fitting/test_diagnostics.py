@@ -79,7 +79,9 @@ def test_seed_noise_is_measured():
 
 def test_a_loose_floor():
     shallow = {"E": 0.5, "A": 5, "B": 6, "alpha": 0.08, "beta": 0.08}
-    assert "floor" in found(grid(noise=0.005, truth=shallow), law="chinchilla")
+    ladders = [grid(noise=0.005, seed=seed, truth=shallow) for seed in range(8)]
+    assert sum("floor" in found(points, law="chinchilla") for points in ladders) >= 6
+    assert "floor" not in found(grid(noise=0.001), law="chinchilla")
 
 
 def test_two_validation_sets_mixed_up():

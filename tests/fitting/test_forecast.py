@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sl_tracker
-from benchmarks.studies import overall, score, splits
+from benchmarks.forecast import score_law
+from benchmarks.studies import delphis_own_split, overall, splits
 from sl_tracker import Fit, InputError
 from tests.fitting.simulate import BESIROGLU, grid, law
 
@@ -18,16 +19,14 @@ def ladder(ladder_csv):
 
 
 def test_the_benchmark_meets_its_targets(published_data):
-    forecasts = ((split, sl_tracker.fit(split.known)) for split in splits(published_data))
-    scores = [
-        score(split, fit.predict(split.targets["params"], split.targets["tokens"]))
-        for split, fit in forecasts
-    ]
-    near, far = overall(pd.DataFrame(scores)).to_dict("records")
+    near, far = overall(score_law(splits(published_data))).to_dict("records")
     # A tenth above the figures in docs/benchmarks.md. Fits are seeded, so only a change of method moves them.
-    assert near["error"] < 1.1 * 0.0092 and far["error"] < 1.1 * 0.0109
-    assert near["interval score"] < 1.1 * 0.159 and far["interval score"] < 1.1 * 0.208
-    assert near["coverage"] >= 0.95 and far["coverage"] >= 0.95
+    assert near["error"] < 1.1 * 0.0075 and far["error"] < 1.1 * 0.019
+    assert near["width"] < 0.062 and far["width"] < 0.1245
+    for scores in (near, far):
+        assert scores["inside 95%"] >= 0.9
+        assert (scores["inside 50%"], scores["inside 80%"]) == pytest.approx((0.5, 0.8), abs=0.15)
+    assert score_law([delphis_own_split(published_data)])["error"][0] < 0.005
 
 
 @pytest.mark.parametrize("name", ["default", "chinchilla"])

@@ -43,8 +43,8 @@ def test_a_version_1_file_opens():
 
 
 def test_a_newer_file_asks_for_an_upgrade():
-    Path("fit.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | {"version": 2}))
-    with pytest.raises(InputError, match=r"version 2.*upgrade"):
+    Path("fit.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | {"version": 3}))
+    with pytest.raises(InputError, match=r"version 3.*upgrade"):
         Fit.load("fit.json")
 
 

@@ -1,6 +1,7 @@
 """Every answer reads one ranked list of findings, names what it was given, and obeys it."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import sl_tracker
@@ -35,7 +36,10 @@ def test_good_studies_pass(published_data, name):
 
 
 def test_a_failed_backtest_is_on_the_first_screen(published_data):
-    verdict = Analysis(sl_tracker.fit(published_data / "datablations.csv", draws=50)).verdict
+    # As published, the largest size is missed by just under the 5% that a backtest allows.
+    points = pd.read_csv(published_data / "datablations.csv")
+    points.loc[points["params"] == points["params"].max(), "loss"] *= 1.01
+    verdict = Analysis(sl_tracker.fit(points, draws=50)).verdict
     assert verdict.badges[0].text == "A backtest failed"
     assert str(verdict).startswith("A backtest failed.\nNote: Fitted without the largest size")
     assert "4 of 5 backtests held" in str(verdict)

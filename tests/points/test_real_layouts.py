@@ -12,7 +12,7 @@ import sl_tracker
 from sl_tracker import InputError, read_points
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.jumps import find_jump
-from sl_tracker.fitting.regression import Regression
+from sl_tracker.fitting.regression import plain_fit
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.points.exclusions import DIVERGED, TOO_GOOD
 from sl_tracker.points.origins import describe_origins, origins_of
@@ -473,7 +473,7 @@ def test_jumps_are_told_from_noise_and_from_lucky_trunks():
                 loss=law(size, tokens) * np.exp(scatter) * np.where(size > 5e8, 1 + change, 1)
             )
             sample = Sample.of(rows)
-            count += find_jump(Regression(sample, FitSettings()), rows.iloc[sample.rows]) is not None
+            count += find_jump(plain_fit(sample, FitSettings()), rows.iloc[sample.rows]) is not None
         return count
 
     assert found(noise=0.01, offsets=0, change=-0.05) >= 14

@@ -1,0 +1,62 @@
+"""Finds the level of chance at which a bounded metric starts, such as 0.9 for the error among ten classes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.regression import plain_fit
+from sl_tracker.fitting.sample import Sample
+from sl_tracker.numerics import Array, minimize
+
+# A rival to the expected form must make the losses this much more likely, in log, to replace it.
+_MARGIN = 4.0
+# Without a ceiling, only the shape of the losses can show that they are error rates, and it must be plain.
+_SURE = 15.0
+# The worst runs scatter about chance, so it may lie this far under their loss.
+_LEEWAY = 0.97
+_SEARCH_STEPS = 9
+# Residuals under this are rounding, and favour no form.
+_ROUNDING = 1e-5
+# Residuals are not independent, so no study counts for more than this many spare points.
+_MOST_SPARE = 30
+# Guessing between two classes is wrong half of the time, so a rate near chance is at least about this.
+_LEAST_WORST_RATE = 0.4
+
+
+def find_chance_level(sample: Sample, settings: FitSettings) -> float | None:
+    """Give the loss of a model that has learnt nothing, or None if the default law should not saturate.
+
+    A metric with a ceiling is expected to start at zero, and its points may show a higher start or none.
+    A loss without one is expected not to saturate, and its points may show that it is a rate or a percentage.
+    """
+    worst = float(sample.loss.max())
+    bound, least = settings.ceiling, 0.0
+    if bound is None:
+        bound, least = 1.0 if worst <= 1 else 100.0, _LEAST_WORST_RATE
+    if settings.law != "default" or not least * bound < worst <= bound:
+        return None
+
+    def errors_at(level: float | None) -> Array:
+        return plain_fit(sample, settings, level).errors
+
+    errors = {level: errors_at(level) for level in (None, bound)}
+    # A level under the bound has something to explain only if saturating helps at all.
+    if _best(errors, {}) == bound:
+
+        def missed(level: Array) -> Array:
+            return np.array(np.abs(errors.setdefault(float(level), errors_at(float(level)))).sum())
+
+        lower = float(minimize(missed, _LEEWAY * worst, bound, _SEARCH_STEPS))
+        errors = {level: errors[level] for level in (None, bound, lower)}
+    return _best(errors, {bound: _MARGIN, None: _SURE if settings.ceiling is None else 0})
+
+
+def _best(errors: Mapping[float | None, Array], head_starts: Mapping[float | None, float]) -> float | None:
+    """Choose the level whose residuals are likeliest, taking them to follow Laplace's distribution."""
+
+    def log_likelihood(level: float | None) -> float:
+        spare = np.clip(len(errors[level]) - 6, 0, _MOST_SPARE)
+        return float(head_starts.get(level, 0) - spare * np.log(np.abs(errors[level]).mean() + _ROUNDING))
+
+    return max(errors, key=log_likelihood)
