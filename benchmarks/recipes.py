@@ -162,9 +162,13 @@ def power(studies: list[Variants]) -> Iterator[tuple[object, ...]]:
             if found := compared(recipes):
                 truth = float(kind.partition("×")[0]) if "×" in kind else np.nan
                 holds = (found.table["multiplier_low"] <= truth) & (truth <= found.table["multiplier_high"])
-                rows.append((kind, is_found(kind, found), holds.all() if truth > 0 else np.nan))
-    for kind, calls in pd.DataFrame(rows, columns=["kind", "found", "holds"]).groupby("kind", sort=False):
-        yield kind, len(calls), calls["found"].sum(), calls["holds"].sum() if "×" in str(kind) else ""
+                rises = (found.evidence["trend_low"] > 1).all()
+                rows.append((kind, is_found(kind, found), holds.all(), rises))
+    table = pd.DataFrame(rows, columns=["kind", "found", "holds", "trend"])
+    for kind, calls in table.groupby("kind", sort=False):
+        holding = calls["holds"].sum() if "×" in str(kind) else ""
+        trend = calls["trend"].sum() if "crossover" in str(kind) else ""
+        yield kind, len(calls), calls["found"].sum(), holding, trend
 
 
 def four_runs(folder: Path, random: np.random.Generator) -> Iterator[tuple[object, ...]]:
@@ -214,7 +218,9 @@ def main(folder: Path, seed: int) -> None:
     calls = ["pair", "pairs", "a verdict", "a verdict at any budget", "an interval that excludes 1"]
     print_table(calls, false_calls(studies), "Recipes that are truly equal:")
     print_table(
-        ["pair", "pairs", "found", "truth inside at every budget"], power(studies), "Recipes that differ:"
+        ["pair", "pairs", "found", "truth inside at every budget", "its trend found"],
+        power(studies),
+        "Recipes that differ:",
     )
     errors = ["error in loss", "inside", "error in the gap", "with no gap", "with the mean gap", "gap inside"]
     print_table(["file", "pairs", *errors], four_runs(folder, random), "Forecasts from four runs:")
