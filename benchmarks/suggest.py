@@ -48,6 +48,7 @@ class Replay:
         self.fit = cache(self._fit)
         self._trunk = pd.factorize(self.pool["run"])[0]
         self._tokens, self._flops = self.pool[["tokens", "flops"]].to_numpy().T
+        self.goals = [goal for goal in GOALS if self.error(self.everything) <= goal < self.error(self.start)]
 
     def _levels(self, count: int) -> np.ndarray:
         return np.round(4 * np.log(self.pool[["params", "tokens"]][:count].to_numpy().T))
@@ -115,8 +116,7 @@ class Replay:
 def replay(rows: pd.DataFrame) -> Iterator[dict[str, float]]:
     """For each goal, the compute that `suggest` needs as a share of what each other strategy needs."""
     study = Replay(rows)
-    goals = [goal for goal in GOALS if study.error(study.everything) <= goal < study.error(study.start)]
-    if not goals:
+    if not study.goals:
         return
     orders = [np.random.default_rng(seed).permutation(len(study.pool)) for seed in range(SHUFFLES)]
     ours = study.rounds(study.suggested)
@@ -125,7 +125,7 @@ def replay(rows: pd.DataFrame) -> Iterator[dict[str, float]]:
         "random within each round's budget": [study.in_order(order, skip=True) for order in orders],
         "cheapest first": [study.in_order(np.arange(len(study.pool)))],
     }
-    for goal in goals:
+    for goal in study.goals:
         needs = {
             name: np.median([study.needed(path, goal) for path in paths]) for name, paths in others.items()
         }

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import sl_tracker
+from benchmarks.studies import all_studies
 from benchmarks.suggest import Replay
 from sl_tracker import Fit, InputError, suggest
 
@@ -125,10 +126,14 @@ def test_doing_the_runs_narrows_the_real_interval(fitted):
     assert after.high - after.low < 0.8 * (before.high - before.low)
 
 
-def test_replaying_the_ladder_needs_less_compute_than_cheapest_first(ladder_csv):
-    study = Replay(pd.read_csv(ladder_csv))
-    suggested, cheapest = study.rounds(study.suggested), study.in_order(np.arange(len(study.pool)))
-    assert study.needed(suggested, 0.03) < study.needed(cheapest, 0.03)
+def test_over_the_published_studies_suggest_needs_less_compute_than_cheapest_first(published_data):
+    shares = []
+    for *_, rows in all_studies(published_data):
+        study = Replay(rows)
+        paths = study.goals and (study.rounds(study.suggested), study.in_order(np.arange(len(study.pool))))
+        shares += [study.needed(paths[0], goal) / study.needed(paths[1], goal) for goal in study.goals]
+    assert len(shares) >= 20
+    assert np.exp(np.log(shares).mean()) < 0.9
 
 
 def test_no_run_is_suggested_that_would_repeat_the_corpus(make_study):
