@@ -21,6 +21,9 @@ MAX_FORMULA_OPERATORS = 60
 # The token budgets of one trunk, each of which costs a decay branch.
 MAX_BUDGETS = 100
 
+# The optimizer steps of one run, whose rates are held in memory.
+MAX_SCHEDULE_STEPS = 20_000_000
+
 # The number of consecutive correct steps that one score may need.
 MAX_STEPS = 1000
 # The most numeric inputs of a law, weights of its mixture, and losses that it averages.

@@ -1,0 +1,110 @@
+"""A run's learning rate at every step: the usual schedules by name, and any schedule as a short text.
+
+The text lists corners that straight lines join, as in "1:1e-05 100:0.001 800:0.001 1000:0". Steps count from
+1, so `rates[k]` is the rate of step k + 1. The callback reads this module, so it does not import pandas.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sl_tracker.errors import InputError
+from sl_tracker.limits import MAX_SCHEDULE_STEPS
+
+Rates = NDArray[np.floating[Any]]
+# A step, and the rate that it used.
+Corner = tuple[int, float]
+
+# The share of the peak rate on step i of a decay of n steps, as a function of p = i / n.
+DECAY_SHAPES: dict[str, Callable[[Any], Any]] = {
+    "sqrt": lambda p: 1 - np.sqrt(p),
+    "linear": lambda p: 1 - p,
+    "cosine": lambda p: 0.5 * (1 + np.cos(np.pi * p)),
+}
+# Each name gives the shape of its decay, and whether that takes all the steps after the warm-up.
+SCHEDULES = {
+    "wsd": ("sqrt", False),
+    "wsd-linear": ("linear", False),
+    "wsd-cosine": ("cosine", False),
+    "cosine": ("cosine", True),
+    "linear": ("linear", True),
+}
+
+# The lines stay within this share of the highest rate so far, which moves a forecast by under 0.01%.
+_TOLERANCE = 5e-4
+
+
+class CornerFinder:
+    """Picks out, from rates that arrive in order, the few between which straight lines follow all the rest.
+
+    This is swinging-door compression: it keeps the range of slopes that pass close to every rate since the
+    last corner, so it takes constant time and memory for each step.
+    """
+
+    def __init__(self) -> None:
+        self.latest: Corner | None = None
+        self._corner: Corner | None = None
+        self._peak, self._least, self._most = 0.0, -math.inf, math.inf
+
+    def add(self, step: int, rate: float) -> Corner | None:
+        """Take the next rate. Give the first one, and later the one before if that was a corner."""
+        before, self.latest, found = self.latest, (step, rate), None
+        self._peak = max(self._peak, rate)
+        if self._corner is None:
+            self._corner = self.latest
+            return self._corner
+        start, first = self._corner
+        if before is not None and not self._least <= (rate - first) / (step - start) <= self._most:
+            start, first = found = self._corner = before
+            self._least, self._most = -math.inf, math.inf
+        slack = _TOLERANCE * self._peak
+        self._least = max(self._least, (rate - slack - first) / (step - start))
+        self._most = min(self._most, (rate + slack - first) / (step - start))
+        return found
+
+
+def schedule_text(steps: Iterable[int], rates: Iterable[float]) -> str:
+    """Write rates that are known at some steps, in rising order, as corners."""
+    finder = CornerFinder()
+    found = [finder.add(int(step), float(rate)) for step, rate in zip(steps, rates, strict=True)]
+    corners = dict(filter(None, [*found, finder.latest]))
+    return " ".join(f"{step}:{rate:.6g}" for step, rate in corners.items())
+
+
+def corners_of(text: str) -> tuple[Rates, Rates]:
+    """Give the steps and the rates of a schedule's corners."""
+    try:
+        steps, rates = np.array([corner.split(":") for corner in text.split()], dtype=float).T
+    except ValueError:
+        raise InputError(f'a schedule is written like "1:1e-05 100:0.001", not {text[:60]!r}') from None
+    if not ((np.diff(steps) > 0).all() and (rates >= 0).all() and np.isfinite([steps, rates]).all()):
+        raise InputError(f"a schedule's steps must rise and its rates be 0 or more, unlike {text[:60]!r}")
+    return steps, rates
+
+
+def rates_of(text: str, at_least: int = 0) -> Rates:
+    """Give the rate of every step up to the last corner. That rate holds on, if `at_least` asks for more."""
+    steps, rates = corners_of(text)
+    return np.interp(every_step(max(steps[-1], at_least)), steps, rates)
+
+
+def every_step(last: float) -> Rates:
+    if last > MAX_SCHEDULE_STEPS:
+        raise InputError(f"a schedule of {last:,.0f} steps is past the limit of {MAX_SCHEDULE_STEPS:,}")
+    return np.arange(1.0, int(last) + 1)
+
+
+def named_rates(name: str, steps: int, peak: float, warmup_steps: int, decay: float, floor: float) -> Rates:
+    """Give the rates of one of `SCHEDULES`: a linear warm-up, the peak, and a decay to `floor` times that.
+
+    `decay` is the share of the steps that a WSD schedule spends decaying.
+    """
+    shape, is_whole = SCHEDULES[name]
+    step = every_step(steps)
+    start = warmup_steps if is_whole else max(round((1 - decay) * steps), warmup_steps)
+    progress = np.maximum(step - 1 - start, 0) / max(steps - start, 1)
+    rise = np.minimum(step / max(warmup_steps, 1), 1)
+    return np.asarray(peak * rise * (floor + (1 - floor) * DECAY_SHAPES[shape](progress)))
