@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sl_tracker.design.exploration import decide_with_inputs
 from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED, TOO_COSTLY, Job, Result
-from sl_tracker.design.policy import Decision, decide
+from sl_tracker.design.policy import Decision
 from sl_tracker.design.study_settings import StudySettings
 
 # Each width has about this many parameters.
@@ -29,6 +30,8 @@ class World:
     miscount: float = 1.1
     overhead: Callable[[float], float] = lambda params: 1 + 300 / params**0.5
     crashes: Callable[[Job], bool] = lambda job: False
+    # The factor by which a job's further inputs move its loss.
+    effect: Callable[[Job], float] = lambda job: 1.0
 
     def best_rate(self, params: float, tokens: float) -> float:
         return self.rate * (params / 1e6) ** self.exponents[0] * (tokens / 2e7) ** self.exponents[1]
@@ -51,6 +54,7 @@ class World:
         shared = random.normal()
         losses = {
             budget: self.loss(params, budget, job.lr)
+            * self.effect(job)
             * np.exp(self.noise * (shared + random.normal()) / 2**0.5)
             for budget in job.budgets
         }
@@ -75,7 +79,7 @@ class Simulation:
         running: list[tuple[float, Result]] = []
         while True:
             pending = [result.job for _, result in running]
-            decision = decide(settings, self.results, pending, workers - len(running))
+            decision = decide_with_inputs(settings, self.results, pending, workers - len(running))
             if decision.stop:
                 return decision
             reserved = sum(job.max_flops for job in (*pending, *decision.jobs))

@@ -1,11 +1,15 @@
 """A law with its further inputs as a plan chose them, and how the loss moves when one of them changes."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from sl_tracker.design.input_runs import TRIAL
+from sl_tracker.design.suggest import suggest
 from sl_tracker.effects.effects import Effects
+from sl_tracker.errors import InputError
 from sl_tracker.fitting.at_inputs import SurfaceAt
 from sl_tracker.fitting.result import Fit
 from sl_tracker.numerics import Array, interval
@@ -48,6 +52,14 @@ class FixedInputs:
             effects=None,
             run_checks=lambda: fit.diagnostics,
         )
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        """The runs of `suggest` that try other inputs. There are none if it has no answer."""
+        with suppress(InputError):
+            runs = suggest(self.fit, target_params=self.plan.params, target_tokens=self.plan.tokens).runs
+            return runs[runs["run"].str.startswith(TRIAL)]
+        return pd.DataFrame()
 
     def profile(self, name: str) -> pd.DataFrame:
         """Give the planned run's relative `extra` loss, with its interval, at each `value` of one input."""

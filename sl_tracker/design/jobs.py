@@ -6,7 +6,8 @@ from typing import Any
 
 from sl_tracker.plain import stable_id
 
-TUNE, LADDER, CHECK = "tune", "ladder", "check"
+TUNE, LADDER, EXPLORE, CHECK = "tune", "ladder", "explore", "check"
+_INPUTS_NAMED = 3
 FINISHED, DIVERGED, CRASHED, TOO_COSTLY = "finished", "diverged", "crashed", "too costly"
 
 
@@ -28,7 +29,8 @@ class Job:
         warmup_steps: The steps over which the rate rises to `lr`.
         decay: The share of each budget that is spent decaying the rate.
         inputs: The values of any further inputs that the study varies.
-        role: "tune" for a trial of a rate, "ladder" for a rung, or "check" for the test of the forecast.
+        role: "tune" for a trial of a rate, "ladder" for a rung, "explore" for a trial of other inputs, or
+            "check" for the test of the forecast.
         params: The number of parameters that the model is expected to have.
         flops: What the job is expected to cost.
         max_flops: What is reserved for it, which includes a margin while its size has not been measured.
@@ -59,7 +61,8 @@ class Job:
 
     @property
     def name(self) -> str:
-        return f"{self.role} {self.size}, lr {self.lr:.3g}, {self.steps} steps"
+        inputs = "".join(f", {name} {value:.3g}" for name, value in list(self.inputs.items())[:_INPUTS_NAMED])
+        return f"{self.role} {self.size}, lr {self.lr:.3g}, {self.steps} steps{inputs}"
 
     @property
     def steps(self) -> int:

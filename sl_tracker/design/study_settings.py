@@ -1,11 +1,12 @@
 """What a study that runs itself is asked for, parsed and checked once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
+from sl_tracker.design.input_ranges import InputRanges
 from sl_tracker.design.target import Target
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_CANDIDATES
@@ -33,6 +34,7 @@ class StudySettings:
     decay: float
     seed: int
     max_tokens: float | None
+    inputs: InputRanges
 
     @cached_property
     def aim(self) -> str:
@@ -55,6 +57,8 @@ class StudySettings:
         decay: float = 0.2,
         seed: int = 0,
         max_tokens: Amount | None = None,
+        inputs: Mapping[str, Sequence[float]] | None = None,
+        mixture: Iterable[str] = (),
     ) -> "StudySettings":
         """Read the keywords, and raise an `InputError` for any that is wrong."""
         if not isinstance(seed, Integral) or isinstance(seed, bool) or not 0 <= int(seed) < 2**32:
@@ -74,6 +78,7 @@ class StudySettings:
             decay=_read_share("decay", decay, "0.2 for the last fifth of each budget"),
             seed=int(seed),
             max_tokens=None if max_tokens is None else read_amount("max_tokens", max_tokens),
+            inputs=InputRanges.parse(inputs, mixture),
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,15 +10,18 @@ import numpy as np
 
 from sl_tracker.design.candidates import Candidates
 from sl_tracker.design.first_ladder import LadderDesign
+from sl_tracker.design.input_runs import at_best_inputs, cells_of, target_with_inputs, trial_trunks
 from sl_tracker.design.next_runs import choose_runs
 from sl_tracker.design.suggestion import EXTEND, START, Suggestion, Trunk, runs_table
 from sl_tracker.design.target import DEFAULT_REACH, Target
+from sl_tracker.effects.effects import Effects
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.summary import serious_warnings
 from sl_tracker.fitting.surface import TokenCost
 from sl_tracker.limits import MAX_SUGGESTED_RUNS
+from sl_tracker.planning.held_scales import held_scales
 from sl_tracker.planning.launch import Recipe
 from sl_tracker.planning.planner import require_two_variables
 from sl_tracker.planning.request import Amount, read_amount
@@ -65,7 +69,9 @@ def suggest(
         checkpoints: The path of each trunk's checkpoint, by its run. A trunk is extended only if that exists.
 
     Returns:
-        The trunks to train, each with its shape, batch size, warm-up, learning rate, steps and budgets.
+        The trunks to train, each with its shape, batch size, warm-up, learning rate, steps and budgets. For a
+        law with further inputs each has their values too, and some try other values at an N and a D of the
+        study.
 
     Raises:
         InputError: A value is wrong, or the compute buys no run.
@@ -80,7 +86,7 @@ def suggest(
         raise InputError(
             f"decay is the share of a budget spent decaying, above 0 and at most 1, not {decay!r}"
         )
-    if fit is not None:
+    if fit is not None and not (isinstance(fit, Fit) and held_scales(fit)):
         require_two_variables(fit)
     budget = None if flops is None else read_amount("flops", flops)
     shapes = {"sizes": sizes, "vocabulary": vocabulary, "context": context}
@@ -90,7 +96,12 @@ def suggest(
     target = Target.parse(target_flops, target_params, target_tokens)
     cost, count = (TokenCost(), FitSettings.count) if fit is None else (fit.cost, fit.settings.count)
     aim: tuple[float, float] | tuple[None, None]
-    if fit is not None and len(fit.sample):
+    if fit is not None and fit.effects:
+        aim = target_with_inputs(fit, target)
+        trunks, notes = _with_trials(
+            Candidates(fit, recipe, aim, checkpoints or {}), fit.effects, budget, runs
+        )
+    elif fit is not None and len(fit.sample):
         aim = target.under(fit, DEFAULT_REACH * fit.sample.flops.max())
         trunks, notes = _next_runs(Candidates(fit, recipe, aim, checkpoints or {}), budget, runs)
     elif budget is None:
@@ -110,7 +121,10 @@ def suggest(
     from_scratch = sum(trunk.flops_per_token * sum(trunk.launch.budgets) for trunk in trunks)
     spent, unit = float(table["flops"].sum()), "tokens" if fit is None else fit.data_unit
     notes = [*_recipe_notes(recipe, trunks, unit), *notes]
-    return Suggestion(table, spent, from_scratch - spent, decay, count, unit, aim[0], aim[1], tuple(notes))
+    inputs = tuple(dict.fromkeys(name for trunk in trunks for name in trunk.inputs))
+    return Suggestion(
+        table, spent, from_scratch - spent, decay, count, unit, aim[0], aim[1], tuple(notes), inputs
+    )
 
 
 def _recipe_notes(recipe: Recipe, trunks: list[Trunk], unit: str) -> list[str]:
@@ -144,11 +158,45 @@ def _ladder_notes(trunks: list[Trunk], flops: float, target_flops: float | None)
     return notes
 
 
+def _with_trials(
+    candidates: Candidates, effects: Effects, flops: float | None, most: int
+) -> tuple[list[Trunk], list[str]]:
+    """Share the runs and their compute between trials of the inputs and, if N and D are free, the ladder."""
+    fit, recipe, target = candidates.fit, candidates.recipe, candidates.target
+    if not (cells := cells_of(fit, effects, recipe)):
+        raise InputError("other inputs are tried at sizes that the study has, and none is among these sizes")
+    least = min(cell.flops for cell in cells)
+    notes = [
+        "A trial's uncertainty left is that of which inputs are best at the target, after it and the "
+        "trials above."
+    ]
+    if flops is None:
+        flops = max(_usual_budget(candidates), most * least)
+        notes.append(f"No budget was given, so these keep within {format_flops(flops)} FLOPs.")
+    rungs: list[Trunk] = []
+    if fit.law.has_optimum and most > 1:
+        with suppress(InputError):
+            rungs, more = _next_runs(candidates, min(flops / 2, flops - least), most // 2)
+            notes += [note for note in more if note not in serious_warnings(fit)]
+    rungs = [trunk if trunk.action == EXTEND else at_best_inputs(trunk, effects) for trunk in rungs]
+    left = flops - sum(trunk.flops for trunk in rungs)
+    if not (trunks := [*trial_trunks(effects, recipe, cells, target, left, most - len(rungs)), *rungs]):
+        raise InputError(
+            f"{format_flops(flops)} FLOPs buy no run; set flops to {format_flops(1.01 * least)} or more"
+        )
+    return trunks, [*notes, *serious_warnings(fit)]
+
+
+def _usual_budget(candidates: Candidates) -> float:
+    fit, (params, tokens) = candidates.fit, candidates.target
+    return float(min(fit.sample.flops.sum(), _DEFAULT_SHARE * fit.cost(params).item() * tokens))
+
+
 def _next_runs(candidates: Candidates, flops: float | None, most: int) -> tuple[list[Trunk], list[str]]:
     fit, recipe, (params, tokens) = candidates.fit, candidates.recipe, candidates.target
     notes = ["Uncertainty left is an estimate: the share of today's spread at the target, after each row."]
     if flops is None:
-        flops = min(fit.sample.flops.sum(), _DEFAULT_SHARE * fit.cost(params).item() * tokens)
+        flops = _usual_budget(candidates)
         notes.append(f"No budget was given, so these keep within {format_flops(flops)} FLOPs.")
     if (points := candidates.points).empty:
         raise InputError(

@@ -1,13 +1,13 @@
 """Suggested runs, as trunks with decay branches: what they cost, and the table that a launcher reads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from sl_tracker.fitting.fit_settings import COUNTS
-from sl_tracker.fitting.summary import describe_run
+from sl_tracker.fitting.summary import describe_run, format_setting
 from sl_tracker.numerics import Array
 from sl_tracker.planning.launch import Launch
 from sl_tracker.points.sizes import format_size
@@ -38,6 +38,7 @@ class Trunk:
     flops_per_token: float
     uncertainty: float = np.nan
     checkpoint: str | None = None
+    inputs: Mapping[str, float] = field(default_factory=dict)
 
 
 def runs_table(trunks: Sequence[Trunk]) -> pd.DataFrame:
@@ -47,6 +48,7 @@ def runs_table(trunks: Sequence[Trunk]) -> pd.DataFrame:
         | {"flops": trunk.flops, "uncertainty": trunk.uncertainty}
         | vars(trunk.launch)
         | {"checkpoint": trunk.checkpoint}
+        | dict(trunk.inputs)
         for trunk in trunks
     ]
     # Whole numbers stay whole beside the None of a model that has no built-in shape.
@@ -63,7 +65,8 @@ class Suggestion:
     `runs` has a row for each trunk, with `action`, `run`, `params`, `budgets`, `tokens`, `flops` and
     `uncertainty`, and with what it takes to launch it: `id`, `shape`, `width`, `depth`, `heads`,
     `tokens_per_step`, `warmup_steps`, `lr`, `steps` and `checkpoint`. `flops` is their total, and
-    `saved_flops` is what branches and extensions save against training every point from scratch.
+    `saved_flops` is what branches and extensions save against training every point from scratch. Each of
+    a law's further `inputs` has a column too.
     """
 
     runs: pd.DataFrame
@@ -75,6 +78,7 @@ class Suggestion:
     target_params: float | None
     target_tokens: float | None
     notes: tuple[str, ...]
+    inputs: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         runs = self.runs
@@ -85,6 +89,9 @@ class Suggestion:
             steps=runs["steps"].map("{:,}".format),
             budgets=[" ".join(map(format_size, budgets)) for budgets in runs["budgets"]],
             FLOPs=runs["flops"].map(format_flops),
+        )
+        shown = shown.assign(
+            **{name: runs[name].map(format_setting, na_action="ignore") for name in self.inputs}
         )
         if runs["uncertainty"].notna().any():
             shown["uncertainty left"] = runs["uncertainty"].map("{:.0%}".format)

@@ -161,7 +161,11 @@ class Effects:
         responses = {
             name: {key: getattr(each, key) for key in ("best", "reference", "weights", "draws", "seed")}
             | {"root": each.root[np.tril_indices(len(each.best))], "noise": asdict(each.noise)}
-            | {"curves": {key: getattr(each.settings, key) for key in ("drifts", "centres", "spans")}}
+            | {
+                "curves": {
+                    key: getattr(each.settings, key) for key in ("shifts", "drifts", "centres", "spans")
+                }
+            }
             for name, each in self.responses.items()
         }
         own = {key: getattr(self, key) for key in ("weights", "levels", "reference")}

@@ -14,8 +14,11 @@ from sl_tracker.numerics import Array, number_groups
 
 # Each (N, D) may depart from the smooth trend on its own, unless that would take more parameters than this.
 _MOST_DEPARTURES = 80
-# A setting has a best value that can drift if that value lies within the range tried for this share of runs.
+# A setting's best value is bracketed if it lies within the range tried for this share of the runs.
 _BRACKETED = 0.25
+# One that lies further out may move too, if it is within this position, and the curvature is this many
+# standard errors above zero.
+_NEAR, _SURE = 2.5, 3
 # Cross-validation hides a fifth of the tried inputs at a time, and stops once it has forecast enough runs.
 _FOLDS, _ENOUGH_HIDDEN, _VALIDATION_DRAWS = 5, 100, 200
 # Intervals are widened until this share of those runs lies within the interval of the same level.
@@ -143,7 +146,7 @@ def _locate_curves(
     """Find roughly where each setting is best and how that moves, from parabolas that tilt with N and D."""
     count, logs = len(space.settings), space.tried_logs[:, :2]
     if not count:
-        return SettingsTerm((), (), (), ()), np.zeros((0, 2))
+        return SettingsTerm((), (), (), (), ()), np.zeros((0, 2))
     positions = np.column_stack(
         [axis.position(values) for axis, values in zip(space.axes, space.tried.T, strict=False)]
     )
@@ -160,12 +163,16 @@ def _locate_curves(
     posterior = regress(model, observed, [*groups, *trend_groups], np.zeros(columns.shape[1]), _shares(space))
     slope, curvature, *tilts = posterior.best[: 4 * count].reshape(count, 4).T
     centres, *rates = -np.array([slope, *tilts]) / (2 * np.maximum(curvature, 1e-9))
-    is_inside = np.abs(centres + logs @ np.array(rates)) < 1
+    distances = np.quantile(np.abs(centres + logs @ np.array(rates)), _BRACKETED, axis=0)
     levels = np.array([len(np.unique(each.round(2))) for each in positions.T])
-    drifts = (is_inside.mean(axis=0) >= _BRACKETED) & (levels > 2)
-    centres, drift_rates = centres * drifts, (np.array(rates) * drifts).T
+    is_curved = curvature > _SURE * np.sqrt(np.diag(posterior.covariance)[1 : 4 * count : 4])
+    drifts = (distances < 1) & (levels > 2)
+    shifts = drifts | ((distances < _NEAR) & is_curved)
+    centres, drift_rates = centres * shifts, (np.array(rates) * shifts).T
     spans = np.maximum(np.abs(positions - centres - logs @ drift_rates.T).max(axis=0), 0.1)
-    return SettingsTerm(space.axes, *(tuple(each.tolist()) for each in (drifts, centres, spans))), drift_rates
+    return SettingsTerm(
+        space.axes, *(tuple(each.tolist()) for each in (shifts, drifts, centres, spans))
+    ), drift_rates
 
 
 def _above_best(space: InputSpace, effect: Array) -> Array:

@@ -62,7 +62,11 @@ class Response:
         )
         excess = np.zeros((len(curves), 1)) * logs[..., 0] * values.sum(axis=-1)
         if self.space.settings:
-            at_reference = self.settings.at_offsets(curves, self._reference_offsets[:rows], logs)
+            fixed = self.settings.offsets(
+                curves, self.space.split(self.space.tried[[self.reference]])[0], logs
+            )
+            offsets = np.where(self.settings.drifts, self._reference_offsets[:rows], fixed)
+            at_reference = self.settings.at_offsets(curves, offsets, logs)
             excess = excess + self.settings(curves, settings, logs) - at_reference
         if mixture := self._terms.mixture:
             reference = self.space.split(self.space.tried[[self.reference]])[1]
@@ -109,8 +113,8 @@ class Response:
         return np.asarray(means[0] - means)
 
     def drift(self, logs: Array, rows: int = 1) -> Array:
-        """Give the position of the centre of each setting's curve."""
-        return self.settings.drift(self._terms.split(self._random[0][:rows])[0], logs)
+        """Give the position of the centre of each setting's curve, or zero for one that does not drift."""
+        return self.settings.drift(self._terms.split(self._random[0][:rows])[0], logs) * self.settings.drifts
 
     def follow(self, values: Array, start: Array, end: Array) -> Array:
         """Move inputs from one N and D to another, each given by its logs.

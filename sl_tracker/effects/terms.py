@@ -49,12 +49,14 @@ class SettingsTerm:
     scale is a power law.
 
     Attributes:
-        drifts: Whether each setting's curve may move with scale.
+        shifts: Whether each setting's curve may move with scale.
+        drifts: Whether its best value was also bracketed, so that the range of sound values moves along.
         centres: The position from which each offset is measured.
         spans: How far from the centre the offsets of the runs reach.
     """
 
     axes: tuple[Axis, ...]
+    shifts: tuple[bool, ...]
     drifts: tuple[bool, ...]
     centres: tuple[float, ...]
     spans: tuple[float, ...]
@@ -68,7 +70,7 @@ class SettingsTerm:
         """The drifts and the exponents of the strengths, followed by the coefficients of `_columns`."""
         drifts = [
             Group(2, spread / max(axis.half_range if axis.scale != "linear" else 2, 0.5) if moves else 1e-9)
-            for axis, moves in zip(self.axes, self.drifts, strict=True)
+            for axis, moves in zip(self.axes, self.shifts, strict=True)
             for spread in (_DRIFT, _TURN)
         ]
         count, pairs = len(self.axes), self._pairs.shape[1]

@@ -119,7 +119,7 @@ def _read_value(name: str, given: Any) -> float:
     return float(values[0])
 
 
-def _read_bounds(name: str, given: Any) -> tuple[float, float]:
+def read_bounds(name: str, given: Any) -> tuple[float, float]:
     """Read a least and a most value. Either may be None or empty, and text has a colon between them."""
     ends = given.split(":") if isinstance(given, str) else given
     if not isinstance(ends, list | tuple) or len(ends) != 2:
@@ -192,7 +192,7 @@ class PlanRequest:
             offered = tuple(values["sizes"].values())
             if values.setdefault("params", offered) != offered:
                 raise InputError("sizes and params both say which models you can build; give one of them")
-        for name, read in (("at", _read_value), ("bounds", _read_bounds), ("domain_tokens", read_amount)):
+        for name, read in (("at", _read_value), ("bounds", read_bounds), ("domain_tokens", read_amount)):
             if name in values:
                 if not isinstance(values[name], Mapping | pd.DataFrame):
                     raise InputError(

@@ -13,7 +13,7 @@ from sl_tracker.analysis.forecasts import ScoreForecasts
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.fitted_law import FittedLaw
-from sl_tracker.fitting.summary import format_setting
+from sl_tracker.fitting.summary import describe_values, format_setting
 from sl_tracker.laws.forms import FLOPS, SCALES, Input
 from sl_tracker.planning.launch import describe_launch
 from sl_tracker.points.sizes import format_size
@@ -295,8 +295,18 @@ def input_tables(analysis: Analysis) -> dict[str, PageTable]:
     )
     by_loss = {shorten(str(loss), 30): change(str(loss)) for loss in domains}
     first = {"Domain": _words("domain"), "More by": _value("step", "{:.2g}".format)}
+    names = analysis.inputs.effects.space.names
+    trials = {
+        "Inputs": lambda row: Cell(
+            shorten(describe_values({name: row[name] for name in names}), 600), words=True
+        ),
+        "N": _value("params"),
+        "D": _value("tokens"),
+        "Uncertainty left": _value("uncertainty", "{:.0%}".format),
+    }
     return {
         "inputs": PageTable.of(tuned, columns),
+        "trials": PageTable.of(analysis.inputs.trials, trials),
         "domains": PageTable.of(domains.reset_index(), first | by_loss) if by_loss else PageTable([], [], 0),
     }
 

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.credentials import public_uri
+from sl_tracker.design.exploration import decide_with_inputs
 from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, TOO_COSTLY, Job
-from sl_tracker.design.policy import Decision, decide
+from sl_tracker.design.policy import Decision
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError, SlTrackerError, TooFewPoints
 from sl_tracker.plain import digest
@@ -130,7 +131,7 @@ class Driver:
     def _decide(self, slots: int) -> Decision:
         history, settings = self.history, self._settings
         settings = replace(settings, flops=settings.flops - history.spent_on_other_sizes)
-        decision = decide(settings, history.results, history.pending, slots)
+        decision = decide_with_inputs(settings, history.results, history.pending, slots)
         self._progress.learned(decision.stage, decision.fit, decision.target)
         return decision
 
@@ -212,7 +213,9 @@ class Driver:
         """The ledger will score the check against this analysis, which so has to come before it."""
         analysis = self._publish(decision).analysis
         assert analysis is not None
-        self._progress.tell(f"Published the {forecast_of(analysis.fit, job.params, job.budgets[-1])}")
+        self._progress.tell(
+            f"Published the {forecast_of(analysis.fit, job.params, job.budgets[-1], job.inputs)}"
+        )
 
     def _finish(self, decision: Decision) -> None:
         reason = decision.stop or "what is left of the budget pays for no further job"
@@ -237,13 +240,15 @@ class Driver:
 
     def _publish(self, decision: Decision | None) -> Outcome:
         """Publish the analysis unless it is current. A `decision` says which points it leaves out."""
-        place, journal = self._place, self._journal
+        place, journal, settings = self._place, self._journal, self._settings
         job_ids = [result.job.id for result in self.history.results]
         if decision is not None:
             journal.mark_left_out(job_ids, decision.left_out)
         run_ids = journal.point_runs(job_ids)
         return journal.despite_outages(
-            lambda: publish_study(place.uri, place.experiment, run_ids, planned_flops(self._settings))
+            lambda: publish_study(
+                place.uri, place.experiment, run_ids, planned_flops(settings), settings.inputs.fit_settings
+            )
         )
 
     def _stop_jobs(self) -> None:
@@ -288,6 +293,11 @@ class Driver:
     def _require_same_recipe(self) -> None:
         """Losses of two batch sizes or decays do not lie on one law."""
         jobs = [each.job for each in self.history.attempts.values() if each.status in (FINISHED, "running")]
+        if first := next((job for job in jobs if set(job.inputs) != set(self._settings.inputs.names)), None):
+            raise InputError(
+                f"this study has jobs with the inputs {sorted(first.inputs)}, and now they are "
+                "others; to start another study, give it another experiment or study name"
+            )
         for name in ("tokens_per_step", "decay"):
             now = getattr(self._settings, name)
             if other := next((getattr(job, name) for job in jobs if getattr(job, name) != now), None):

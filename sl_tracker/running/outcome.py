@@ -138,7 +138,7 @@ def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> Stud
 
 
 def _job_row(job: Job) -> dict[str, Any]:
-    return {name: getattr(job, name) for name in _OF_JOB}
+    return {name: getattr(job, name) for name in _OF_JOB} | dict(job.inputs)
 
 
 def _check(history: History, ledger: pd.DataFrame) -> dict[str, Any] | None:

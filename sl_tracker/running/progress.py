@@ -3,6 +3,7 @@
 import shutil
 import sys
 import time
+from collections.abc import Mapping
 
 from sl_tracker.design.jobs import CRASHED, FINISHED, Job
 from sl_tracker.fitting.result import Fit
@@ -69,7 +70,7 @@ class Progress:
             self.tell(line)
 
 
-def forecast_of(fit: Fit, params: float, tokens: float) -> str:
-    row = fit.predict(params=[params], tokens=[tokens]).iloc[0]
+def forecast_of(fit: Fit, params: float, tokens: float, inputs: Mapping[str, float] | None = None) -> str:
+    row = fit.predict(params=[params], tokens=[tokens], at=inputs).iloc[0]
     loss = with_interval(format_number, row["loss"], row["low"], row["high"])
     return f"forecast {loss} for {format_size(params)} parameters and {format_size(tokens)} tokens"

@@ -2,12 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sl_tracker.design.exploration import decide_with_inputs, outline_with_inputs
 from sl_tracker.design.jobs import Job
-from sl_tracker.design.policy import decide, outline
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError
 from sl_tracker.planning.request import Amount, read_whole_number
@@ -42,6 +42,8 @@ def run_study(
     decay: float = 0.2,
     seed: int = 0,
     max_tokens: Amount | None = None,
+    inputs: Mapping[str, Sequence[float]] | None = None,
+    mixture: Iterable[str] = (),
     experiment: str = "study",
     tracking_uri: str | None = None,
     study: str | None = None,
@@ -70,6 +72,9 @@ def run_study(
         decay: The share of each budget over which the rate decays.
         seed: The jobs' seed.
         max_tokens: The most tokens that one job may read, such as the size of the corpus.
+        inputs: The range of each further setting to choose, as in `{"weight_decay": (0.01, 1)}`.
+        mixture: The names of the weights of a data mixture to choose. `job.inputs` holds these and the
+            settings.
         experiment, tracking_uri: The MLflow experiment and store.
         study: Tells this study from others in the same experiment.
         workers: How many jobs run at once. The default is one for each GPU, or 1 without any, or 8 on Slurm.
@@ -103,12 +108,16 @@ def run_study(
     if current_job() is not None:
         raise InputError('a job has called run_study; put that call under `if __name__ == "__main__":`')
     slots = _count_workers(workers, slurm)
-    training, uri, workspace = read_training(train), resolve_uri(tracking_uri), current_workspace()
+    training, uri, workspace = (
+        read_training(train, settings.inputs.names),
+        resolve_uri(tracking_uri),
+        current_workspace(),
+    )
     on_slurm = SlurmLauncher(training, {} if slurm is None else slurm, uri, workspace)
     # This refuses a budget that is too small.
-    first = decide(settings, [], [], slots).jobs
+    first = decide_with_inputs(settings, [], [], slots).jobs
     if dry_run:
-        return dry_run_of(first, outline(settings), settings.flops)
+        return dry_run_of(first, outline_with_inputs(settings), settings.flops)
     launchers: dict[str, Launcher] = {
         "local": LocalLauncher(training, slots, uri, workspace),
         "slurm": on_slurm,

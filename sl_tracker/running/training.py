@@ -109,7 +109,7 @@ class Command:
     words: tuple[str, ...]
 
     @classmethod
-    def of(cls, template: str | Sequence[str | os.PathLike[str]]) -> Self:
+    def of(cls, template: str | Sequence[str | os.PathLike[str]], inputs: Sequence[str] = ()) -> Self:
         try:
             words = (
                 shlex.split(template) if isinstance(template, str) else [os.fspath(each) for each in template]
@@ -119,7 +119,7 @@ class Command:
                 f"train must be a function of the job, or a command as text or as a list of words ({error})"
             ) from None
         names = [name for word in words for _, name in _PLACEHOLDER.findall(word) if name]
-        refuse_unknown(names, PLACEHOLDERS, "the command has the unknown placeholder")
+        refuse_unknown(names, [*PLACEHOLDERS, *inputs], "the command has the unknown placeholder")
         if not words:
             raise InputError("the command is empty")
         return cls(tuple(words))
@@ -130,6 +130,7 @@ class Command:
 
     def filled(self, job: LaunchedJob) -> list[str]:
         own = {"tokens": job.budgets[-1], "budgets": ",".join(map(str, job.budgets)), "job": job.to_json()}
+        own |= job.inputs
 
         def value(found: re.Match[str]) -> str:
             return found[1] or str(own[found[2]] if found[2] in own else getattr(job, found[2]))
@@ -150,11 +151,11 @@ class Command:
 Training = Function | Command
 
 
-def read_training(train: Any) -> Training:
+def read_training(train: Any, inputs: Sequence[str] = ()) -> Training:
     """Take a function, its name as in "train.py:train" or "package.module:train", or a command."""
     if isinstance(train, str) and (named := _FUNCTION_NAME.fullmatch(train)):
         return _named_function(*named.groups())
-    return Function.of(train) if callable(train) else Command.of(train)
+    return Function.of(train) if callable(train) else Command.of(train, inputs)
 
 
 def _named_function(place: str, name: str) -> Function:

@@ -8,6 +8,8 @@ from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.errors import TooFewPoints
+from sl_tracker.fitting.fit_settings import FitSettings
+from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking.analyze import analyze_experiments
 from sl_tracker.tracking.reading.experiments import Experiments
@@ -21,18 +23,21 @@ def load_publisher() -> None:
         import_module(f"sl_tracker.report.{name}")
 
 
-def publish_study(uri: str, experiment: str, run_ids: Collection[str], flops: float | None) -> Outcome:
+def publish_study(
+    uri: str, experiment: str, run_ids: Collection[str], flops: float | None, settings: FitSettings
+) -> Outcome:
     """Analyze the study that these points belong to, with a plan for `flops`, unless nothing has changed.
 
     Either way the outcome holds the analysis that is now on show.
     """
     experiments = Experiments.read(experiment, uri, None, higher_is_better=False)
     # The points may have a study that their script named, or one that was split by its data set.
-    names = experiments.points.loc[experiments.points["run_id"].isin(run_ids), "study"]
+    points = with_inputs(experiments.points, settings, None)
+    names = points.loc[points["run_id"].isin(run_ids), "study"]
     if names.empty:
         raise TooFewPoints("none of its points is in MLflow")
     name = str(names.mode()[0])
-    options = AnalysisOptions(study=name, flops=flops)
+    options = AnalysisOptions(settings, study=name, flops=flops)
     outcome = analyze_experiments(experiment, uri, options, only_changed=True)[name]
     if outcome.error is not None:
         raise outcome.error
@@ -40,6 +45,7 @@ def publish_study(uri: str, experiment: str, run_ids: Collection[str], flops: fl
         return outcome
     # The analysis may be another driver's, and newer than what was read above.
     experiments = Experiments.read(experiment, uri, None, higher_is_better=False)
+    experiments = replace(experiments, points=with_inputs(experiments.points, settings, None))
     history = TrackedStudy(name, one_study(experiments.points, name), Lineage(experiments, options)).history
     assert history is not None
     return replace(outcome, analysis=Analysis(history.latest_fit(), flops, ledger=history.ledger))

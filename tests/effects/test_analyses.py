@@ -81,7 +81,7 @@ def test_the_report_has_only_the_sections_that_have_data(runs, flags, present, a
     runs.to_csv("runs.csv", index=False)
     assert cli("fit", "--csv", "runs.csv", *flags, "--draws", 50, "--out", "analysis").code == 0
     page = (tmp_path / "analysis/report.html").read_text()
-    assert all(text in page for text in ['id="inputs"', *present])
+    assert all(text in page for text in ['id="inputs"', "What to try next", *present])
     assert not any(text in page for text in absent)
     assert (tmp_path / "analysis/figures/input_1.png").exists()
 

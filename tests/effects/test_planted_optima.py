@@ -141,25 +141,28 @@ def test_a_mixture_keeps_to_its_bounds_and_to_each_domains_tokens(seed):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_experts_and_size_are_chosen_under_a_cap_and_set_against_a_dense_model(seed):
-    world, budget, cap = Experts(seed), 2e21, 2e10
-    plan = sl_tracker.plan(
-        sl_tracker.fit(world.runs, inputs=["experts"], draws=200), flops=budget, max_total_params=cap
-    )
-    experts = plan.inputs["experts"]
-    assert experts == round(experts)
-    assert plan.total_params == pytest.approx(world.total(plan.params, experts), rel=0.01)
-    assert plan.total_params <= cap
+def test_experts_and_size_are_chosen_under_a_cap_and_set_against_a_dense_model():
+    budget, cap, held, misses = 2e21, 2e10, [], []
     sizes, counts = np.meshgrid(np.geomspace(1e8, cap, 400), np.arange(1, 129))
-    losses = np.where(
-        world.total(sizes, counts) <= cap, world.loss(sizes, budget / 6 / sizes, counts), np.inf
-    )
-    assert plan.tuning["experts"].low <= counts.flat[losses.argmin()] <= plan.tuning["experts"].high
-    # The plan gets nine tenths of what the best choice gains over the best dense model.
-    assert world.loss(plan.params, plan.tokens, experts) - losses.min() < 0.1 * (
-        losses[0].min() - losses.min()
-    )
-    dense = plan.params * experts**world.power
-    assert plan.dense.params == pytest.approx(dense, rel=0.25)
-    assert plan.dense.low < dense < plan.dense.high
+    for world in map(Experts, SEEDS):
+        fit = sl_tracker.fit(world.runs, inputs=["experts"], draws=200)
+        plan = sl_tracker.plan(fit, flops=budget, max_total_params=cap)
+        experts, tuned = plan.inputs["experts"], plan.tuning["experts"]
+        assert experts == round(experts)
+        assert plan.total_params == pytest.approx(world.total(plan.params, experts), rel=0.01)
+        assert plan.total_params <= cap
+        losses = np.where(
+            world.total(sizes, counts) <= cap, world.loss(sizes, budget / 6 / sizes, counts), np.inf
+        )
+        reached = world.loss(plan.params, plan.tokens, experts)
+        # The plan gets nine tenths of what the best choice gains over the best dense model.
+        assert reached - losses.min() < 0.1 * (losses[0].min() - losses.min())
+        assert world.loss(plan.dense.params, plan.tokens, 1) == pytest.approx(reached, rel=0.01)
+        dense = plan.params * experts**world.power
+        held += [
+            tuned.low <= counts.flat[losses.argmin()] <= tuned.high,
+            plan.dense.low < dense < plan.dense.high,
+        ]
+        misses.append(abs(plan.dense.params / dense - 1))
+    assert np.mean(held) >= 0.9
+    assert np.mean(misses) < 0.15

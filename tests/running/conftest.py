@@ -29,8 +29,8 @@ def run_jobs(store, monkeypatch):
 
         deadline = time.monotonic() + 600
         monkeypatch.setattr(Progress, "show", show)
-        monkeypatch.setattr("sl_tracker.running.study.decide", decide)
-        monkeypatch.setattr("sl_tracker.running.driver.decide", decide)
+        monkeypatch.setattr("sl_tracker.running.study.decide_with_inputs", decide)
+        monkeypatch.setattr("sl_tracker.running.driver.decide_with_inputs", decide)
         monkeypatch.setattr(
             "sl_tracker.running.driver.publish_study",
             lambda *_: NOTHING,

@@ -49,7 +49,7 @@ class World:
         self.spent, self.most_at_once, self.tries = 0.0, 0, Counter()
         self.fate, self.moments, self.clock, self.handles = fate, moments or {}, 0, itertools.count()
         self.flops, self.slots, self.is_rival = AMPLE, 2, False
-        monkeypatch.setattr("sl_tracker.running.driver.decide", careless_policy)
+        monkeypatch.setattr("sl_tracker.running.driver.decide_with_inputs", careless_policy)
         monkeypatch.setattr("sl_tracker.running.driver.publish_study", self.publish)
         monkeypatch.setattr("sl_tracker.running.driver.forecast_of", lambda *_: "forecast")
         monkeypatch.setattr("sl_tracker.running.driver.time.sleep", lambda _: self.end_a_job())
