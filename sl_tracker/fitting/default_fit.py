@@ -158,14 +158,14 @@ class DefaultRegression(Regression):
     """
 
     def __init__(self, plain: Regression, exact: AccountFit, inexact: AccountFit, exact_odds: float) -> None:
-        log_odds = np.log(exact_odds) + exact.log_evidence - inexact.log_evidence
-        self.exact, self.inexact, self.exact_chance = (
-            exact,
-            inexact,
-            float(np.exp(-np.logaddexp(0, -log_odds))),
-        )
-        self._likelier = exact if log_odds > 0 else inexact
+        self.exact, self.inexact = exact, inexact
+        self.exact_chance = self._chance_at(exact_odds)
+        self._likelier = exact if self.exact_chance > 0.5 else inexact
         super().__init__(plain.sample, plain.form, self._likelier.best)
+
+    def _chance_at(self, odds: float) -> float:
+        against = self.inexact.log_evidence - self.exact.log_evidence - np.log(odds)
+        return float(np.exp(-np.logaddexp(0, against)))
 
     @cached_property
     def law(self) -> FamilyLaw:
@@ -185,7 +185,8 @@ class DefaultRegression(Regression):
         return np.log(self.predict(self.sample.inputs) / self.sample.loss)
 
     def draws(self, count: int, random: np.random.Generator) -> Array:
-        exact = round(count * self.exact_chance)
+        # The learnt odds describe language models. Intervals start from even odds, to hold in other domains.
+        exact = round(count * self._chance_at(1))
         shares = ((self.exact, exact), (self.inexact, count - exact))
         blocks = [
             self._draw(fit, min(_BLOCK, share - first), random)

@@ -132,11 +132,18 @@ class Regression:
     def predict(self, inputs: Mapping[str, Array]) -> Array:
         return self.law.loss(inputs, self.form.coefficients(self.best[None]))
 
-    def scaled_up(self, row: int, factor: float) -> float:
-        """Give the log loss of a run with `factor` times that row's compute, split evenly between N and D."""
-        growth = {"params": factor**0.5, "tokens": factor**0.5, "flops": factor}
-        run = {name: values[[row]] * growth.get(name, 1) for name, values in self.sample.inputs.items()}
-        return float(np.log(self.predict(run)[0]))
+    def scaled_up(self, row: int, factor: float, shifts: Array) -> Array:
+        """Give the log losses of runs with `factor` times that row's compute.
+
+        N and D grow alike, and then log N is raised by each of `shifts` and log D lowered.
+        """
+        half = factor**0.5
+        growth = {
+            "params": half * np.exp(shifts),
+            "tokens": half / np.exp(shifts),
+            "flops": factor + 0 * shifts,
+        }
+        return np.log(self.predict({name: self.sample.inputs[name][row] * by for name, by in growth.items()}))
 
     @cached_property
     def errors(self) -> Array:

@@ -14,6 +14,8 @@ from sl_tracker.numerics import Array
 
 # The progress that a law promises is measured at this many times the best run's compute.
 _PROBE_REACH = 30
+# There, the best size is sought among these shifts in log N.
+_SPLITS = np.linspace(-4, 4, 201)
 # Misses are divided by the progress that was forecast, but never by less than this, which is lost in noise.
 _LEAST_PROGRESS = 0.05
 # A new run scatters as the best runs do: this many of them, or a sixth of all.
@@ -33,9 +35,10 @@ class IntervalConstants:
     # One part is always there, and one is a factor on the backtests' bias.
     always: float = 0.04
     backtests: float = 0.1
-    # A bounded metric may take off or stall whatever its slope, so this part is an error in its log at 30
-    # times the best run's compute.
-    bounded: float = 0.15
+    # Scatter can hide a law unlike those that the priors were learnt on. It hides more in a bounded metric,
+    # which may take off or stall.
+    scatter: float = 0.5
+    bounded_scatter: float = 10.0
     # The draws of a named law know nothing of its form's error. So it has a further part, and a factor on its
     # distance from the default.
     named: float = 0.1
@@ -50,35 +53,43 @@ class Reliability:
         parts: What each of `IntervalConstants` multiplies, to give a share of the progress.
         scatter, growth: The log loss scatters by `scatter` at the frontier, and by `growth` times
             `misfit_growth` more above it.
+        skew: The doubt in the log of the best size, which for a named law includes its distance from the
+            default's.
     """
 
     parts: Mapping[str, float]
     scatter: float
     growth: float
+    skew: float
     frontier: float
 
     @classmethod
     def of(cls, fit: Regression, default: Regression | None, backtests: pd.DataFrame) -> "Reliability":
         """`default` is the default fit to the same points, if this is another law and they allow one."""
         fitted, law = np.log(fit.sample.loss) + fit.errors, fit.law
-        own, other = (each.scaled_up(int(fitted.argmin()), _PROBE_REACH) for each in (fit, default or fit))
-        promised = max(float(fitted.min()) - own, _LEAST_PROGRESS)
+        best = int(fitted.argmin())
+        own, other = (each.scaled_up(best, _PROBE_REACH, _SPLITS) for each in (fit, default or fit))
+        middle = len(_SPLITS) // 2
+        promised = max(float(fitted.min() - own[middle]), _LEAST_PROGRESS)
         bias, progress, points = (backtests[name].to_numpy(float) for name in ("bias", "progress", "fitted"))
         # A backtest on a small part of the points says less about a fit to all of them.
         weights = progress * (points / len(fitted)) ** 2
+        scatter, growth = _scatter(fit, fitted - fitted.min())
+        is_bounded = isinstance(law, FamilyLaw) and law.chance_level is not None
         parts = {
             "always": 1.0,
             "backtests": float(abs(weights @ bias) / (weights @ progress + _LEAST_PROGRESS**2)),
-            "bounded": (isinstance(law, FamilyLaw) and law.chance_level is not None) / promised,
+            "bounded_scatter" if is_bounded else "scatter": scatter / promised,
             "named": float(law.name != "default"),
-            "default_gap": abs(own - other) / promised,
+            "default_gap": float(abs(own - other)[middle]) / promised,
         }
-        return cls(parts, *_scatter(fit, fitted - fitted.min()), float(np.exp(fitted.min())))
+        skew = math.hypot(_SKEW * min(scatter / _EXACT, 1), _SPLITS[own.argmin()] - _SPLITS[other.argmin()])
+        return cls(parts, scatter, growth, skew, float(np.exp(fitted.min())))
 
     def perturbations(self, constants: IntervalConstants, count: int, random: np.random.Generator) -> Array:
         """Draw the perturbations for a surface with `count` draws."""
         gain = math.hypot(*(getattr(constants, name) * part for name, part in self.parts.items()))
-        spreads = [self.scatter, gain, self.growth, _SKEW * min(self.scatter / _EXACT, 1)]
+        spreads = [self.scatter, gain, self.growth, self.skew]
         shape = (count, len(PERTURBATIONS))
         drawn = (spreads * mirrored_normals(*shape, random) * student_scales(shape, random)).clip(-2, 2).T
         # The factor on the progress is symmetric about 1, so that intervals are centred on the forecast.
