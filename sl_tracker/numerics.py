@@ -21,11 +21,11 @@ _CLOSE_IN_LOG = 0.03
 
 _GOLDEN = (np.sqrt(5) - 1) / 2
 # This many steps narrow thirty decades to the precision of a float, or of a flat minimum.
-_STEPS = 52
+SEARCH_STEPS = 52
 
 
 def minimize(
-    function: Callable[[Array], Array], low: ArrayLike, high: ArrayLike, steps: int = _STEPS
+    function: Callable[[Array], Array], low: ArrayLike, high: ArrayLike, steps: int = SEARCH_STEPS
 ) -> Array:
     """Find the minimum of a unimodal function between positive bounds, for a whole array of problems.
 
@@ -45,7 +45,7 @@ def minimize(
 
 
 def find_root(
-    function: Callable[[Array], Array], low: ArrayLike, high: ArrayLike, steps: int = _STEPS
+    function: Callable[[Array], Array], low: ArrayLike, high: ArrayLike, steps: int = SEARCH_STEPS
 ) -> Array:
     """Find the zero of a monotone function between positive bounds, for a whole array of problems.
 

@@ -25,10 +25,9 @@ Forecaster = Callable[[Sample, Sample], Array]
 
 
 class Backtest(NamedTuple):
-    """One way to split a sample: a mask of the rows that are shown, those rows, and the hidden ones."""
+    """One way to split a sample: the rows that are fitted, and those that are forecast."""
 
     name: str
-    shown: np.ndarray
     known: Sample
     hidden: Sample
 
@@ -39,7 +38,7 @@ def choose_backtests(sample: Sample, law: Law, pinned: int) -> list[Backtest]:
     for split in _splits(sample):
         splits.setdefault(np.array(split[1:]).tobytes(), split)
     return [
-        Backtest(name, shown, known, sample.where(hidden))
+        Backtest(name, known, sample.where(hidden))
         for name, shown, hidden in splits.values()
         if shown.any() and not (known := sample.where(shown)).lack(law, pinned)
     ]
@@ -47,7 +46,7 @@ def choose_backtests(sample: Sample, law: Law, pinned: int) -> list[Backtest]:
 
 def score_backtests(tests: Sequence[Backtest], forecasts: Sequence[Array]) -> pd.DataFrame:
     rows = []
-    for (name, _, known, target), forecast in zip(tests, forecasts, strict=True):
+    for (name, known, target), forecast in zip(tests, forecasts, strict=True):
         errors = forecast / target.loss - 1
         progress = np.maximum(np.log(known.loss.min() / forecast), 0).mean()
         baseline = np.abs(_polynomial(known, target) / target.loss - 1).mean()

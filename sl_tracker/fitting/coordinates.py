@@ -169,7 +169,7 @@ class FamilyCoordinates:
             start[:, K] = np.clip(beta / pinned, _LOW[K], _HIGH[K])
         start = self.coordinates(start[:, self.free])
         # A few dozen points are plenty to place a start.
-        x, y, log_loss = (values[:: len(self.x) // 64 + 1] for values in (self.x, self.y, unsaturated))
+        x, y, log_loss = (values[:: len(self.x) // 40 + 1] for values in (self.x, self.y, unsaturated))
         floor, k = start[:, [E]], start[:, [K]]
         excess = np.maximum(np.exp(log_loss) - floor, 1e-3) ** (1 / k)
         first = np.exp(-start[:, [ALPHA]] * x / k)

@@ -33,7 +33,7 @@ _STEEP_SLOPE = 0.2
 # Runs whose log loss is within about this of the best run's count alike in fitting N0 and D0.
 _NEAR_THE_BEST = 0.05
 # Draws are refitted in blocks of this many, so that a block's arrays stay in the processor's cache.
-_BLOCK = 500
+_BLOCK = 1000
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class DefaultRegression(Regression):
 
     def draws(self, count: int, random: np.random.Generator) -> Array:
         # The learnt odds describe language models. Intervals start from even odds, to hold in other domains.
-        exact = round(count * self._chance_at(1))
+        exact = round(count * round(self._chance_at(1), 2))
         shares = ((self.exact, exact), (self.inexact, count - exact))
         blocks = [
             self._draw(fit, min(_BLOCK, share - first), random)

@@ -41,8 +41,8 @@ class Estimate:
     ) -> None:
         law, self._settings = law_named(settings.law), settings
         tests = choose_backtests(sample, law, len(settings.pin))
-        subsets = [np.ones(len(sample), bool), *(each.shown for each in tests)]
-        plains = plain_fits(sample, settings, subsets, find_chance_level(sample, settings))
+        parts = [sample, *(each.known for each in tests)]
+        plains = plain_fits(sample, settings, parts, find_chance_level(sample, settings))
         if settings.law != "default":
             plains[0] = plains[0].polished()
         self.plain = plains[0]

@@ -54,7 +54,8 @@ def in_compute(surface: Surface, loss: Array, low: Array, high: Array) -> dict[s
 def _frontier(best: Surface) -> Array:
     """Give the least loss at each budget. A law in N or D alone spends all further compute on that one."""
     if best.law.has_optimum:
-        params = best.best_params(_BUDGETS)[0]
+        # The loss is flat about the best size, so a rough search finds it well.
+        params = best.best_params(_BUDGETS, steps=22)[0]
     elif best.law.scales in ((PARAMS,), (TOKENS,)):
         return np.asarray(best(_BUDGETS, _BUDGETS)[0])
     else:

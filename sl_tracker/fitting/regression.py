@@ -28,16 +28,17 @@ _TAIL_FREEDOM, _TAIL_SCALE = 4, 1.96 / 2.776
 
 
 def plain_fits(
-    sample: Sample, settings: FitSettings, subsets: Sequence[np.ndarray], chance_level: float | None = None
+    sample: Sample, settings: FitSettings, parts: Sequence[Sample], chance_level: float | None = None
 ) -> list["Regression"]:
-    """Fit the law to each subset of a sample, from scratch and in one batch."""
+    """Fit the law to each of several parts of a sample, from scratch and in one batch."""
     form = coordinates_for(law_named(settings.law), sample, settings.pin, chance_level)
-    raw, parts = settings.residuals == "raw", [sample.where(each) for each in subsets]
-    forms, problem = [form.on(part) for part in parts], _problem(form, raw)
+    raw, forms = settings.residuals == "raw", [form.on(part) for part in parts]
+    problem = _problem(form, raw)
+    included = np.array([np.isin(sample.rows, part.rows) for part in parts], float)
 
     def best_of(problem: Problem, starts: Array, steps: int, tolerance: float) -> tuple[Array, Array]:
-        """`starts` is shaped (subset, start, parameter), as the results are."""
-        weights = np.repeat(np.array(subsets, dtype=float), starts.shape[1], axis=0)
+        """`starts` is shaped (part, start, parameter), as the results are."""
+        weights = np.repeat(included, starts.shape[1], axis=0)
         found, values = solve(problem, np.concatenate(starts), weights, steps=steps, tolerance=tolerance)
         return found.reshape(starts.shape), values.reshape(starts.shape[:2])
 
@@ -52,7 +53,7 @@ def plain_fits(
 
 
 def plain_fit(sample: Sample, settings: FitSettings, chance_level: float | None = None) -> "Regression":
-    return plain_fits(sample, settings, [np.ones(len(sample), bool)], chance_level)[0]
+    return plain_fits(sample, settings, [sample], chance_level)[0]
 
 
 def _problem(form: Coordinates, raw: bool) -> Problem:
@@ -117,6 +118,7 @@ class Regression:
             # On one line many laws fit equally well, and draws that all started from one of them would agree
             # falsely.
             start = random.choice(self.form.starts(), len(weights))
+        # The slowest draws are those in the tails, so stopping sooner would narrow the intervals.
         return solve(problem, start, weights, steps=60, tolerance=2e-4)[0]
 
     def _influence(self) -> tuple[Array, Array]:

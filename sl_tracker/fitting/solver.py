@@ -14,6 +14,7 @@ Residuals = Callable[[Array], tuple[Array, Array]]
 Penalty = Callable[[Array, np.ndarray], tuple[Array, Array, Array]]
 # Residuals are computed in blocks of this many, so that a block's arrays stay in the processor's cache.
 _BLOCK = 16_384
+_FIRST_DAMPING, _DAMPED_SHARE = 1e-7, 0.05
 
 
 class Objective(Protocol):
@@ -79,15 +80,17 @@ def solve(
     """Find the minimiser and the minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
     theta = np.clip(start, problem.low, problem.high).astype(float)
     active = np.arange(len(theta))
-    damping = np.full(len(theta), 1e-7)
+    damping = np.full(len(theta), _FIRST_DAMPING)
     # A trial step may overflow; its objective is then not lower, and the step is refused.
     with np.errstate(all="ignore"):
         value, gradient, hessian = problem.quadratic(theta, weights, active)
         active = active[np.isfinite(value) & np.isfinite(hessian).all(axis=(1, 2))]
         for _ in range(steps):
             step = _step(problem, theta[active], gradient[active], hessian[active], damping[active])
-            # A step that promises next to nothing is not worth evaluating.
-            promising = -(step * gradient[active]).sum(axis=1) > tolerance * value[active]
+            # A step that promises next to nothing is not worth evaluating. One that damping has shortened,
+            # as in a curved valley, understates what is left.
+            least = tolerance * np.where(damping[active] > _FIRST_DAMPING, _DAMPED_SHARE, 1)
+            promising = -(step * gradient[active]).sum(axis=1) > least * value[active]
             active, step = active[promising], step[promising]
             if not active.size:
                 break

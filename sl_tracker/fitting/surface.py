@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.laws.forms import FLOPS, Law
-from sl_tracker.numerics import Array, minimize
+from sl_tracker.numerics import SEARCH_STEPS, Array, minimize
 
 PERTURBATIONS = ("shift", "gain", "lag", "skew")
 
@@ -129,12 +129,12 @@ class Surface:
         coefficients = {name: values[:count] for name, values in self.coefficients.items()}
         return replace(self, coefficients=coefficients, perturbations=self.perturbations[:, :count])
 
-    def best_params(self, flops: Array) -> Array:
+    def best_params(self, flops: Array, steps: int = SEARCH_STEPS) -> Array:
         """Find the size with the least loss at each budget, for each row."""
         require_optimum(self.law)
         # The search runs from one parameter to the size that can afford a single token.
         largest = np.maximum(flops / 6 / np.exp(self.cost.lasting), 2)
-        return minimize(lambda size: self(size, flops / self.cost(size)), 1 + 0 * flops, largest)
+        return minimize(lambda size: self(size, flops / self.cost(size)), 1 + 0 * flops, largest, steps)
 
 
 def require_optimum(law: Law) -> None:

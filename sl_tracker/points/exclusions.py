@@ -134,7 +134,8 @@ def _too_good(table: Arrays) -> np.ndarray:
     params, loss, compute = table["params"], table["loss"], table["params"] * table["tokens"]
     cell = number_groups(params, group_close_values(table["tokens"]))
     # Only the best run of each cell is compared with, since a small run may well beat a badly tuned one.
-    best = pd.Series(loss).groupby(cell).idxmin().to_numpy(int)
+    by_loss = np.argsort(loss, kind="stable")
+    best = by_loss[np.unique(cell[by_loss], return_index=True)[1]]
     others = best[evenly_spaced(len(best), _COMPARED_RUNS)][:, None]
     larger = (params[others] >= params) & (compute[others] >= _FAR_LARGER * compute)
     # A far larger model on fewer tokens may be too undertrained to compare, unless its compute is vast.

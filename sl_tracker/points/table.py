@@ -23,7 +23,8 @@ _FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r\n])")
 
 def usable(points: pd.DataFrame) -> pd.DataFrame:
     """Select the rows that feed the law."""
-    return points[points["left_out"] == ""]
+    used = points["left_out"].to_numpy() == ""
+    return points.copy(deep=False) if used.all() else points[used]
 
 
 def by_study(points: pd.DataFrame) -> dict[str, pd.DataFrame]:

@@ -106,7 +106,9 @@ def _falling_ever_faster(points: pd.DataFrame) -> np.ndarray:
     """
     tokens, loss = (points[name].to_numpy(float) for name in ("tokens", "loss"))
     early, bulges = np.zeros(len(points), bool), []
-    for rows in _evenly_spaced_models(points[(points["left_out"] == "") & (loss > 0) & np.isfinite(loss)]):
+    for rows in _evenly_spaced_models(
+        points, (points["left_out"].to_numpy() == "") & (loss > 0) & (loss < np.inf)
+    ):
         early[rows] = tokens[rows] < tokens[rows].max()
         # The start of any curve is S-shaped, so only the later rows are judged.
         late = rows[tokens[rows] >= _LATE * tokens[rows].max()]
@@ -119,11 +121,13 @@ def _falling_ever_faster(points: pd.DataFrame) -> np.ndarray:
     return np.asarray(early & (np.mean(bulges) > max(_LEAST_BULGE, _STANDARD_ERRORS * error)))
 
 
-def _evenly_spaced_models(points: pd.DataFrame) -> list[np.ndarray]:
-    """Give the index labels of each model's rows, if most models have rows at evenly spaced tokens."""
-    points = points[points["tokens"] > 0]
-    if points["params"].value_counts().to_numpy().max(initial=0) < _MANY_EVEN:
+def _evenly_spaced_models(points: pd.DataFrame, used: np.ndarray | bool = True) -> list[np.ndarray]:
+    """Give the index labels of each model's `used` rows, if most models have rows at evenly spaced tokens."""
+    used = used & (points["tokens"].to_numpy(float) > 0)
+    rows_by_size = np.unique(points["params"].to_numpy(float)[used], return_counts=True)[1]
+    if 2 * (rows_by_size // _MANY_EVEN).sum() <= len(rows_by_size):
         return []
+    points = points[used]
     tokens, even = points["tokens"].to_numpy(float), []
     models = pd.Series(tokens).groupby(_models(points)).indices.values()
     for at in models:
