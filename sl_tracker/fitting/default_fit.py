@@ -32,8 +32,6 @@ _EXACT_PRIORS = ((0.5, 0.25), (0.0, 0.12), (0.0, 1.0), _BALANCE)
 _STEEP_SLOPE = 0.2
 # Runs whose log loss is within about this of the best run's count alike in fitting N0 and D0.
 _NEAR_THE_BEST = 0.05
-# Draws are refitted in blocks of this many, so that a block's arrays stay in the processor's cache.
-_BLOCK = 1000
 
 
 @dataclass(frozen=True)
@@ -42,15 +40,15 @@ class FitConstants(DiscrepancyConstants):
 
     # These are the centres and spreads of the priors on E over the lowest loss, on k, and on alpha over beta,
     # whose centre is 1. The last two spreads are in logs.
-    floor: float = 0.613
-    floor_spread: float = 0.028
-    coupling: float = 0.56
-    coupling_spread: float = 0.46
-    ratio_spread: float = 0.23
+    floor: float = 0.615
+    floor_spread: float = 0.029
+    coupling: float = 0.573
+    coupling_spread: float = 0.56
+    ratio_spread: float = 0.265
     # These are the odds, before its points are seen, that a study follows the law exactly.
-    exact_odds: float = 0.156
+    exact_odds: float = 0.171
     # This is the centre of the prior on the floor for a bounded metric, whose spread is that of an exact law.
-    bounded_floor: float = 0.22
+    bounded_floor: float = 0.228
 
 
 class Account(NamedTuple):
@@ -188,11 +186,7 @@ class DefaultRegression(Regression):
         # The learnt odds describe language models. Intervals start from even odds, to hold in other domains.
         exact = round(count * round(self._chance_at(1), 2))
         shares = ((self.exact, exact), (self.inexact, count - exact))
-        blocks = [
-            self._draw(fit, min(_BLOCK, share - first), random)
-            for fit, share in shares
-            for first in range(0, share, _BLOCK)
-        ]
+        blocks = [self._draw(fit, share, random) for fit, share in shares if share]
         # They are shuffled because a quick answer may use the first draws only.
         return random.permutation(np.vstack(blocks))
 
@@ -255,11 +249,12 @@ def _fit_accounts(accounts: Sequence[Account]) -> list[AccountFit]:
         each.runs.form.reshaped(each.runs.plain, each.centres[0], np.exp(each.centres[1]))
         for each in accounts
     ]
-    posterior, precision = Posterior.of([*accounts, *accounts]), np.empty(0)
-    found, values = solve(posterior, np.array(starts), precision, steps=30, tolerance=1e-4)
+    posterior = Posterior.of([*accounts, *accounts])
+    weights = np.ones_like(posterior.log_loss)
+    found, values = solve(posterior, np.array(starts), weights, steps=30, tolerance=1e-4)
     rows = values.reshape(2, -1).argmin(axis=0) * len(accounts) + np.arange(len(accounts))
     best, values = found[rows], values[rows]
-    hessian = posterior.quadratic(best, precision, rows)[2] + 1e-6 * np.eye(best.shape[1])
+    hessian = posterior.quadratic(best, weights, rows)[2] + 1e-6 * np.eye(best.shape[1])
     # The priors are densities of logs, and those of the law's level and of the log of its slope are flat.
     floor, _, alpha, _, beta, k = posterior.form.coordinates(best).T
     reducible = np.maximum(1 - floor / posterior.best_run[rows, 2], 0.01)

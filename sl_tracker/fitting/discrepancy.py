@@ -85,11 +85,11 @@ class DiscrepancyConstants:
     # Residuals are alike over this distance in log N and log D.
     length: float = 1.02
     # The misfit is in proportion to the loss raised to this power.
-    misfit_power: float = 4.66
+    misfit_power: float = 4.49
     # The drift moves log N and log D by this much in the largest runs, and by more in smaller ones: in
     # proportion to 1/N and 1/D raised to `drift_power`.
-    drift: float = 0.0085
-    drift_power: float = 1.01
+    drift: float = 0.013
+    drift_power: float = 0.889
 
 
 def covariances(cells: PooledRuns, constants: DiscrepancyConstants) -> tuple[Covariance, Covariance]:

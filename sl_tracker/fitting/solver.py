@@ -13,7 +13,7 @@ Residuals = Callable[[Array], tuple[Array, Array]]
 # Maps parameters (batch, p) and their rows in the batch to a penalty, its gradient and its Hessian.
 Penalty = Callable[[Array, np.ndarray], tuple[Array, Array, Array]]
 # Residuals are computed in blocks of this many, so that a block's arrays stay in the processor's cache.
-_BLOCK = 16_384
+_BLOCK = 8192
 _FIRST_DAMPING, _DAMPED_SHARE = 1e-7, 0.05
 
 
@@ -47,31 +47,26 @@ class Problem:
 
     def quadratic(self, theta: Array, weights: Array, rows: np.ndarray) -> tuple[Array, Array, Array]:
         """Compute the objective, its gradient and its Gauss-Newton Hessian, in the precision of `weights`."""
-        size, width = theta.shape
-        value, gradient, hessian = np.empty(size), np.empty((size, width)), np.empty((size, width, width))
-        stride = max(1, _BLOCK // weights.shape[1])
-        for first in range(0, size, stride):
-            block = slice(first, first + stride)
-            residual, jacobian = self.residuals(theta[block].astype(weights.dtype))
-            weight = weights[rows[block]]
-            if self.jitter is not None:
-                residual = residual + self.jitter[rows[block]]
-            distance = np.abs(residual)
-            inner = np.minimum(distance, self.delta)
-            value[block] = np.einsum("sn,sn->s", weight * inner, distance - inner / 2)
-            curvature = weight
-            if self.delta < np.inf:
-                discount = self.delta / np.maximum(distance, self.delta)
-                weight = weight * discount
-                # Beyond delta the Huber loss is straight. Plain reweighting would treat it as curved and
-                # converge slowly, so some of that curvature is taken away.
-                curvature = weight * (0.55 + 0.45 * discount)
-            gradient[block] = (jacobian @ (weight * residual)[:, :, None])[:, :, 0]
-            hessian[block] = (jacobian * curvature[:, None, :]) @ jacobian.transpose(0, 2, 1)
-        if self.penalty is not None:
-            for total, part in zip((value, gradient, hessian), self.penalty(theta, rows), strict=True):
-                total += part
-        return value, gradient, hessian
+        residual, jacobian = self.residuals(theta.astype(weights.dtype))
+        weight = weights[rows]
+        if self.jitter is not None:
+            residual = residual + self.jitter[rows]
+        distance = np.abs(residual)
+        inner = np.minimum(distance, self.delta)
+        value = np.einsum("sn,sn->s", weight * inner, distance - inner / 2)
+        curvature = weight
+        if self.delta < np.inf:
+            discount = self.delta / np.maximum(distance, self.delta)
+            weight = weight * discount
+            # Beyond delta the Huber loss is straight. Plain reweighting would treat it as curved and
+            # converge slowly, so some of that curvature is taken away.
+            curvature = weight * (0.55 + 0.45 * discount)
+        gradient = (jacobian @ (weight * residual)[:, :, None])[:, :, 0]
+        hessian = (jacobian * curvature[:, None, :]) @ jacobian.transpose(0, 2, 1)
+        if self.penalty is None:
+            return value, gradient, hessian
+        more_value, more_gradient, more_hessian = self.penalty(theta, rows)
+        return value + more_value, gradient + more_gradient, hessian + more_hessian
 
 
 def solve(
@@ -83,7 +78,7 @@ def solve(
     damping = np.full(len(theta), _FIRST_DAMPING)
     # A trial step may overflow; its objective is then not lower, and the step is refused.
     with np.errstate(all="ignore"):
-        value, gradient, hessian = problem.quadratic(theta, weights, active)
+        value, gradient, hessian = _quadratic(problem, theta, weights, active)
         active = active[np.isfinite(value) & np.isfinite(hessian).all(axis=(1, 2))]
         for _ in range(steps):
             step = _step(problem, theta[active], gradient[active], hessian[active], damping[active])
@@ -95,7 +90,7 @@ def solve(
             if not active.size:
                 break
             trial = np.clip(theta[active] + step, problem.low, problem.high)
-            new_value, new_gradient, new_hessian = problem.quadratic(trial, weights, active)
+            new_value, new_gradient, new_hessian = _quadratic(problem, trial, weights, active)
             better = (new_value < value[active]) & np.isfinite(new_hessian).all(axis=(1, 2))
             moved = active[better]
             theta[moved], value[moved] = trial[better], new_value[better]
@@ -103,6 +98,15 @@ def solve(
             damping[active] = np.maximum(damping[active] * np.where(better, 0.15, 20.0), 1e-12)
             active = active[damping[active] < 1e6]
     return theta, np.where(np.isfinite(value), value, np.inf)
+
+
+def _quadratic(problem: Objective, theta: Array, weights: Array, rows: np.ndarray) -> list[Array]:
+    stride = max(1, _BLOCK // weights.shape[1])
+    blocks = [
+        problem.quadratic(theta[first : first + stride], weights, rows[first : first + stride])
+        for first in range(0, len(theta), stride)
+    ]
+    return [np.concatenate(parts, dtype=float) for parts in zip(*blocks, strict=True)]
 
 
 def _step(problem: Objective, theta: Array, gradient: Array, hessian: Array, damping: Array) -> Array:

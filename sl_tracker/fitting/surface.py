@@ -45,6 +45,8 @@ class TokenCost:
     @classmethod
     def of(cls, sample: Sample) -> "TokenCost":
         rows = {"size": sample.params, "excess": np.log(sample.flops / (6 * sample.params * sample.tokens))}
+        if np.abs(rows["excess"]).max() < _ROUNDING / 2:
+            return cls()
         # Each size counts by its median, so that one mistyped row does not bend the curve.
         sizes, excess = pd.DataFrame(rows).groupby(sample.size).median().to_numpy().T
         if np.ptp(excess) < _ROUNDING:

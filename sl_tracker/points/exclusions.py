@@ -168,11 +168,13 @@ def _diverged(table: Arrays) -> np.ndarray:
 def _sweep_reasons(table: Arrays, inputs: Collection[str], factors: Collection[str]) -> np.ndarray:
     """Give each run that lost a sweep a reason that names the settings in which it differs from the best."""
     sweep = compare_settings(table, inputs)
+    reasons = np.full(len(sweep.cell), "", dtype=object)
+    if sweep.cell.max() + 1 == len(reasons):
+        return reasons
     if further := list(swept_columns(table, factors, sweep.setting)):
         sweep = compare_settings(table, inputs, further)
     winner = pd.Series(sweep.mean_loss).groupby(sweep.cell).transform("idxmin").to_numpy(int)
     differs = {name: (level := levels_of(table[name])) != level[winner] for name in further}
-    reasons = np.full(len(winner), "", dtype=object)
     for row in np.flatnonzero(sweep.mean_loss > sweep.best_loss):
         names = " and ".join([name for name in further if differs[name][row]][:3])
         reasons[row] = _NOT_BEST.format(names) if names else NOT_BEST_SETTING

@@ -226,7 +226,8 @@ def _refuse_unnamed_loss(sheet: Sheet, loss: str, unused: Collection[str]) -> No
         and np.isfinite(last_of_lists(sheet.cells[header])).any()
     ]
     sample = sheet.cells.iloc[:: 1 + len(sheet.cells) // _ROWS_COMPARED]
-    rivals += unnamed_losses(loss, unused, lambda header: read_measures(sample[header]).values)
+    numeric = [header for header in unused if sample[header].dtype.kind != "b"]
+    rivals += unnamed_losses(loss, numeric, lambda header: read_measures(sample[header]).values)
     if rivals:
         raise InputError(
             f"{sheet.origin}: {loss!r} may be a training loss, and the validation loss could be "
