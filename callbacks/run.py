@@ -14,7 +14,6 @@ from sl_tracker.callbacks.core.evaluation import Result, judge, read_metrics
 from sl_tracker.callbacks.core.training import Training
 from sl_tracker.callbacks.counting.meter import Position
 from sl_tracker.callbacks.replay.recorded_iterator import RecordedIterator
-from sl_tracker.callbacks.schedule import DECAY_SHAPES
 from sl_tracker.callbacks.settings import DEFAULT_DECAY, Folder, Settings, Size, read_size
 from sl_tracker.callbacks.state.batches import tensors_in
 from sl_tracker.callbacks.trunk.checkpoints import load_fork, read_fork
@@ -23,6 +22,7 @@ from sl_tracker.callbacks.trunk.job_control import JobControl, JobOver
 from sl_tracker.callbacks.trunk.trunk import Trunk
 from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
+from sl_tracker.points.schedules import DECAY_SHAPES
 from sl_tracker.tracking.spool.recorder import Point
 
 T = TypeVar("T")

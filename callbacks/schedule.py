@@ -1,6 +1,5 @@
 """The learning-rate schedule of a trunk, and the decay of a branch."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -9,13 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from sl_tracker.errors import InputError
-
-# The share of the trunk's rate on step i of a decay of n steps, as a function of p = i / n.
-DECAY_SHAPES: dict[str, Callable[[float], float]] = {
-    "sqrt": lambda p: 1 - math.sqrt(p),
-    "linear": lambda p: 1 - p,
-    "cosine": lambda p: 0.5 * (1 + math.cos(math.pi * p)),
-}
+from sl_tracker.points.schedules import DECAY_SHAPES
 
 _SAMPLES = 16
 

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sl_tracker.callbacks.schedule import DECAY_SHAPES, Decay
+from sl_tracker.callbacks.schedule import Decay
 from sl_tracker.design.jobs import Job
 from sl_tracker.errors import InputError
 from sl_tracker.limits import MAX_BUDGETS, MAX_SIZE
+from sl_tracker.points.schedules import DECAY_SHAPES
 from sl_tracker.points.schema import check_input_name
 from sl_tracker.points.sizes import parse_size
 from sl_tracker.running.launched_job import LaunchedJob, current_job

@@ -1,7 +1,7 @@
-"""A run's learning rate at every step: the usual schedules by name, and any schedule as a short text.
+"""A run's learning rate at every step as a short text, and the usual shapes of a decay.
 
 The text lists corners that straight lines join, as in "1:1e-05 100:0.001 800:0.001 1000:0". Steps count from
-1, so `rates[k]` is the rate of step k + 1. The callback reads this module, so it does not import pandas.
+1. The callback reads this module, so it does not import pandas.
 """
 
 import math
@@ -12,25 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sl_tracker.errors import InputError
-from sl_tracker.limits import MAX_SCHEDULE_STEPS
 
-Rates = NDArray[np.floating[Any]]
 # A step, and the rate that it used.
 Corner = tuple[int, float]
+# The steps of a schedule's corners, and their rates.
+Corners = tuple[NDArray[np.floating[Any]], NDArray[np.floating[Any]]]
 
 # The share of the peak rate on step i of a decay of n steps, as a function of p = i / n.
-DECAY_SHAPES: dict[str, Callable[[Any], Any]] = {
-    "sqrt": lambda p: 1 - np.sqrt(p),
+DECAY_SHAPES: dict[str, Callable[[float], float]] = {
+    "sqrt": lambda p: 1 - math.sqrt(p),
     "linear": lambda p: 1 - p,
-    "cosine": lambda p: 0.5 * (1 + np.cos(np.pi * p)),
-}
-# Each name gives the shape of its decay, and whether that takes all the steps after the warm-up.
-SCHEDULES = {
-    "wsd": ("sqrt", False),
-    "wsd-linear": ("linear", False),
-    "wsd-cosine": ("cosine", False),
-    "cosine": ("cosine", True),
-    "linear": ("linear", True),
+    "cosine": lambda p: 0.5 * (1 + math.cos(math.pi * p)),
 }
 
 # The lines stay within this share of the highest rate so far, which moves a forecast by under 0.01%.
@@ -74,7 +66,7 @@ def schedule_text(steps: Iterable[int], rates: Iterable[float]) -> str:
     return " ".join(f"{step}:{rate:.6g}" for step, rate in corners.items())
 
 
-def corners_of(text: str) -> tuple[Rates, Rates]:
+def corners_of(text: str) -> Corners:
     """Give the steps and the rates of a schedule's corners."""
     try:
         steps, rates = np.array([corner.split(":") for corner in text.split()], dtype=float).T
@@ -83,28 +75,3 @@ def corners_of(text: str) -> tuple[Rates, Rates]:
     if not ((np.diff(steps) > 0).all() and (rates >= 0).all() and np.isfinite([steps, rates]).all()):
         raise InputError(f"a schedule's steps must rise and its rates be 0 or more, unlike {text[:60]!r}")
     return steps, rates
-
-
-def rates_of(text: str, at_least: int = 0) -> Rates:
-    """Give the rate of every step up to the last corner. That rate holds on, if `at_least` asks for more."""
-    steps, rates = corners_of(text)
-    return np.interp(every_step(max(steps[-1], at_least)), steps, rates)
-
-
-def every_step(last: float) -> Rates:
-    if last > MAX_SCHEDULE_STEPS:
-        raise InputError(f"a schedule of {last:,.0f} steps is past the limit of {MAX_SCHEDULE_STEPS:,}")
-    return np.arange(1.0, int(last) + 1)
-
-
-def named_rates(name: str, steps: int, peak: float, warmup_steps: int, decay: float, floor: float) -> Rates:
-    """Give the rates of one of `SCHEDULES`: a linear warm-up, the peak, and a decay to `floor` times that.
-
-    `decay` is the share of the steps that a WSD schedule spends decaying.
-    """
-    shape, is_whole = SCHEDULES[name]
-    step = every_step(steps)
-    start = warmup_steps if is_whole else max(round((1 - decay) * steps), warmup_steps)
-    progress = np.maximum(step - 1 - start, 0) / max(steps - start, 1)
-    rise = np.minimum(step / max(warmup_steps, 1), 1)
-    return np.asarray(peak * rise * (floor + (1 - floor) * DECAY_SHAPES[shape](progress)))

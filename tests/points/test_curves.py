@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from sl_tracker.errors import InputError
-from sl_tracker.points.curves import CURVE_COLUMNS, check_curves, no_curves, rates_by_run
-from sl_tracker.points.schedules import SCHEDULES, named_rates, rates_of, schedule_text
+from sl_tracker.points.curves import CURVE_COLUMNS, check_curves, corners_by_run, no_curves
+from sl_tracker.points.schedules import DECAY_SHAPES, corners_of, schedule_text
 
 
 def curve(**columns):
@@ -18,9 +18,21 @@ def as_text(rates):
     return schedule_text(range(1, len(rates) + 1), rates)
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_a_usual_schedule_is_kept_in_few_corners(name):
-    rates = named_rates(name, 20_000, 3e-4, 500, 0.2, 0.1)
+def every_rate(steps, rates):
+    return np.interp(np.arange(1, steps[-1] + 1), steps, rates)
+
+
+def rates_of(text):
+    return every_rate(*corners_of(text))
+
+
+def rates_by_run(curves, schedules=None):
+    return {run: every_rate(*corners) for run, corners in corners_by_run(curves, schedules).items()}
+
+
+@pytest.mark.parametrize("shape", DECAY_SHAPES.values())
+def test_a_usual_schedule_is_kept_in_few_corners(shape):
+    rates = 3e-4 * np.r_[np.linspace(0, 1, 500), np.ones(9000), [shape(i / 4000) for i in range(4000)]]
     assert len(as_text(rates).split()) < 60
     assert rates_of(as_text(rates)) == pytest.approx(rates, abs=5.1e-4 * 3e-4)
 
@@ -33,9 +45,14 @@ def test_any_schedule_is_kept(seed):
     assert rates_of(as_text(rates)) == pytest.approx(rates, abs=5.1e-4)
 
 
-def test_wsd_warms_up_holds_and_decays_as_a_branch_does():
-    rates = named_rates("wsd-linear", 10, 2.0, 2, 0.4, 0)
-    assert rates.tolist() == [1, 2, 2, 2, 2, 2, 2, 1.5, 1, 0.5]
+def test_labelled_branches_become_runs_that_share_the_rates_of_their_trunk():
+    trunk = curve(lr=[0.5, 1, 1])
+    branch = curve(step=[25, 28, 30], lr=[0.5, 0.2, 0], end_step=30)
+    curves = check_curves(pd.concat([branch, trunk, curve(run="cosine", lr=[1, 0.5, 0], end_step=40)]))
+    runs = curves.groupby("run")[["trunk", "fork_step"]].first().fillna(0)
+    assert runs.to_records().tolist() == [("a", "a", 0), ("a @ 30", "a", 20), ("cosine", "cosine", 0)]
+    assert rates_by_run(curves)["a @ 30"][[9, 14, 19, 24, 29]].tolist() == [0.5, 0.75, 1, 0.5, 0]
+    pd.testing.assert_frame_equal(check_curves(curves), curves)
 
 
 def test_given_rates_come_before_the_schedule_and_that_before_the_lr_column():
@@ -54,9 +71,10 @@ def test_a_table_keeps_its_rates_when_it_is_filtered_and_saved(tmp_path):
     assert rates_by_run(late)["a"].tolist() == rates_by_run(curves)["a"].tolist()
 
 
-def test_rows_without_a_loss_or_before_training_are_passed_over():
-    curves = check_curves(curve(step=[40, 0, 20], tokens=[4e4, 0, 2e4], loss=[2.5, 9, np.nan]))
-    assert curves["step"].tolist() == [40]
+def test_a_row_without_a_loss_gives_its_rate_and_one_before_training_is_dropped():
+    curves = check_curves(curve(step=[40, 0, 20], tokens=[4e4, 0, None], loss=[2.5, 9, None], lr=[0, 0, 1]))
+    assert curves["step"].tolist() == [20, 40]
+    assert rates_by_run(curves)["a"][29] == 0.5
 
 
 @pytest.mark.parametrize(
