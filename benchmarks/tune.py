@@ -46,8 +46,8 @@ EVERY_FILE = "all"
 FIT_GUESSES = {
     "length": (1.5, 0.7),
     "misfit_power": (3, 0.7),
-    "drift": (0.03, 1.5),
-    "drift_power": (0.5, 0.6),
+    "inefficiency": (0.03, 1.5),
+    "inefficiency_power": (0.5, 0.6),
     "floor": (0.6, 0.2),
     "floor_spread": (0.05, 1),
     "coupling": (0.7, 0.4),
@@ -66,6 +66,7 @@ WIDTH_GRIDS = {
     "default": {
         "always": (0.02, 0.03, 0.04, 0.05, 0.07),
         "backtests": (0, 0.1, 0.2),
+        "failed_backtests": (0, 0.2, 0.5),
         "scatter": (0, 0.4, 0.8, 1.2),
         "bounded_scatter": (6, 10, 15),
     },

@@ -167,7 +167,7 @@ class DefaultRegression(Regression):
 
     @cached_property
     def law(self) -> FamilyLaw:
-        """The law. The inexact account looks past the drift of small and short runs, so that is put back."""
+        """The law, with the inefficiency of small and short runs that the inexact account looked past."""
         form = self._likelier.account.runs.form
         if self._likelier is self.exact or form.law.chance_level is not None:
             return form.law

@@ -236,7 +236,7 @@ def _jump(plain: Regression, rows: pd.DataFrame) -> Iterator[Diagnostic]:
             remedy = f"fit the later ones alone with {column_flag('study', jump.formula)} --study 1"
         yield Diagnostic(
             "jump",
-            not jump.follows_size,
+            jump.is_clear,
             f"The loss jumps between earlier and later runs: {jump.later} are {abs(jump.change):.1%} "
             f"{'better' if jump.change < 0 else 'worse'} than the trend of the others, which bends the law.",
             "Look for a change of code, data or evaluation at that point. Train the earlier runs again, or "

@@ -2,10 +2,10 @@
 
 The residuals have three parts, and docs/method.md gives the reasons for each:
 
-    noise    independent from run to run, of a size that the study shows
-    misfit   smooth in log N and log D and larger at high losses, of a size that the study shows
-    drift    smooth changes in what a parameter and a token are worth, larger in small and short runs, of a
-             size that is learnt across studies, since one study cannot tell it from the law's own curvature
+    noise         independent from run to run, of a size that the study shows
+    misfit        smooth in log N and log D and larger at high losses, of a size that the study shows
+    inefficiency  smooth changes in what a parameter and a token are worth, larger in small and short runs, of
+                  a size that is learnt across studies, as one study cannot tell it from the law's curvature
 """
 
 from dataclasses import dataclass
@@ -86,14 +86,14 @@ class DiscrepancyConstants:
     length: float = 1.02
     # The misfit is in proportion to the loss raised to this power.
     misfit_power: float = 4.49
-    # The drift moves log N and log D by this much in the largest runs, and by more in smaller ones: in
-    # proportion to 1/N and 1/D raised to `drift_power`.
-    drift: float = 0.013
-    drift_power: float = 0.889
+    # Inefficiency moves log N and log D by this much in the largest runs, and by more in smaller ones: in
+    # proportion to 1/N and 1/D raised to `inefficiency_power`.
+    inefficiency: float = 0.013
+    inefficiency_power: float = 0.889
 
 
 def covariances(cells: PooledRuns, constants: DiscrepancyConstants) -> tuple[Covariance, Covariance]:
-    """Give the covariance of a law that is exact, and that of a law with misfit and drift."""
+    """Give the covariance of a law that is exact, and that of a law with misfit and inefficiency."""
     form = cells.form
     fitted, jacobian = (part[0] for part in form.curve(cells.plain[None]))
     unsaturated, passed_on, *slopes = form.local_shape(cells.plain)
@@ -106,9 +106,9 @@ def covariances(cells: PooledRuns, constants: DiscrepancyConstants) -> tuple[Cov
 
     smooth = misfit**2 * misfit_shape
     for axis, slope, correlation in zip((form.x, form.y), slopes, alike, strict=True):
-        distance = np.minimum(constants.drift_power * (axis.max() - axis), 2 * _IGNORED)
-        drift = constants.drift * np.exp(distance) * slope * passed_on
-        smooth += np.outer(drift, drift) * correlation
+        distance = np.minimum(constants.inefficiency_power * (axis.max() - axis), 2 * _IGNORED)
+        inefficiency = constants.inefficiency * np.exp(distance) * slope * passed_on
+        smooth += np.outer(inefficiency, inefficiency) * correlation
     return Covariance.of(cells, exact_noise), Covariance.of(cells, noise, smooth)
 
 

@@ -30,6 +30,8 @@ _TIME = re.compile(r"(logged|created|started|finished)( at)?|(start|end) (time|d
 _LEAST_JUMP = 0.025
 # A step must make the losses this many times as likely, on average over the places where it might be.
 _LEAST_ODDS = 5
+# A step that follows size could also come from lucky trunks, so it is clear only at these odds.
+_CLEAR_ODDS = 20
 # These are standard deviations in log loss: of a step, and the values that are tried for the noise of a
 # point, for the offset that the points of a trunk share, and for a smooth bend.
 _STEP = 0.06
@@ -51,8 +53,7 @@ class Jump(NamedTuple):
 
     later: str
     change: float
-    # A step that follows size could also come from lucky trunks, or from a recipe that suits some sizes.
-    follows_size: bool
+    is_clear: bool
     # The formula that gives 1 for the later runs, or "" if they were told by their size.
     formula: str
 
@@ -79,14 +80,16 @@ def find_jump(plain: Regression, rows: pd.DataFrame) -> Jump | None:
         coefficients, height, scatter = _refit(plain, steps[at])
         found.append((_log_likelihoods(plain, coefficients, steps[[at]])[1][0], height, scatter, at))
     with_step, height, scatter, at = max(found)
-    if abs(height) < _LEAST_JUMP or with_step - without < np.log(_LEAST_ODDS * len(places)):
+    log_odds = with_step - without - np.log(len(places))
+    if abs(height) < _LEAST_JUMP or log_odds < np.log(_LEAST_ODDS):
         return None
     words, formula, later = places[at]
     follows_size = not set(sample.size[later]) & set(sample.size[~later])
     # Very small models follow no power law, and a step between them and the rest mends only a part of that.
     if follows_size and scatter > _MOST_SCATTER:
         return None
-    return Jump(words, float(np.expm1(height)), follows_size, formula)
+    is_clear = not follows_size or log_odds > np.log(_CLEAR_ODDS)
+    return Jump(words, float(np.expm1(height)), bool(is_clear), formula)
 
 
 def _log_likelihoods(plain: Regression, coefficients: Array, steps: Array) -> tuple[float, Array]:

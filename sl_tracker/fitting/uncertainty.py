@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.regression import Regression, mirrored_normals, student_scales
 from sl_tracker.fitting.surface import PERTURBATIONS, misfit_growth
 from sl_tracker.laws.forms import FamilyLaw
@@ -32,9 +33,10 @@ _MOST_GAIN = 0.95
 class IntervalConstants:
     """The parts of the uncertainty in the progress that a law promises. benchmarks/tune.py chooses them."""
 
-    # One part is always there, and one is a factor on the backtests' bias.
+    # One part is always there. The others are factors on the bias of the backtests, and of those that failed.
     always: float = 0.04
     backtests: float = 0.1
+    failed_backtests: float = 0.3
     # Scatter can hide a law unlike those that the priors were learnt on. It hides more in a bounded metric,
     # which may take off or stall.
     scatter: float = 0.5
@@ -74,11 +76,13 @@ class Reliability:
         bias, progress, points = (backtests[name].to_numpy(float) for name in ("bias", "progress", "fitted"))
         # A backtest on a small part of the points says less about a fit to all of them.
         weights = progress * (points / len(fitted)) ** 2
+        forecast = weights @ progress + _LEAST_PROGRESS**2
         scatter, growth = _scatter(fit, fitted - fitted.min())
         is_bounded = isinstance(law, FamilyLaw) and law.chance_level is not None
         parts = {
             "always": 1.0,
-            "backtests": float(abs(weights @ bias) / (weights @ progress + _LEAST_PROGRESS**2)),
+            "backtests": float(abs(weights @ bias) / forecast),
+            "failed_backtests": float(weights @ (abs(bias) * failed(backtests)) / forecast),
             "bounded_scatter" if is_bounded else "scatter": scatter / promised,
             "named": float(law.name != "default"),
             "default_gap": float(abs(own - other)[middle]) / promised,
