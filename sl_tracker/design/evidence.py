@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import inf, isfinite, log, sqrt
+from itertools import chain, pairwise
+from math import inf, isfinite, log
 from statistics import median
 from typing import Any
 
@@ -20,7 +21,8 @@ from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.result import Fit
 
 # A run has blown up, even if its loss stayed finite, when that is this many times the loss of a run with no
-# more parameters or tokens. Where those lesser runs differ widely among themselves, it takes more.
+# more parameters or tokens. Where doubling the tokens gains more than that, losses are noisier, so it takes
+# that gain instead.
 _BLOWN_UP = 1.1
 # A point is badly tuned if its rate is off by more than this factor, and that costs this share of the loss.
 _FAR_OFF, _COSTLY = 1.7, 0.005
@@ -30,8 +32,10 @@ _BLOWN_UP_REASON = "diverged: the loss is well above that of a smaller run"
 _BADLY_TUNED = "badly tuned: its learning rate is far from the best for its params and tokens"
 
 
-def _highest_sound_loss(lesser: Sequence[float]) -> float:
-    return max(_BLOWN_UP * min(lesser), sqrt(min(lesser) * median(lesser))) if lesser else inf
+def _highest_sound_loss(lesser: Sequence[Sequence[float]]) -> float:
+    """`lesser` has the losses of each lesser run, from its shortest budget up."""
+    gains = [shorter / longer for losses in lesser for shorter, longer in pairwise(losses)]
+    return min(chain(*lesser), default=inf) * max(_BLOWN_UP, median(gains or [1]))
 
 
 class Evidence:
@@ -51,13 +55,12 @@ class Evidence:
 
     def _judged(self, result: Result, others: Sequence[Result]) -> Result:
         """Count a run that finished with a useless loss as one that diverged."""
-        job, loss = result.job, result.losses.get(result.job.budgets[-1], inf)
+        job, last = result.job, result.job.budgets[-1]
+        loss = result.losses.get(last, inf)
         lesser = [
-            theirs
+            [each for budget, each in sorted(other.losses.items()) if budget <= last and 0 < each < inf]
             for other in others
             if self.rungs[other.job.size].params <= self.rungs[job.size].params
-            for budget, theirs in other.losses.items()
-            if budget <= job.budgets[-1] and 0 < theirs < inf
         ]
         # A trial's loss may be high because its rate is too low, which its sweep will show.
         is_blown_up = job.role != TUNE and loss > _highest_sound_loss(lesser)

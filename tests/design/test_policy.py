@@ -146,6 +146,15 @@ def test_a_rung_that_blew_up_or_was_badly_tuned_does_not_feed_the_law(usual):
         assert result.job.id not in set(decision.fit.points["run"])
 
 
+def test_a_steep_and_noisy_loss_is_not_taken_for_one_that_blew_up():
+    class Steep(World):
+        def loss(self, params, tokens, lr=None):
+            return (super().loss(params, tokens, lr) / 4) ** 6
+
+    studies = [run(Steep(seed=seed, noise=0.2, cliff=lambda params: np.inf))[1] for seed in range(3)]
+    assert not [reason for each in studies for reason in each.left_out.values() if "diverged" in reason]
+
+
 @pytest.mark.parametrize("broken", [{192}, {128}, {512, 768, 1024, 1536}])
 def test_sizes_that_crash_are_given_up_and_the_study_goes_on(broken):
     simulation, decision = run(World(crashes=lambda job: job.size in broken))
@@ -168,12 +177,18 @@ def test_a_study_that_cannot_train_stops_soon_and_says_why(world, words, most):
     assert len(simulation.results) <= most
 
 
-def test_several_workers_are_kept_busy_until_the_check():
-    assert len(decide(settings(), [], [], 8).jobs) == 3
-    simulation, _ = run(workers=4)
-    check = simulation.results[-1]
-    assert check.job.role == CHECK
-    assert (simulation.spent - check.flops) / (simulation.clock - check.flops) > 1.3
+def test_several_workers_share_each_sweep_and_the_ladder_but_the_check_runs_alone(usual):
+    def roles_after(results):
+        return [job.role for job in decide(settings(), results, [], 8).jobs]
+
+    results = usual[0].results
+    assert roles_after([]) == [TUNE] * 3
+    assert (
+        roles_after([each for each in results if each.job.size == 128 and each.job.role == TUNE]).count(TUNE)
+        == 3
+    )
+    assert roles_after([each for each in results if each.job.role == TUNE]).count(LADDER) >= 3
+    assert roles_after(results[:-1]) == [CHECK]
 
 
 def test_a_narrow_interval_stops_the_study_early_and_a_narrower_one_continues_it():
