@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from sl_tracker.analysis.verdict import Verdict
     from sl_tracker.comparison.compare import compare
     from sl_tracker.comparison.comparison import Comparison
+    from sl_tracker.curves.fitting import fit_curves
+    from sl_tracker.curves.law import CurveLaw
+    from sl_tracker.curves.schedules import Schedule
     from sl_tracker.design.jobs import Job
     from sl_tracker.design.suggest import suggest
     from sl_tracker.design.suggestion import Suggestion
@@ -41,6 +44,9 @@ _NAMES_BY_MODULE = {
     "analysis.verdict": ["Verdict"],
     "comparison.compare": ["compare"],
     "comparison.comparison": ["Comparison"],
+    "curves.fitting": ["fit_curves"],
+    "curves.law": ["CurveLaw"],
+    "curves.schedules": ["Schedule"],
     "design.jobs": ["Job"],
     "design.suggest": ["suggest"],
     "design.suggestion": ["Suggestion"],
@@ -65,11 +71,12 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
-    "Analysis", "Cluster", "Comparison", "DenseModel", "Diagnostic", "Fit", "FitSettings", "Forecast",
-    "Impossible", "InputError", "Job", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan", "Repetition",
-    "Sampling", "SamplingComparison", "ScoreCurve", "ScoreForecast", "SlTrackerError", "StudyResult",
-    "Suggestion", "TooFewPoints", "TunedSetting", "Verdict", "add_law", "analyze", "compare", "current_job",
-    "fit", "fit_sampling", "fit_score", "load_points", "plan", "read_points", "run_study", "suggest",
+    "Analysis", "Cluster", "Comparison", "CurveLaw", "DenseModel", "Diagnostic", "Fit", "FitSettings",
+    "Forecast", "Impossible", "InputError", "Job", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan",
+    "Repetition", "Sampling", "SamplingComparison", "Schedule", "ScoreCurve", "ScoreForecast",
+    "SlTrackerError", "StudyResult", "Suggestion", "TooFewPoints", "TunedSetting", "Verdict", "add_law",
+    "analyze", "compare", "current_job", "fit", "fit_curves", "fit_sampling", "fit_score", "load_points",
+    "plan", "read_points", "run_study", "suggest",
 ]  # fmt: skip
 
 

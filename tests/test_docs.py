@@ -88,6 +88,7 @@ def test_the_examples_in_docstrings_run(ladder_csv, store, cli, monkeypatch):
     monkeypatch.setattr("sl_tracker.laws.forms.LAWS", dict(LAWS))
     monkeypatch.setattr("sl_tracker.report.png.write_png", lambda *_: None)
     table = pd.read_csv(shutil.copy(ladder_csv, "ladder.csv"))
+    shutil.copy(ladder_csv.with_name("ladder_curves.csv"), ".")
     table.head(20).to_csv("some.csv", index=False)
     assert cli("import", "some.csv", "--experiment", "ladder").code == 0
     pd.concat([table.assign(study="old"), table.assign(study="new")]).to_csv("recipes.csv", index=False)
