@@ -66,7 +66,8 @@ study = sl_tracker.run_study(
     flops=float(sys.argv[1]),
     target_flops=1e15,
     tokens_per_step=BATCH,
-    lr=0.03,
+    # The first trial diverges, in whatever order the two workers end.
+    lr=0.04,
     warmup_steps=20,
     experiment="ladder",
     tracking_uri="sqlite:///store.db",
