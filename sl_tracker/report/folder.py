@@ -88,25 +88,31 @@ def write_analysis(analysis: Analysis, folder: str | os.PathLike[str]) -> Path:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         with TemporaryDirectory(prefix=".sl-tracker-", dir=nearest) as temporary:
             staged = Path(temporary) / "analysis"
-            _write(analysis, staged)
+            write_results(analysis, staged)
+            write_drawings(analysis, staged)
             _move(staged, folder)
     except OSError as error:
         raise InputError(f"cannot write the analysis to {folder}: {error.strerror}") from error
     return folder / REPORT_FILE
 
 
-def _write(analysis: Analysis, folder: Path) -> None:
+def write_results(analysis: Analysis, folder: Path) -> None:
+    """Write the fit and the tables."""
+    (folder / "tables").mkdir(parents=True)
+    analysis.fit.save(folder / FIT_FILE)
+    for name, table in analysis.tables.items():
+        write_csv(table, folder / "tables" / f"{name}.csv")
+
+
+def write_drawings(analysis: Analysis, folder: Path) -> None:
+    """Write the figures and the report."""
     # Matplotlib would double the time of a fit that is only printed, or of a refit that finds nothing
     # changed.
     from sl_tracker.report.analysis_charts import charts_of
     from sl_tracker.report.html_page import render_page
     from sl_tracker.report.png import write_png
 
-    (folder / "tables").mkdir(parents=True)
     (folder / "figures").mkdir()
-    analysis.fit.save(folder / FIT_FILE)
-    for name, table in analysis.tables.items():
-        write_csv(table, folder / "tables" / f"{name}.csv")
     charts = charts_of(analysis)
     for name in progress(charts, "Drawing figures"):
         write_png(charts[name], folder / "figures" / f"{name}.png")

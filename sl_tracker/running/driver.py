@@ -28,7 +28,7 @@ from sl_tracker.running.launcher import Launcher, ProcessId
 from sl_tracker.running.outcome import planned_flops
 from sl_tracker.running.progress import Progress, forecast_of
 from sl_tracker.tracking.study_journal import Journal
-from sl_tracker.tracking.study_publication import load_publisher, publish_study
+from sl_tracker.tracking.study_publication import draw_report, load_publisher, publish_study
 from sl_tracker.wording import pluralize
 
 _POLL_SECONDS = 0.05
@@ -122,7 +122,8 @@ class Driver:
         decision = self._decide(len(free))
         for job, slot in zip(filter(self._may_launch, decision.jobs), free, strict=False):
             if job.role == CHECK:
-                self._publish_forecast(job, decision)
+                self._launch_check(job, slot, decision)
+                return
             if not self._launch(job, slot, job.max_flops):
                 return
         if not self.history.live:
@@ -209,13 +210,14 @@ class Driver:
         while self.history.attempts[attempt.number].ending is None:
             self._append({"event": END, "attempt": attempt.number, **asdict(ending)})
 
-    def _publish_forecast(self, job: Job, decision: Decision) -> None:
-        """The ledger will score the check against this analysis, which so has to come before it."""
-        analysis = self._publish(decision).analysis
-        assert analysis is not None
-        self._progress.tell(
-            f"Published the {forecast_of(analysis.fit, job.params, job.budgets[-1], job.inputs)}"
-        )
+    def _launch_check(self, job: Job, slot: int, decision: Decision) -> None:
+        """Publish the forecast that the ledger will score, and draw its report while the check trains."""
+        published = self._publish(decision, draw_later=True)
+        assert published.analysis is not None
+        forecast = forecast_of(published.analysis.fit, job.params, job.budgets[-1], job.inputs)
+        self._progress.tell(f"Published the {forecast}")
+        self._launch(job, slot, job.max_flops)
+        self._journal.despite_outages(lambda: draw_report(self._place.uri, published))
 
     def _finish(self, decision: Decision) -> None:
         reason = decision.stop or "what is left of the budget pays for no further job"
@@ -238,7 +240,7 @@ class Driver:
             self._journal.set_status("FAILED")
             raise SlTrackerError(f"{message.rstrip('.')}." + (f" Of the last job: {last}" if last else ""))
 
-    def _publish(self, decision: Decision | None) -> Outcome:
+    def _publish(self, decision: Decision | None, draw_later: bool = False) -> Outcome:
         """Publish the analysis unless it is current. A `decision` says which points it leaves out."""
         place, journal, settings = self._place, self._journal, self._settings
         job_ids = [result.job.id for result in self.history.results]
@@ -247,7 +249,12 @@ class Driver:
         run_ids = journal.point_runs(job_ids)
         return journal.despite_outages(
             lambda: publish_study(
-                place.uri, place.experiment, run_ids, planned_flops(settings), settings.inputs.fit_settings
+                place.uri,
+                place.experiment,
+                run_ids,
+                planned_flops(settings),
+                settings.inputs.fit_settings,
+                draw_later,
             )
         )
 

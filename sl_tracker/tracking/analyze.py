@@ -95,6 +95,7 @@ def analyze_experiments(
     *,
     out: str | os.PathLike[str] | None = None,
     only_changed: bool = False,
+    draw_later: bool = False,
 ) -> Outcomes:
     done: dict[str, Outcome] = {}
     for _ in range(_PASSES):
@@ -113,7 +114,11 @@ def analyze_experiments(
         lineage = Lineage(experiments, options)
         tables = chosen_studies(experiments.points, lineage.renamed(options.study))
         studies = [TrackedStudy(name, points, lineage) for name, points in tables.items()]
-        output = MlflowOutput(lineage, studies, only_changed) if out is None else FolderOutput(out, studies)
+        output = (
+            MlflowOutput(lineage, studies, only_changed, draw_later)
+            if out is None
+            else FolderOutput(out, studies)
+        )
         outcomes = analyze_studies([study for study in studies if study.name not in done], options, output)
         done |= {
             name: each for name, each in outcomes.items() if not isinstance(each.error, ConcurrentPublication)

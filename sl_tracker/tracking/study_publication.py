@@ -6,12 +6,14 @@ from importlib import import_module
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.options import AnalysisOptions
-from sl_tracker.analysis.outcomes import Outcome
+from sl_tracker.analysis.outcomes import ANALYZED, Outcome
 from sl_tracker.errors import TooFewPoints
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking.analyze import analyze_experiments
+from sl_tracker.tracking.client import connect
+from sl_tracker.tracking.publishing.publisher import add_drawings
 from sl_tracker.tracking.reading.experiments import Experiments
 from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.tracked_study import TrackedStudy
@@ -19,16 +21,22 @@ from sl_tracker.tracking.reading.tracked_study import TrackedStudy
 
 def load_publisher() -> None:
     """Import what only publishing needs, which takes half a second, at a time when no job waits for it."""
-    for name in ("png", "html_page", "analysis_charts"):
-        import_module(f"sl_tracker.report.{name}")
+    for name in ("mlflow.pyfunc", "scipy.special"):
+        import_module(name)
 
 
 def publish_study(
-    uri: str, experiment: str, run_ids: Collection[str], flops: float | None, settings: FitSettings
+    uri: str,
+    experiment: str,
+    run_ids: Collection[str],
+    flops: float | None,
+    settings: FitSettings,
+    draw_later: bool,
 ) -> Outcome:
     """Analyze the study that these points belong to, with a plan for `flops`, unless nothing has changed.
 
-    Either way the outcome holds the analysis that is now on show.
+    Either way the outcome holds the analysis that is now on show. With `draw_later` it is published sooner,
+    and `draw_report` completes it.
     """
     experiments = Experiments.read(experiment, uri, None, higher_is_better=False)
     # The points may have a study that their script named, or one that was split by its data set.
@@ -38,7 +46,7 @@ def publish_study(
         raise TooFewPoints("none of its points is in MLflow")
     name = str(names.mode()[0])
     options = AnalysisOptions(settings, study=name, flops=flops)
-    outcome = analyze_experiments(experiment, uri, options, only_changed=True)[name]
+    outcome = analyze_experiments(experiment, uri, options, only_changed=True, draw_later=draw_later)[name]
     if outcome.error is not None:
         raise outcome.error
     if outcome.analysis is not None:
@@ -49,3 +57,11 @@ def publish_study(
     history = TrackedStudy(name, one_study(experiments.points, name), Lineage(experiments, options)).history
     assert history is not None
     return replace(outcome, analysis=Analysis(history.latest_fit(), flops, ledger=history.ledger))
+
+
+def draw_report(uri: str, outcome: Outcome) -> None:
+    """Add the figures and the report to an analysis, unless it was another driver that published it."""
+    if outcome.status == ANALYZED:
+        assert outcome.run_id is not None and outcome.analysis is not None
+        with connect(uri) as client:
+            add_drawings(client, outcome.run_id, outcome.analysis)

@@ -9,7 +9,7 @@ from sl_tracker.running.progress import Progress
 from sl_tracker.running.study import run_study
 from tests.running.toy import BATCH
 
-NOTHING = SimpleNamespace(analysis=SimpleNamespace(ledger=empty_ledger()))
+NOTHING = SimpleNamespace(status="unchanged", analysis=SimpleNamespace(ledger=empty_ledger()))
 
 
 @pytest.fixture

@@ -133,7 +133,7 @@ class World:
     def publish(self, *_):
         self.moment()
         self.events.append("published")
-        return SimpleNamespace(analysis=SimpleNamespace(fit=None))
+        return SimpleNamespace(status="unchanged", analysis=SimpleNamespace(fit=None))
 
 
 class Journal:

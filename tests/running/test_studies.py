@@ -87,6 +87,7 @@ def test_a_study_outlives_ctrl_c_a_kill_and_a_rival_and_then_grows(start_driver,
     assert max(Counter(run.data.tags["sl.id"] for run in store.runs("point")).values()) == 1
     assert [analyses for _, role, analyses in starts if role == "check"] == [1]
     assert study["check"]["analysis_id"] == store.runs("analysis")[0].info.run_id
+    assert "report.html" in [file.path for file in store.client.list_artifacts(study["check"]["analysis_id"])]
     assert abs(study["check"]["error"]) < 0.01 and abs(study["error"]) < 0.03
     assert "forecast" in "".join(each.log.read_text() for each in rivals)
 

@@ -22,7 +22,7 @@ from sl_tracker.analysis.outcomes import UNCHANGED, WITHDRAWN, Outcome, Outcomes
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.credentials import public_uri
 from sl_tracker.errors import TooFewPoints
-from sl_tracker.report.folder import FIT_FILE, REPORT_FILE, write_analysis
+from sl_tracker.report.folder import FIT_FILE, REPORT_FILE, write_analysis, write_drawings, write_results
 from sl_tracker.report.overview import OVERVIEW_FILE
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import end_run, files_of
@@ -40,16 +40,20 @@ from sl_tracker.tracking.reading.series import ConcurrentPublication, Series
 from sl_tracker.tracking.reading.tracked_study import LEDGER_FILE, TrackedStudy
 
 T = TypeVar("T")
+_UNDRAWN = "sl.undrawn"
 
 
 class MlflowOutput:
     """The pipeline's output for MLflow.
 
-    With `only_changed`, a study whose inputs are the same is not analyzed.
+    With `only_changed`, a study whose inputs are the same is not analyzed. With `draw_later`, an analysis is
+    published without its figures and report, which take most of the time, and `add_drawings` adds them.
     """
 
-    def __init__(self, lineage: Lineage, studies: Iterable[TrackedStudy], only_changed: bool) -> None:
-        self._lineage, self._only_changed = lineage, only_changed
+    def __init__(
+        self, lineage: Lineage, studies: Iterable[TrackedStudy], only_changed: bool, draw_later: bool = False
+    ) -> None:
+        self._lineage, self._only_changed, self._draw_later = lineage, only_changed, draw_later
         self._studies = {study.name: study for study in studies}
         # The series that this job has written to, as they are now.
         self._written: dict[str, Series] = {}
@@ -58,7 +62,7 @@ class MlflowOutput:
         """Finish what an earlier job left undone, and see whether its analysis is still current."""
         tracked = self._studies[study]
         run = tracked.series.latest
-        is_same = self._only_changed and run is not None and _is_current(run, tracked)
+        is_same = self._only_changed and run is not None and _is_current(run, tracked, self._draw_later)
         with tracked.experiments.connect() as client:
             series = _register_late(client, tracked) if is_same else tracked.series
             series, refusal = self._finish(client, series)
@@ -87,11 +91,12 @@ class MlflowOutput:
         with TemporaryDirectory() as scratch:
             # Whatever can fail for reasons of our own does so before MLflow sees anything.
             folder = Path(scratch, "analysis")
-            write_analysis(analysis, folder)
+            (write_results if self._draw_later else write_analysis)(analysis, folder)
             write_ledger(analysis.ledger, folder / LEDGER_FILE)
             save_model(folder / FIT_FILE, folder / MODEL_FOLDER)
             with study.experiments.connect() as client:
-                series, refusal = self._finish(client, _publish(client, study, analysis, folder))
+                series = _publish(client, study, analysis, folder, self._draw_later)
+                series, refusal = self._finish(client, series)
         return _located(outcome, study.ui, series, refusal)
 
     def _finish(self, client: MlflowClient, series: Series) -> tuple[Series, str]:
@@ -152,20 +157,32 @@ class MlflowOutput:
         return series
 
 
-def _is_current(run: Run, study: TrackedStudy) -> bool:
-    """Whether the latest analysis has today's inputs, is not withdrawn, and has not lost its model."""
+def add_drawings(client: MlflowClient, run_id: str, analysis: Analysis) -> None:
+    with TemporaryDirectory() as folder:
+        write_drawings(analysis, Path(folder))
+        with files_of(client, client.get_run(run_id)) as files:
+            files.log_artifacts(folder)
+    client.delete_tag(run_id, _UNDRAWN)
+
+
+def _is_current(run: Run, study: TrackedStudy, draw_later: bool) -> bool:
+    """Whether the latest analysis has today's inputs, is not withdrawn, and has its model and its report."""
     tags, series = run.data.tags, study.series
     has_its_model = series.version_of(run) or keys.UNREGISTERED in tags or series.model.refusal
-    is_whole = keys.SERIES in tags and keys.WITHDRAWN not in tags
+    is_whole = keys.SERIES in tags and keys.WITHDRAWN not in tags and (draw_later or _UNDRAWN not in tags)
     return bool(run.data.params[keys.FINGERPRINT] == study.fingerprint and has_its_model and is_whole)
 
 
-def _publish(client: MlflowClient, study: TrackedStudy, analysis: Analysis, folder: Path) -> Series:
+def _publish(
+    client: MlflowClient, study: TrackedStudy, analysis: Analysis, folder: Path, is_undrawn: bool
+) -> Series:
     """Upload a draft and register it. Give the series with the run in it."""
     before, experiment_ids = study.series, study.lineage.experiment_ids
     run = create_draft(client, analysis, study)
     try:
         fill_run(client, run, analysis, study)
+        if is_undrawn:
+            client.set_tag(run.info.run_id, _UNDRAWN, "true", synchronous=True)
         with files_of(client, run) as files:
             files.log_artifacts(str(folder))
         try:
