@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from sl_tracker.errors import InputError
-from sl_tracker.points.schedules import DECAY_SHAPES
+from sl_tracker.points.schedules import DECAY_SHAPES, SHAPE_STEPS, schedule_text
 
 _SAMPLES = 16
 
@@ -31,6 +31,13 @@ class Decay:
         if isinstance(self.shape, str):
             return self.shape
         return "function " + " ".join(f"{self.shape(at / _SAMPLES):.4g}" for at in range(_SAMPLES))
+
+    @property
+    def corners(self) -> str | None:
+        """A function's shares as a schedule of `SHAPE_STEPS` steps. A named shape needs none."""
+        if isinstance(self.shape, str):
+            return None
+        return schedule_text(range(SHAPE_STEPS), (self.share(at / SHAPE_STEPS) for at in range(SHAPE_STEPS)))
 
     def check(self) -> None:
         try:

@@ -33,8 +33,9 @@ if TYPE_CHECKING:
     from sl_tracker.running.study import run_study
     from sl_tracker.scores.pass_at_k import Sampling, SamplingComparison, fit_sampling
     from sl_tracker.scores.score_curve import ScoreCurve, fit_score
-    from sl_tracker.sources.tables import read_points
+    from sl_tracker.sources.reading import read_points
     from sl_tracker.tracking.analyze import analyze
+    from sl_tracker.tracking.reading.curves import load_curves
     from sl_tracker.tracking.reading.experiments import load_points
 
 # Each name is loaded on first use, so that `import sl_tracker` and `--help` load no heavy library.
@@ -65,8 +66,9 @@ _NAMES_BY_MODULE = {
     "running.study": ["run_study"],
     "scores.pass_at_k": ["Sampling", "SamplingComparison", "fit_sampling"],
     "scores.score_curve": ["ScoreCurve", "fit_score"],
-    "sources.tables": ["read_points"],
+    "sources.reading": ["read_points"],
     "tracking.analyze": ["analyze"],
+    "tracking.reading.curves": ["load_curves"],
     "tracking.reading.experiments": ["load_points"],
 }
 
@@ -75,8 +77,8 @@ __all__ = [
     "Forecast", "Impossible", "InputError", "Job", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan",
     "Repetition", "Sampling", "SamplingComparison", "Schedule", "ScoreCurve", "ScoreForecast",
     "SlTrackerError", "StudyResult", "Suggestion", "TooFewPoints", "TunedSetting", "Verdict", "add_law",
-    "analyze", "compare", "current_job", "fit", "fit_curves", "fit_sampling", "fit_score", "load_points",
-    "plan", "read_points", "run_study", "suggest",
+    "analyze", "compare", "current_job", "fit", "fit_curves", "fit_sampling", "fit_score", "load_curves",
+    "load_points", "plan", "read_points", "run_study", "suggest",
 ]  # fmt: skip
 
 

@@ -16,6 +16,7 @@ MAX_ROWS = 200_000
 MAX_COLUMNS = 5000
 MAX_CELLS = 5_000_000
 MAX_TABLE_BYTES = 50 * 10**6
+MAX_LOG_FOLDERS = 100_000
 MAX_FORMULA_OPERATORS = 60
 
 # The token budgets of one trunk, each of which costs a decay branch.

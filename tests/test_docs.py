@@ -64,6 +64,7 @@ def test_snippets_run(page, cli, ladder_csv, monkeypatch):
 
 def run_snippets(page, cli, ladder_csv, names):
     shutil.copy(ladder_csv, "ladder.csv")
+    shutil.copy(ladder_csv.with_name("ladder_curves.csv"), ".")
     for language, text in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(text, str(page), "exec"), names)

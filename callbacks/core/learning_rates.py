@@ -257,6 +257,7 @@ class RateHistory:
         self.groups = [(0, 0)]  # the optimizer and place of each group that is reported
         self.main = (0, 0)  # the group whose rate stands for the run
         self._unread: list[tuple[int, Used]] = []
+        self._changes: dict[int, dict[int, list[float]]] = {}  # `latest` on each step that changed it
 
     @property
     def rate(self) -> float:
@@ -304,9 +305,14 @@ class RateHistory:
                     peaks = self.peaks.get(number, [])
                     self.latest[number] = now
                     self.peaks[number] = [*map(max, peaks, now), *now[len(peaks) :]]
-                    changed = True
+                    self._changes[step], changed = dict(self.latest), True
         self._unread.clear()
         return changed
+
+    def take_changes(self) -> list[tuple[int, float]]:
+        """The steps on which a rate has changed since the last call, each with the main group's rate."""
+        changes, self._changes = self._changes, {}
+        return [(step, _rate_of(rates, self.main)) for step, rates in changes.items()]
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
@@ -314,6 +320,7 @@ class RateHistory:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._unread.clear()
+        self._changes.clear()
         vars(self).update(deepcopy({name: state[name] for name in self._SAVED}))
 
     def _differ(self, step: int, before: list[float], now: list[float]) -> bool:

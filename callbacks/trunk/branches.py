@@ -105,6 +105,7 @@ class Branches:
         while self.waiting and meter.tokens >= self._settings.fork_tokens(self.waiting[0]):
             window = Window(self.waiting.pop(0), meter.steps)
             self.open.append(window)
+            self._run_log.fork(window.budget)
             if meter.tokens >= window.budget:
                 self._finish(window)
             elif self._settings.fork_dir is not None and not self._settings.decays_in_trunk(window.budget):

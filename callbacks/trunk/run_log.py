@@ -16,9 +16,11 @@ from sl_tracker.callbacks.counting.counter import Counter
 from sl_tracker.callbacks.counting.meter import Meter, Position
 from sl_tracker.callbacks.notices import warn
 from sl_tracker.callbacks.settings import Settings
+from sl_tracker.callbacks.trunk.schedule_log import ScheduleLog
 from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError, SlTrackerError
 from sl_tracker.points.sizes import format_size
+from sl_tracker.tracking import keys
 from sl_tracker.tracking.address import resolve_uri, same_store
 from sl_tracker.tracking.spool.recorder import Point, Recorder
 
@@ -39,6 +41,7 @@ class RunLog:
         self.earlier_tokens = settings.earlier_tokens  # those from before step 1
         self.logger: dict[str, str] = {}  # the "experiment" and "name" of a framework's own MLflow run
         self.reword: Callable[[str], str] = str  # puts a point's problem in a framework's terms
+        self.schedule = ScheduleLog(history, self._log)
         self._experiment = settings.experiment
         self._counter = counter
         self._settings = settings
@@ -100,6 +103,8 @@ class RunLog:
                 self._recorder.point(point)
 
     def state_dict(self) -> dict[str, Any]:
+        self._history.settle()
+        self._mark_schedule()
         if self._recorder is not None:
             self._recorder.state_dict()  # so that all that was logged is on disk too
         finished = {point.budget: point for point in self.points if not point.problem} | self._carried
@@ -116,6 +121,7 @@ class RunLog:
         """Continue the saved run, or, if this run was given another name or recipe, start one from it."""
         identity, facts = dict(state["identity"]), dict(state["facts"])
         self._mark, self.earlier_tokens = None, state["earlier_tokens"]
+        self.schedule = ScheduleLog(self._history, self._log)
         renamed = {} if self._is_open else self._follow_logger(identity, state.get("logger"))
         if self._is_open:
             # The run only rolls back, and stays the same run.
@@ -162,18 +168,28 @@ class RunLog:
             metrics["mfu"] = flops / seconds / self._peak
             self._timed_seconds += seconds
             self._timed_flops += flops
-        self._log(metrics)
+        self._log(meter.steps, metrics)
 
     def evaluation(self, result: Result, decayed: bool) -> None:
         """A trunk's "loss" is compared with that of other trunks, so it holds none from a decay."""
         metrics = {f"decay_{name}" if decayed else name: value for name, value in result.metrics.items()}
         if metrics:
-            self._log({**metrics, "tokens": self._meter.tokens, "flops": self._meter.flops})
+            self._history.settle()
+            self._mark_schedule()
+            self._log(
+                self._meter.steps, {**metrics, "tokens": self._meter.tokens, "flops": self._meter.flops}
+            )
         if result.problem:
             self.warn(f"on step {self._meter.steps} of the trunk, {result.problem}")
 
+    def fork(self, budget: int) -> None:
+        """The decay of this budget starts with the next step."""
+        self._mark_schedule()
+        self._log(self._meter.steps, {keys.FORK: budget})
+
     def point(self, budget: int, end: Position, result: Result, expected: bool = False) -> None:
         """`expected` is for a problem that is no cause for a warning."""
+        self._mark_schedule()
         problem = self._cleaned(self.reword(result.problem))
         if expected or not problem:
             self._describe_recipe()
@@ -235,9 +251,12 @@ class RunLog:
     def _cleaned(self, text: str) -> str:
         return redact(text, self._settings.tracking_uri or "") if text else text
 
-    def _log(self, metrics: Mapping[str, float]) -> None:
+    def _log(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._recorder is not None and self.logs_trunk:
-            self._recorder.log(self._meter.steps, metrics)
+            self._recorder.log(step, metrics)
+
+    def _mark_schedule(self) -> None:
+        self.schedule.mark(self._meter.steps)
 
     def _group_rates(self, peaks: bool) -> dict[str, float]:
         rates = self._history.by_group(peaks)[:_MOST_GROUPS]
@@ -256,6 +275,7 @@ class RunLog:
         if settings.token_budgets:
             decay = settings.rate_decay
             facts |= {"decay": float(settings.decay), "decay_shape": decay.name, "decay_floor": decay.floor}
+            facts["decay_corners"] = decay.corners
             facts["budgets"] = " ".join(map(str, settings.token_budgets))
         return facts | {
             "unit": settings.unit,

@@ -152,6 +152,8 @@ class Trunk:
             rates.used, rates.norms = {}, None
             if self._first_step:
                 self._describe_first_step()
+            if eventful or self._first_step or rates.factor != 1:
+                self.run_log.schedule.follow(steps, rates.factor)
             if logs:
                 meter.settle()
                 self.run_log.progress(rates.factor)
@@ -204,6 +206,7 @@ class Trunk:
             if self.started and not failed:
                 self.meter.settle()
                 self.history.settle()
+                self.run_log.schedule.mark(self.meter.steps)
                 if self.meter.steps % self.settings.log_every and not self._first_step:
                     self.run_log.progress(self.rates.factor)
                 self._evaluate_if_new()

@@ -12,10 +12,13 @@ import pandas as pd
 from sl_tracker.analysis.ledger import History
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.watch import Watch
+from sl_tracker.curves.law import CurveLaw
+from sl_tracker.curves.of_study import curve_law_of
 from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.plain import digest
+from sl_tracker.points.curves import no_curves
 from sl_tracker.points.table import by_study, one_study
-from sl_tracker.sources.tables import read_table
+from sl_tracker.sources.reading import Reading
 
 _LONGEST_SLUG = 60
 
@@ -55,6 +58,16 @@ class Study:
         return pd.DataFrame()
 
     @cached_property
+    def histories(self) -> pd.DataFrame:
+        """The study's rows of the curves table."""
+        return no_curves()
+
+    @cached_property
+    def curve_law(self) -> CurveLaw | None:
+        """The law of the study's finished curves, if they give one."""
+        return curve_law_of(self.histories, self.points)
+
+    @cached_property
     def watch(self) -> Watch:
         """Where the running trunks stand."""
         return Watch({})
@@ -65,12 +78,28 @@ class Study:
         return None
 
 
-def studies_of_table(file: str, options: AnalysisOptions) -> list[Study]:
-    points = read_table(file, options.mapping, options.settings.higher_is_better)
-    points = with_inputs(points, options.settings, options.columns)
-    return [
-        Study(name, rows, Path(file).name) for name, rows in chosen_studies(points, options.study).items()
-    ]
+class FileStudy(Study):
+    """A study in a table or in logs."""
+
+    def __init__(self, name: str, points: pd.DataFrame, title: str, reading: Reading) -> None:
+        super().__init__(name, points, title)
+        self._reading = reading
+
+    @cached_property
+    def histories(self) -> pd.DataFrame:
+        curves = self._reading.curves_beside_points
+        return curves[curves["study"] == self.name]
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        # A table's own evaluations are among its points.
+        return self.histories if self._reading.logs else pd.DataFrame()
+
+
+def studies_of_table(file: str, options: AnalysisOptions, runs: str | None = None) -> list[Study]:
+    reading = Reading(file, options.mapping, options.settings.higher_is_better, runs)
+    studies = chosen_studies(with_inputs(reading.points, options.settings, options.columns), options.study)
+    return [FileStudy(name, rows, Path(file).absolute().name, reading) for name, rows in studies.items()]
 
 
 def chosen_studies(points: pd.DataFrame, study: str | None) -> dict[str, pd.DataFrame]:

@@ -14,7 +14,17 @@ PUBLISHED = ("besiroglu", "hoffmann", "kaplan", "kaplan-params", "muennighoff")
 
 # These name what an answer is about, so two of them ask for both. For any other flag of one value the last
 # holds, which lets a script's defaults be overridden.
-_SUBJECTS = ("--metric", "--score", "--sampling", "--csv", "--fit", "--published", "--study", "--experiment")
+_SUBJECTS = (
+    "--metric",
+    "--score",
+    "--sampling",
+    "--csv",
+    "--logs",
+    "--fit",
+    "--published",
+    "--study",
+    "--experiment",
+)
 
 
 class _Once(argparse.Action):
@@ -79,13 +89,15 @@ def _named_target(text: str) -> dict[str, float]:
 
 
 _TABLE = "a table: CSV, TSV, xlsx, Parquet, JSON, JSON Lines or Markdown"
+_LOGS = "a folder or file of TensorBoard, Transformers, Lightning or Weights & Biases logs"
 _STORE = Flag("--tracking-uri", "URI", "default: $MLFLOW_TRACKING_URI")
 _COLUMNS = [
     Flag("--column", "OURS=THEIRS", "a column, a formula or a constant; repeatable", action="append"),
     Flag("--ignore", "COLUMN", "read as if this column were absent; repeatable", action="append"),
 ]
+_RUN_TABLE = Flag("--run-table", "FILE", "each log's params and batch_tokens (default: runs.csv beside them)")
 _EXPERIMENT = Flag("--experiment", "NAME", "MLflow experiment; repeatable", action="append")
-_POINTS = [_EXPERIMENT, Flag("--csv", "FILE", _TABLE)]
+_POINTS = [_EXPERIMENT, Flag("--csv", "FILE", _TABLE), Flag("--logs", "PATH", _LOGS, dest="csv")]
 _FIXED_LAWS = [
     Flag("--fit", "FILE", "a saved fit.json"),
     Flag("--published", None, "a law from the literature", choices=PUBLISHED),
@@ -116,8 +128,8 @@ _READING = {
     "reading": [_STORE, Flag("--study", "NAME", "the study, if there are several"), *_COLUMNS],
     **FITTING,
 }
-_ANY_POINTS = {"source": _POINTS, **_READING}
-_ANY_LAW = {"source": _POINTS + _FIXED_LAWS, **_READING}
+_ANY_POINTS = {"source": _POINTS, "logs": [_RUN_TABLE], **_READING}
+_ANY_LAW = _ANY_POINTS | {"source": _POINTS + _FIXED_LAWS}
 
 _UNIQUE_TOKENS = Flag("--unique-tokens", "U", "the size of the corpus; tokens beyond it are repeats")
 _WORTH_OF_TOKENS = [
@@ -252,11 +264,12 @@ REFIT: Sections = {
 }
 IMPORT: Sections = {
     "import": [
-        Flag("file", "FILE", _TABLE),
+        Flag("file", "PATH", f"{_TABLE}; or {_LOGS}"),
         Flag("--experiment", "NAME", "created if it does not exist", required=True),
         Flag("--study", "NAME", "the study of the rows that name none"),
         _STORE,
         *_COLUMNS,
+        _RUN_TABLE,
     ]
 }
 DEMO: Sections = {

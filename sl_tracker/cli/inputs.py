@@ -41,9 +41,9 @@ def points_of(
 
         points = Experiments.read(experiments, args.tracking_uri, columns, settings.higher_is_better).points
     else:
-        from sl_tracker.sources.tables import read_table
+        from sl_tracker.sources.reading import Reading
 
-        points = read_table(args.csv, columns, settings.higher_is_better)
+        points = Reading(args.csv, columns, settings.higher_is_better, args.run_table).points
     return with_inputs(points, settings, columns_of(args))
 
 
@@ -71,10 +71,11 @@ def fit_of(args: argparse.Namespace) -> "Fit":
 def refuse_fitting_flags(args: argparse.Namespace, why: str) -> None:
     if ignored := [
         *settings_of(args),
-        *(name for name in ("study", "column", "ignore") if vars(args).get(name)),
+        *(name for name in ("study", "column", "ignore", "run_table") if vars(args).get(name)),
     ]:
         raise InputError(
-            f"--{ignored[0].replace('inputs', 'input')} applies when fitting --experiment or --csv; {why}"
+            f"--{ignored[0].replace('inputs', 'input').replace('_', '-')} applies when fitting "
+            f"--experiment or --csv; {why}"
         )
 
 

@@ -45,7 +45,7 @@ def run_fit(args: argparse.Namespace) -> int:
         from sl_tracker.analysis.study import studies_of_table
         from sl_tracker.report.folder import FolderOutput
 
-        studies = studies_of_table(args.csv, job.options)
+        studies = studies_of_table(args.csv, job.options, args.run_table)
         output = FolderOutput(args.out, studies)
         done = analyze_studies(studies, job.options, output)
         outcomes = Outcomes(done, output.finish(done.values(), job.options))
@@ -145,7 +145,12 @@ def run_import(args: argparse.Namespace) -> None:
     from sl_tracker.tracking.importer import import_points
 
     imported = import_points(
-        args.file, args.experiment, tracking_uri=args.tracking_uri, columns=columns_of(args), study=args.study
+        args.file,
+        args.experiment,
+        tracking_uri=args.tracking_uri,
+        columns=columns_of(args),
+        study=args.study,
+        runs=args.run_table,
     )
     emit(args, vars(imported), str(imported))
 

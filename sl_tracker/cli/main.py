@@ -28,7 +28,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "demo": Command("run a small study of real models", "jobs", flags.DEMO),
     "run": Command("run a whole study, from a budget to a checked forecast", "study_file", flags.RUN),
-    "import": Command("bring results from a table into MLflow", "jobs", flags.IMPORT),
+    "import": Command("bring results from a table or from logs into MLflow", "jobs", flags.IMPORT),
     "fit": Command("fit the law and write the analysis to MLflow or to a folder", "jobs", flags.FIT),
     "predict": Command("forecast the loss or a score of a run", "questions", flags.PREDICT),
     "plan": Command("choose the run to launch for a budget or a goal", "questions", flags.PLAN),

@@ -27,7 +27,8 @@ from sl_tracker.planning.plan_notes import metric_notes
 from sl_tracker.planning.request import Amount, read_amounts
 from sl_tracker.points.table import one_study
 from sl_tracker.progress import progress
-from sl_tracker.sources.tables import TableSource, read_table
+from sl_tracker.sources.reading import Reading
+from sl_tracker.sources.tables import TableSource
 
 # The gap is drawn at least this many times, and often enough that _ROWS_OUTSIDE fall outside an interval.
 _ROWS, _ROWS_OUTSIDE = 1000, 2
@@ -86,7 +87,7 @@ def compare(
     if isinstance(source, Fit | list | tuple):
         raise InputError('compare takes a table, or fits by name, as in {"old": old_fit, "new": new_fit}')
     if not isinstance(source, Mapping):
-        points = read_table(source, settings.columns(columns), settings.higher_is_better)
+        points = Reading(source, settings.columns(columns), settings.higher_is_better).points
         points = with_inputs(points, settings, columns)
         return JointFit(recipes_of(points, settings, studies), baseline, level).at(flops)
     fits = [each for each in source.values() if isinstance(each, Fit)]
@@ -103,7 +104,7 @@ def _named_recipe(
 ) -> Recipe:
     if isinstance(source, Fit):
         return Recipe.of_fit(source)
-    points = read_table(source, settings.columns(columns), settings.higher_is_better)
+    points = Reading(source, settings.columns(columns), settings.higher_is_better).points
     points = one_study(with_inputs(points, settings, columns), None)
     return recipes_of(points.assign(study=name), settings, None)[name]
 

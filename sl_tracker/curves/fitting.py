@@ -1,5 +1,6 @@
 """`fit_curves`: fits the curve law, and the process that describes its residuals."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from sl_tracker.fitting.solver import Problem, solve
 from sl_tracker.numerics import Array, number_groups
 from sl_tracker.points.curves import check_curves
 from sl_tracker.points.table import one_study
+from sl_tracker.sources.reading import Reading
+from sl_tracker.sources.tables import TableSource
 
 FEWEST_EVALUATIONS = 8
 # Neighbouring evaluations are pooled into cells, and a group of runs has about this many. The cost of a
@@ -42,7 +45,7 @@ class _Cells(NamedTuple):
 
 
 def fit_curves(
-    curves: pd.DataFrame,
+    curves: TableSource,
     schedules: Schedules | None = None,
     *,
     study: str | None = None,
@@ -51,7 +54,8 @@ def fit_curves(
 
     Args:
         curves: A row for each evaluation, with `run`, `params`, `step`, `tokens` and `loss`. The decay
-            branches of a trunk share its `run`, and each has a label in `branch`.
+            branches of a trunk share its `run`, and each has a label in `branch`. The path of such a table,
+            or of logs, serves too.
         schedules: For each run, or each pair of run and branch, the learning rate of every update or a
             `Schedule`. The others take theirs from the column `lr`, which is interpolated between rows.
         study: Which to fit, if the column `study` has several.
@@ -67,6 +71,7 @@ def fit_curves(
         >>> import pandas as pd
         >>> law = sl_tracker.fit_curves(pd.read_csv("ladder_curves.csv"))
     """
+    curves = Reading(curves).curves if isinstance(curves, str | os.PathLike) else curves
     return fit_split_curves(split_curves(one_study(check_curves(curves), study), schedules))
 
 

@@ -20,7 +20,8 @@ from sl_tracker.laws.forms import Law, law_named
 from sl_tracker.points.table import left_out_rows, one_study, usable
 from sl_tracker.sources.headers import column_flag
 from sl_tracker.sources.missing_tokens import has_tokens, missing_tokens, require_tokens_if_implied
-from sl_tracker.sources.tables import TableSource, read_table
+from sl_tracker.sources.reading import Reading
+from sl_tracker.sources.tables import TableSource
 
 # A loss that rises by this much for each unit of log scale is not noise, even on a ladder at one budget.
 _CLEAR_RISE = 0.05
@@ -46,7 +47,7 @@ def fit(
     """Fit a scaling law to the final losses of a study.
 
     Args:
-        points: A DataFrame or the path of a table, with parameters, tokens (or FLOPs) and loss.
+        points: A DataFrame, or the path of a table or of logs, with parameters, tokens (or FLOPs) and loss.
         study: The study to fit, if the table holds several. Studies are never pooled.
         columns: Maps our names to the table's headers, or to formulas or constants, as in `{"loss": "bpb",
             "tokens": "steps*4096"}`. A column that maps to None is ignored.
@@ -77,7 +78,7 @@ def fit(
     """
     further = FitSettings.further(inputs, mixture, losses)
     settings = FitSettings(law, count, metric, ceiling, pin or {}, residuals, draws, seed, *further)
-    table = read_table(points, settings.columns(columns), settings.higher_is_better)
+    table = Reading(points, settings.columns(columns), settings.higher_is_better).points
     return fit_study(one_study(with_inputs(table, settings, columns), study), settings)
 
 

@@ -59,10 +59,14 @@ def exclude_unfinished(table: Arrays) -> None:
     for problem in set(table.get("sl.problem", ())) - {""}:
         leave_out(reasons, table["sl.problem"] == problem, problem)
     for status in set(table.get("status", ())):
-        if status.lower() in _UNFINISHED:
-            leave_out(reasons, table["status"] == status, unfinished_reason(status))
+        leave_out(reasons, table["status"] == status, unfinished_status(status))
     if "annealed" in table:
         leave_out(reasons, ~table["annealed"], NOT_ANNEALED)
+
+
+def unfinished_status(status: str) -> str:
+    """Give the reason for a status in a table, where any word that we do not know counts as finished."""
+    return unfinished_reason(status) if status.lower() in _UNFINISHED else ""
 
 
 def unfinished_reason(status: str) -> str:

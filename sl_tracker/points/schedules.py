@@ -5,7 +5,7 @@ The text lists corners that straight lines join, as in "1:1e-05 100:0.001 800:0.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda p: 1 - p,
     "cosine": lambda p: 0.5 * (1 + math.cos(math.pi * p)),
 }
+# Any other shape is recorded as the schedule of a decay of this many steps, counted from 0.
+SHAPE_STEPS = 256
 
 # The lines stay within this share of the highest rate so far, which moves a forecast by under 0.01%.
 _TOLERANCE = 5e-4
@@ -75,3 +77,20 @@ def corners_of(text: str) -> Corners:
     if not ((np.diff(steps) > 0).all() and (rates >= 0).all() and np.isfinite([steps, rates]).all()):
         raise InputError(f"a schedule's steps must rise and its rates be 0 or more, unlike {text[:60]!r}")
     return steps, rates
+
+
+def recorded_decay(
+    facts: Mapping[str, str], progress: NDArray[np.floating[Any]]
+) -> NDArray[np.floating[Any]]:
+    """Give the share of the trunk's rate at these stages of the decay that a trunk's facts describe."""
+    if "decay_corners" in facts:
+        return np.asarray(np.interp(progress * SHAPE_STEPS, *corners_of(facts["decay_corners"])))
+    name, *values = facts.get("decay_shape", "sqrt").split()
+    if name in DECAY_SHAPES:
+        shares = np.array([DECAY_SHAPES[name](done) for done in progress.tolist()])
+    else:
+        # Version 0.1.0 knew a function only by a few values, which stop one short of the end.
+        known = [*map(float, values), max(2 * float(values[-1]) - float(values[-2]), 0)]
+        shares = np.interp(progress, np.linspace(0, 1, len(known)), known)
+    floor = float(facts.get("decay_floor", 0))
+    return np.asarray(floor + (1 - floor) * shares)

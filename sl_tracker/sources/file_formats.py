@@ -43,12 +43,7 @@ def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
     kind = path.suffix.lower()
     if kind in (".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: {kind} files cannot be read; save the table as .xlsx or .csv")
-    try:
-        with path.expanduser().open("rb") as stream:
-            content = stream.read(MAX_TABLE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
-    _check_size(path, size=len(content))
+    content = read_bytes(path)
     if not content.strip():
         raise InputError(f"{path} is empty")
     try:
@@ -60,11 +55,23 @@ def read_sheet(path: Path, chosen: Collection[str] = ()) -> Sheet:
             return _read_json(content, path, chosen)
         if kind in (".md", ".markdown"):
             return _read_markdown(content, path, chosen)
-        return below_header(_read_delimited(content, path, chosen), str(path), chosen, is_text=True)
+        return below_header(
+            read_delimited(decode(content, path), path, chosen), str(path), chosen, is_text=True
+        )
     except InputError:
         raise
     except Exception as error:  # Each library has its own errors for a damaged file.
         raise InputError(f"{path} is damaged or is not a {kind or 'CSV'} table: {error}") from error
+
+
+def read_bytes(path: Path, first: int = MAX_TABLE_BYTES + 1) -> bytes:
+    try:
+        with path.expanduser().open("rb") as stream:
+            content = stream.read(first)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    _check_size(path, size=len(content))
+    return content
 
 
 def check_shape(origin: object, rows: int, columns: int) -> None:
@@ -80,7 +87,7 @@ def _check_size(path: Path, size: int) -> None:
         raise InputError(f"{path} holds more than the limit of {MAX_TABLE_BYTES // 10**6} MB; {_ADVICE}")
 
 
-def _decode(content: bytes, path: Path) -> str:
+def decode(content: bytes, path: Path) -> str:
     import chardet
 
     encoding = chardet.detect(content, max_bytes=len(content))["encoding"]
@@ -91,10 +98,9 @@ def _decode(content: bytes, path: Path) -> str:
     return content.decode(encoding)
 
 
-def _read_delimited(content: bytes, path: Path, chosen: Collection[str]) -> NumberedRows:
+def read_delimited(text: str, path: Path, chosen: Collection[str]) -> NumberedRows:
     import clevercsv
 
-    text = _decode(content, path)
     # Only the header is shown to the sniffer: titles, decimal commas and digit groups mislead it.
     lines = text.lstrip()[:_HEADER_WITHIN_CHARACTERS].splitlines() or [""]
     header = lines[find_header((re.split(f'["{_SEPARATORS}]', line) for line in lines), chosen)[0]]
@@ -134,7 +140,7 @@ def _with_results(tables: Mapping[str, NumberedRows], path: Path, where: str, ch
 
 def _read_markdown(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
     """Read a document's table of results. Tables with the same header are one, with a `section` column."""
-    text = _decode(content, path)
+    text = decode(content, path)
     check_shape(path, text.count("|") // (2 * MAX_COLUMNS), MAX_COLUMNS)
     lines = text.splitlines()
     tables: dict[tuple[str, ...], NumberedRows] = {}
@@ -173,18 +179,13 @@ def _read_parquet(content: bytes, path: Path) -> Sheet:
 
 
 def _read_json(content: bytes, path: Path, chosen: Collection[str]) -> Sheet:
-    text = _decode(content, path).strip()
+    text = decode(content, path).strip()
     check_shape(path, text.count("{") // 10, 1)
     document, end = json.JSONDecoder().raw_decode(text) if path.suffix.lower() == ".json" else (None, 0)
     if end < len(text) and not (end == 0 and text.startswith("[")):
         records = _json_lines(text, path)
     else:
         document = document if end else json.loads(text)
-        if isinstance(document, dict) and "log_history" in document:
-            raise InputError(
-                f"{path} is the log of one run of Transformers, and a law needs the final losses of several "
-                "sizes; make a table with a row for each run: its parameters, tokens and last eval_loss"
-            )
         records = dict(enumerate(find_runs(document, chosen), start=1))
     check_shape(path, len(records), len(set().union(*records.values())))
     return Sheet.of(pd.DataFrame(list(records.values()), list(records)), str(path))

@@ -371,7 +371,7 @@ def _refuse_chart(sheet: Sheet) -> None:
     if any(header.endswith("__MIN") for header in curves) or len(keys) < len(curves):
         raise InputError(
             f"{sheet.origin} is the export of a chart, with a loss curve in each column and no model sizes. "
-            "Export the table of runs instead, with a row for each run: its parameters, tokens and final loss"
+            "Give the path of the exported CSV file, which is then read as logs"
         )
 
 

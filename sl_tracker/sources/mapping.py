@@ -206,6 +206,14 @@ def _likely_keys(available: Mapping[str, float], ours: str) -> list[str]:
     return list(dict.fromkeys(first + sorted(counts, key=ranks.__getitem__)))
 
 
+def sole_key(run: RunRecord, ours: str) -> str:
+    """Give the run's key whose name says most surely that it holds our column, or "" if there is doubt."""
+    available = _numeric_keys([run])
+    likely = _likely_keys(available, ours)
+    ranks = _ranks(available, ours)
+    return likely[0] if len({available[key] for key in likely if ranks[key] == ranks[likely[0]]}) == 1 else ""
+
+
 def _loss_keys(runs: Sequence[RunRecord], available: Mapping[str, float]) -> list[str]:
     """Give the keys that could be the loss, by their names or by their values, the likeliest first."""
     if not (named := _likely_keys(available, "loss")):

@@ -16,7 +16,7 @@ from sl_tracker.sources.headers import column_flag, likely_counts, match_header
 
 # These patterns match the end of a header's words, joined by spaces.
 _STEPS = (
-    r"(^|(num|n|total|max|train|training|global) )(steps|iters|iterations|updates)",
+    r"(^|\b(num|n|total|max|train|training|global) )(steps|iters|iterations|updates)",
     r"^((global|train global) )?(step|iter|iteration)",
 )
 _TOKENS_A_STEP = (r"batch tokens", r"tokens per (step|batch|iter)")
@@ -26,7 +26,7 @@ _BATCH = (
     r"batch size|^bs|^batch( seqs)?",
 )
 _CONTEXT = (r"(seq|sequence|context|ctx) ?(len|length)|block size|^context|^n ctx",)
-_ACCUMULATION = r"accum\w*( steps)?"
+_ACCUMULATION = r"accum\w*( steps| grad batches)?"
 _DEVICES = r"world size|(^|(num|n) )(gpus|devices)|n gpu"
 _RESULTS = r"acc|accuracy|score|reward|f1|em|pass \d+"
 # A batch this large is counted in tokens.

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 # In a formula this stands for the last step that the run logged.
 LAST_STEP = "step"
-_RATE_METRIC = re.compile(r"(train/)?(learning_rate|lr)|lr-\w+(/\w+)?")
+RATE_METRIC = re.compile(r"(train/)?(learning_rate|lr)|lr-\w+(/\w+)?")
 # Loggers write every so many steps, so the last entry may fall a little short of the end.
 NEAR_THE_END = 0.95
 # Usual schedules end at a tenth of their peak or less.
@@ -38,6 +38,8 @@ class RunRecord:
         known: The columns that the source itself can fill, such as `name` and `run_id`.
         excluded: Why the user has left the run out, or "".
         unfinished: How the run failed to finish, or "".
+        is_annealed: What the user has said of this run's last loss, if anything.
+        schedule_problem: What the run's whole history of rates shows to be unfinished, if that was read.
     """
 
     metrics: Mapping[str, float]
@@ -47,6 +49,8 @@ class RunRecord:
     known: Row
     excluded: str = ""
     unfinished: str = ""
+    is_annealed: bool | None = None
+    schedule_problem: str = ""
 
     @property
     def last_step(self) -> int:
@@ -71,7 +75,7 @@ class RunRecord:
 
     def evaluate(self, formula: str) -> float:
         """Evaluate a key or a formula. The result is NaN where a key is missing or holds no number."""
-        value = evaluate(formula, self._number)
+        value = evaluate(formula, self.number)
         return math.nan if value is None else float(value)
 
     def text(self, key: str) -> str:
@@ -82,9 +86,9 @@ class RunRecord:
         return f"{value:g}" if isinstance(value, float) else value or ""
 
     def missing_key(self, formula: str) -> str:
-        return missing_key(formula, self._number)
+        return missing_key(formula, self.number)
 
-    def _number(self, key: str) -> float | None:
+    def number(self, key: str) -> float | None:
         return as_number(self.look_up(key))
 
     def without(self, keys: Collection[str]) -> "RunRecord":
@@ -103,8 +107,10 @@ class RunRecord:
 
 def annealing_problem(run: RunRecord, loss_key: str, peak_rate: float) -> str:
     """Say what shows that the run's loss is not that of a whole schedule, or give "" if nothing does."""
-    if not run.logged:
-        return ""
+    if run.is_annealed is not None:
+        return "" if run.is_annealed else "the table of runs says so"
+    if run.schedule_problem or not run.logged:
+        return run.schedule_problem
     last = max(run.logged.values(), key=lambda entry: (entry.step, -entry.time))
     if "lr_scheduler_type" in run.params and (problem := _transformers_problem(run, last.step)):
         return problem
@@ -113,7 +119,7 @@ def annealing_problem(run: RunRecord, loss_key: str, peak_rate: float) -> str:
     if loss and loss.step < NEAR_THE_END * last.step and loss.time < last.time:
         return f"its last {loss_key} is from step {loss.step:,} of {last.step:,}"
     for key, entry in run.logged.items():
-        is_final_rate = _RATE_METRIC.fullmatch(key) and entry.step >= NEAR_THE_END * last.step > 0
+        is_final_rate = RATE_METRIC.fullmatch(key) and entry.step >= NEAR_THE_END * last.step > 0
         if is_final_rate and run.metrics[key] > _DECAYED * peak_rate > 0:
             return f"its learning rate ended at {run.metrics[key] / peak_rate:.0%} of the peak"
     return ""

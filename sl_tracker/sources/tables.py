@@ -15,7 +15,7 @@ import pandas as pd
 from sl_tracker.credentials import redact
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.limits import MAX_SIZE
-from sl_tracker.points.exclusions import exclude_for_law, exclude_missing, exclude_unfinished, leave_out
+from sl_tracker.points.exclusions import exclude_missing, exclude_unfinished, leave_out
 from sl_tracker.points.factors import split_by_factors
 from sl_tracker.points.origins import DERIVED, header_of, keep_headers, origins_of, with_origins
 from sl_tracker.points.schema import CONDITIONS, FIRST_COLUMNS, SIZES, Kind, table_columns
@@ -28,7 +28,6 @@ from sl_tracker.sources.choices import apply_choices
 from sl_tracker.sources.file_formats import check_shape, read_sheet
 from sl_tracker.sources.formulas import split_choices
 from sl_tracker.sources.headers import data_unit_of, find_columns, is_points_table, unit_of
-from sl_tracker.sources.missing_tokens import require_tokens_if_implied
 from sl_tracker.sources.units import UNITS, find_suspect_unit
 
 TableSource = pd.DataFrame | str | os.PathLike[str]
@@ -38,33 +37,6 @@ _SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|min)\W
 
 _USUAL_UNIT = {"params": "M", "tokens": "B", "flops": "1e18"}
 _UNIT_WORDS = {"k": "thousands", "M": "millions", "B": "billions", "T": "trillions"}
-
-
-def read_points(
-    source: TableSource, *, columns: Columns | None = None, higher_is_better: bool = False
-) -> pd.DataFrame:
-    """Read and check a table of results, and show which rows the default law would use.
-
-    Args:
-        source: A DataFrame, or the path of a CSV, TSV, Excel, Parquet, JSON or Markdown file.
-        columns: Maps our names to the table's headers, or to formulas or constants, as in `{"loss": "bpb",
-            "tokens": "steps*4096"}`. A column that maps to None is ignored.
-        higher_is_better: Whether `loss` holds a score that rises as models improve.
-
-    Returns:
-        The points table. It begins with `study`, `run`, `params`, `tokens`, `flops`, `loss` and `left_out`,
-        which holds the reason for each row that does not feed the law. Reading it again changes nothing.
-
-    Raises:
-        InputError: The file cannot be read, a column is missing or ambiguous, or a cell is wrong.
-
-    Example:
-        >>> points = sl_tracker.read_points("ladder.csv")
-        >>> reasons = points["left_out"].value_counts()
-    """
-    points = read_table(source, columns, higher_is_better)
-    require_tokens_if_implied(points)
-    return exclude_for_law(points, higher_is_better=higher_is_better)
 
 
 def read_table(source: TableSource, columns: Columns | None, higher_is_better: bool) -> pd.DataFrame:
@@ -78,7 +50,7 @@ def read_table(source: TableSource, columns: Columns | None, higher_is_better: b
 def read_as_given(source: TableSource, columns: Columns | None, higher_is_better: bool) -> pd.DataFrame:
     """Make the points table with the source's own texts and studies, by which an import knows its rows."""
     chosen, ignored = split_choices(columns)
-    given = _sheet_of(source, chosen)
+    given = sheet_of(source, list(chosen.values()))
     is_new = not is_points_table(given)
     sheet, picked, ignored = apply_choices(given, chosen, ignored)
     found = find_columns(sheet, picked, ignored)
@@ -124,9 +96,9 @@ def without_secrets(points: pd.DataFrame) -> pd.DataFrame:
     return points.assign(**cleaned)
 
 
-def _sheet_of(source: TableSource, chosen: Mapping[str, str]) -> Sheet:
+def sheet_of(source: TableSource, chosen: Collection[str]) -> Sheet:
     if isinstance(source, str | os.PathLike):
-        return read_sheet(Path(source), list(chosen.values()))
+        return read_sheet(Path(source), chosen)
     if not isinstance(source, pd.DataFrame):
         raise InputError(f"points must be a DataFrame or the path of a table, not a {type(source).__name__}")
     check_shape("the table", *source.shape)

@@ -1,4 +1,4 @@
-"""Brings a table of results into MLflow with a run for each row. Importing it again adds nothing twice."""
+"""Brings a table or logs into MLflow with a run for each row. Importing them again adds nothing twice."""
 
 import json
 from collections import Counter
@@ -20,11 +20,12 @@ from sl_tracker.points.schema import SCHEMA, Role
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import left_out_rows
 from sl_tracker.sources.missing_tokens import require_tokens_if_implied
-from sl_tracker.sources.tables import Columns, TableSource, read_as_given, without_secrets
+from sl_tracker.sources.reading import Reading
+from sl_tracker.sources.tables import Columns, TableSource, without_secrets
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import connect, find_experiment
 from sl_tracker.tracking.earlier_imports import as_imported_before
-from sl_tracker.tracking.many_points import add_points, stored_points, update_points
+from sl_tracker.tracking.many_points import add_curves, add_points, stored_points, update_points
 from sl_tracker.tracking.own_runs import PointRun
 from sl_tracker.tracking.reading.experiments import is_active
 from sl_tracker.tracking.spool import files as spool
@@ -62,12 +63,14 @@ def import_points(
     tracking_uri: str | None = None,
     columns: Columns | None = None,
     study: str | None = None,
+    runs: TableSource | None = None,
 ) -> Imported:
-    """Import a table, which is checked as a whole before anything is written.
+    """Import a table or logs, which are checked as a whole before anything is written.
 
-    `study` is for rows that name none.
+    `study` is for rows that name none, and `runs` is the table of runs for logs.
     """
-    table = read_as_given(source, columns, higher_is_better=False)
+    reading = Reading(source, columns, runs=runs)
+    table, curves = reading.points_as_given, reading.curves if reading.logs else None
     require_tokens_if_implied(table)
     table["study"] = table["study"].mask(table["study"] == "", study or "")
     points = _point_runs(table)
@@ -89,6 +92,9 @@ def import_points(
             result.updated = update_points(client, experiment_id, points, known)
             new = [point for point in points if point.id not in known]
             add_points(client, experiment_id, new)
+            if curves is not None:
+                ids = {name: point.id for name, point in zip(table["name"], points, strict=True)}
+                add_curves(client, experiment_id, ids, curves)
     result.added, result.unchanged = len(new), len(points) - len(new) - result.updated
     active = {key for key, run in known.items() if is_active(run)}
     if active - {point.id for point in points}:

@@ -40,6 +40,9 @@ CHANGED_FACT = "sl.changed."
 TRUNK_METRIC = "sl/trunk/"
 POINT_METRIC = "sl/point/"
 EVALUATED_TOKENS = "evaluated_tokens"
+# A trunk's rate at the corners of its schedule, and the budget whose decay starts after a step.
+SCHEDULE = "schedule"
+FORK = "fork"
 FIT_METRIC = "sl/fit/"
 
 # Params of an analysis.

@@ -8,15 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from time import monotonic
 
+import numpy as np
+import pandas as pd
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Metric, Run
 from mlflow.exceptions import MlflowException
 
+from sl_tracker.points.schedules import corners_of
 from sl_tracker.progress import progress
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.client import MOST_REQUESTS_AT_ONCE, all_runs
-from sl_tracker.tracking.mlflow_internals import insert_runs, inserts_runs
+from sl_tracker.tracking.mlflow_internals import insert_runs, inserts_runs, latest_metric_entries
 from sl_tracker.tracking.own_runs import PointRun, write_point
+from sl_tracker.tracking.reading.experiments import is_active
 from sl_tracker.tracking.reading.run_rows import by_kind
 
 # A transaction locks a SQLite file, so it is kept to a fraction of a second.
@@ -55,6 +59,27 @@ def add_points(client: MlflowClient, experiment_id: str, points: Sequence[PointR
             raise
         known = stored_points(client, experiment_id)
         _write_each(client, experiment_id, points, known, _FEW_REQUESTS_AT_ONCE)
+
+
+def add_curves(
+    client: MlflowClient, experiment_id: str, ids: Mapping[str, str], curves: pd.DataFrame
+) -> None:
+    """Log each run's curve to the point that `ids` names, under a trunk's keys, unless it is there."""
+    known = stored_points(client, experiment_id)
+    for name, rows in progress(list(curves.groupby("run")), "Importing curves"):
+        run, text = known[ids[str(name)]], rows["schedule"].iloc[-1]
+        # The last loss goes last, so a curve that was cut short is sent again.
+        histories = {keys.SCHEDULE: corners_of(text)} if text else {}
+        histories[keys.EVALUATED_TOKENS] = rows["step"].to_numpy(), rows["tokens"].to_numpy()
+        histories["loss"] = rows["step"].to_numpy(), rows["loss"].where(np.isfinite(rows["loss"])).to_numpy()
+        stored = {each.key: each.step for each in latest_metric_entries(run)}
+        if is_active(run) and stored.get(keys.TRUNK_METRIC + "loss") != rows["step"].iloc[-1]:
+            metrics = [
+                Metric(keys.TRUNK_METRIC + key, float(value), run.info.start_time, int(step))
+                for key, history in histories.items()
+                for step, value in zip(*history, strict=True)
+            ]
+            client.log_batch(run.info.run_id, metrics, synchronous=True)
 
 
 def _write_each(

@@ -14,7 +14,7 @@ from sl_tracker.analysis.ledger import (
     empty_ledger,
     new_entries,
 )
-from sl_tracker.sources.tables import read_points
+from sl_tracker.sources.reading import read_points
 
 EARLIER = [Publication("first", 100.0), Publication("second", 200.0)]
 

@@ -9,7 +9,7 @@ from sl_tracker import Fit, InputError, TooFewPoints
 from sl_tracker.fitting.coordinates import FamilyCoordinates
 from sl_tracker.fitting.sample import Sample
 from sl_tracker.laws.forms import LAWS
-from sl_tracker.sources.tables import read_points
+from sl_tracker.sources.reading import read_points
 from tests.fitting.simulate import BESIROGLU, grid, law
 
 

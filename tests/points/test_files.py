@@ -143,7 +143,7 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(name, content, messa
 
 @pytest.mark.parametrize("source", ["absent.csv", ".", 7, None])
 def test_what_is_no_table_is_refused(source):
-    with pytest.raises(InputError, match=r"cannot be read|must be a DataFrame"):
+    with pytest.raises(InputError, match=r"cannot be read|holds no logs|must be a DataFrame"):
         read_points(source)
 
 

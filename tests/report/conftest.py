@@ -6,7 +6,7 @@ import pytest
 import sl_tracker
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.report.folder import write_analysis
-from sl_tracker.sources.tables import read_points
+from sl_tracker.sources.reading import read_points
 from tests.report.studies import CHROMIUM_FLAGS, DRAWS, TARGET, complaints_of
 from tests.requirements import unavailable
 

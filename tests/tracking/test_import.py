@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 
-from sl_tracker.sources.tables import read_points
+from sl_tracker.sources.reading import read_points
 from sl_tracker.tracking.importer import import_points
 from tests.flaky_proxy import FlakyProxy
 from tests.stores import Store

@@ -1,9 +1,9 @@
 """`load_points`, and one read of MLflow experiments that all their studies share."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from mlflow.entities import Experiment, Run
 from sl_tracker.errors import InputError
 from sl_tracker.points.exclusions import exclude_for_law
 from sl_tracker.points.table import one_study
+from sl_tracker.sources.formulas import split_choices
 from sl_tracker.sources.records import Row
 from sl_tracker.sources.runs import rows_to_points
 from sl_tracker.sources.tables import Columns
@@ -78,6 +79,7 @@ class Experiments:
         runs: Every run by its id, deleted ones and analyses included.
         point_rows, trunk_rows: The runs as rows, before their studies are told apart.
         points: The points table.
+        columns, mapping: The keys that the user chose for our columns, and all that were used for other runs.
     """
 
     uri: str
@@ -86,6 +88,8 @@ class Experiments:
     point_rows: list[Row]
     trunk_rows: list[Row]
     points: pd.DataFrame
+    columns: Mapping[str, str] = field(default_factory=dict)
+    mapping: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(
@@ -116,6 +120,8 @@ class Experiments:
             points,
             trunks,
             rows_to_points(rows, mapping, higher_is_better),
+            split_choices(columns)[0],
+            mapping,
         )
 
     @contextmanager

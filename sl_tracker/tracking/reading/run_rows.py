@@ -55,11 +55,11 @@ def read_rows(runs: Sequence[Run], columns: Columns | None, higher_is_better: bo
 
     own = [_point_row(run, parent(run)) for run in kinds[keys.POINT]]
     trunks = [_trunk_row(run) for run in kinds[keys.TRUNK]]
-    others = [_record(run, parent(run)) for run in kinds[""]]
+    others = [record_of(run, parent(run)) for run in kinds[""]]
     return point_rows(own, trunks, others, columns, higher_is_better)
 
 
-def _record(run: Run, parent: Run | None) -> RunRecord:
+def record_of(run: Run, parent: Run | None) -> RunRecord:
     # System metrics count their own steps, which say nothing about training.
     entries = [entry for entry in latest_metric_entries(run) if not entry.key.startswith("system/")]
     # The version of the code can explain losses, as a param can.

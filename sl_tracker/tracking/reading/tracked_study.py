@@ -18,6 +18,7 @@ from sl_tracker.points.exclusions import exclude_for_law
 from sl_tracker.points.table import left_out_rows, usable
 from sl_tracker.report.folder import FIT_FILE
 from sl_tracker.tracking import keys
+from sl_tracker.tracking.reading.histories import MOST_CURVES, read_histories
 from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.series import Series
 from sl_tracker.tracking.reading.trunk_curves import read_curves
@@ -37,6 +38,10 @@ class TrackedStudy(Study):
     @cached_property
     def curves(self) -> pd.DataFrame:
         return read_curves(self.experiments, self.name)
+
+    @cached_property
+    def histories(self) -> pd.DataFrame:
+        return read_histories(self.experiments, self.name, MOST_CURVES)
 
     @cached_property
     def watch(self) -> Watch:
