@@ -61,6 +61,8 @@ POINTS = "sl.points"
 UNREGISTERED = "sl.unregistered"
 WITHDRAWN = "sl.withdrawn"
 SUCCESSOR = "sl.successor"
+# An analysis has this tag while its figures and its report are still to come.
+UNDRAWN = "sl.undrawn"
 
 # Its other tags; the last two are on its model version too.
 NOTE = "mlflow.note.content"

@@ -40,7 +40,6 @@ from sl_tracker.tracking.reading.series import ConcurrentPublication, Series
 from sl_tracker.tracking.reading.tracked_study import LEDGER_FILE, TrackedStudy
 
 T = TypeVar("T")
-_UNDRAWN = "sl.undrawn"
 
 
 class MlflowOutput:
@@ -162,14 +161,14 @@ def add_drawings(client: MlflowClient, run_id: str, analysis: Analysis) -> None:
         write_drawings(analysis, Path(folder))
         with files_of(client, client.get_run(run_id)) as files:
             files.log_artifacts(folder)
-    client.delete_tag(run_id, _UNDRAWN)
+    client.delete_tag(run_id, keys.UNDRAWN)
 
 
 def _is_current(run: Run, study: TrackedStudy, draw_later: bool) -> bool:
     """Whether the latest analysis has today's inputs, is not withdrawn, and has its model and its report."""
     tags, series = run.data.tags, study.series
     has_its_model = series.version_of(run) or keys.UNREGISTERED in tags or series.model.refusal
-    is_whole = keys.SERIES in tags and keys.WITHDRAWN not in tags and (draw_later or _UNDRAWN not in tags)
+    is_whole = keys.SERIES in tags and keys.WITHDRAWN not in tags and (draw_later or keys.UNDRAWN not in tags)
     return bool(run.data.params[keys.FINGERPRINT] == study.fingerprint and has_its_model and is_whole)
 
 
@@ -182,7 +181,7 @@ def _publish(
     try:
         fill_run(client, run, analysis, study)
         if is_undrawn:
-            client.set_tag(run.info.run_id, _UNDRAWN, "true", synchronous=True)
+            client.set_tag(run.info.run_id, keys.UNDRAWN, "true", synchronous=True)
         with files_of(client, run) as files:
             files.log_artifacts(str(folder))
         try:
