@@ -8,6 +8,9 @@ from sl_tracker.planning.launch import Recipe
 from sl_tracker.planning.plans import Plan
 from sl_tracker.planning.request import PlanRequest
 
+# Sweeps have not found the rate for a run if its interval spans more than this factor.
+_VAGUE = 8
+
 
 def with_launch(plan: Plan, fit: FittedLaw, request: PlanRequest) -> Plan:
     """Add the run's shape and settings, and the sentences that say where they come from.
@@ -32,8 +35,22 @@ def with_launch(plan: Plan, fit: FittedLaw, request: PlanRequest) -> Plan:
             f"for a warm-up of {pace.warmup_steps:,}; give a smaller tokens_per_step or warmup_steps",
         )
     lr = float(f"{tuned['lr']:.3g}") if "lr" in tuned else recipe.rate(params, tokens)
+    notes = recipe.sources(tuned)
+    # A rate that is too low costs a little, and one that is too high costs the run.
+    if _is_rate_in_doubt(plan) and (followed := recipe.rate(params, tokens)) < lr:
+        lr = followed
+        notes.append(
+            "The sweeps leave the best learning rate at this size in doubt, so the launch has the lower one "
+            "that the study's own runs give, carried on by size. A sweep of a larger model would settle it."
+        )
     launch = recipe.launch(params, pace, lr, budgets)
-    return replace(plan, launch=launch, assumptions=(*plan.assumptions, *recipe.sources(tuned)))
+    return replace(plan, launch=launch, assumptions=(*plan.assumptions, *notes))
+
+
+def _is_rate_in_doubt(plan: Plan) -> bool:
+    """A rate that is an input of the law is never replaced, since the forecast holds only at that rate."""
+    swept = None if "lr" in plan.inputs | plan.at else plan.tuning.get("lr")
+    return swept is not None and (bool(swept.edge) or swept.high > _VAGUE * swept.low)
 
 
 def _unlaunchable(plan: Plan, reason: str) -> Plan:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.simulator import SIZES, Simulation, World
-from sl_tracker import InputError
+from sl_tracker import InputError, plan
 from sl_tracker.design.allocation import least_budget
 from sl_tracker.design.jobs import CHECK, CRASHED, DIVERGED, FINISHED, LADDER, TUNE, Job
 from sl_tracker.design.policy import decide, outline
@@ -107,6 +107,14 @@ def test_the_best_rate_reaches_the_check_from_far_off_starts(off, exponent):
     simulation, decision = run(World(exponents=(exponent, -0.15)), lr=5e-3 * off)
     assert 1 / 1.5 < rate_error(simulation, finished(simulation, CHECK)[0]) < 1.5
     assert abs(forecast_error(simulation, decision)) < 0.025
+
+
+def test_after_a_sweep_of_one_size_the_plan_follows_the_ladder_down_to_a_lower_rate():
+    simulation, decision = run(flops=2.5e15)
+    planned = plan(decision.fit, flops=1e17)
+    assert len({each.job.size for each in finished(simulation, TUNE)}) == 1
+    assert planned.launch.lr < finished(simulation, CHECK)[0].job.lr < planned.tuning["lr"].high
+    assert "in doubt" in str(planned)
 
 
 def test_a_start_on_a_plateau_of_stalled_runs_is_not_taken_for_the_best():
