@@ -37,6 +37,8 @@ class StudyResult:
             `flops`, `forecast`, `low`, `high`, `loss`, `error`, `inside` and `analysis_id`. It is None if
             no check has finished.
         outcome: The published analysis, with its `report`, `run_id` and `model_uri`.
+        outline: After a dry run, all the jobs that the budget would buy if the rate were right and the law
+            a usual one.
     """
 
     flops: float
@@ -45,6 +47,7 @@ class StudyResult:
     stopped: str
     check: dict[str, Any] | None = None
     outcome: Outcome | None = None
+    outline: pd.DataFrame | None = None
 
     @property
     def fit(self) -> Fit:
@@ -71,11 +74,13 @@ class StudyResult:
         """Give the study as `--json` prints it."""
         own = {name: getattr(self, name) for name in ("spent_flops", "stopped", "check")}
         own |= {"budget_flops": self.flops, "runs": self.runs, "failures": self.failures}
-        return (self.outcome.record() if self.outcome else {}) | own
+        return (self.outcome.record() if self.outcome else {"outline": self.outline}) | own
 
     def __str__(self) -> str:
-        if self.outcome is None:
-            return f"{_table(self.runs)}\n\n{self.stopped}"
+        if self.outline is not None:
+            expected = _table(self.outline.drop(columns="id"))
+            later = "If the rate is right and the law a usual one, the whole study is:"
+            return f"{_table(self.runs)}\n\n{self.stopped}\n{later}\n\n{expected}"
         cost = f"{format_flops(self.spent_flops)} of {format_flops(self.flops)} FLOPs"
         summary = f"The study spent {cost} on {pluralize(len(self.runs), 'job')}, and ended: {self.stopped}."
         failures = [
@@ -128,13 +133,14 @@ def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> Stud
     def cost(jobs: Iterable[Job]) -> str:
         return format_flops(sum(job.flops for job in jobs))
 
+    def table(jobs: Iterable[Job]) -> pd.DataFrame:
+        return pd.DataFrame([_job_row(job) | {"status": "planned"} for job in jobs])
+
     summary = (
-        f"Nothing was launched. These first runs cost {cost(first)} FLOPs. Later ones depend on their "
+        f"Nothing was launched. What would start now costs {cost(first)} FLOPs. Later jobs depend on the "
         f"results: expect about {pluralize(len(whole), 'job')}, and {cost(whole)} of {format_flops(flops)}."
     )
-    return StudyResult(
-        flops, 0.0, pd.DataFrame([_job_row(job) | {"status": "planned"} for job in first]), summary
-    )
+    return StudyResult(flops, 0.0, table(first), summary, outline=table(whole))
 
 
 def _job_row(job: Job) -> dict[str, Any]:

@@ -108,6 +108,9 @@ def test_a_dry_run_lists_the_first_runs_and_writes_nothing(cli, tmp_path):
     first = record.json["runs"][0]
     assert (first["size"], first["role"], record.json["spent_flops"]) == (128, "tune", 0)
     assert 0 < first["flops"] < 1e17 and first["id"] in text.out
+    outline = record.json["outline"]
+    assert outline[0] == first and outline[-1]["role"] == "check" and "check" in text.out
+    assert sum(job["flops"] for job in outline) <= 1e17
     assert [path.name for path in tmp_path.iterdir()] == ["study.toml"]
 
 
