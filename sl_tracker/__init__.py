@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sl_tracker.analysis.verdict import Verdict
     from sl_tracker.comparison.compare import compare
     from sl_tracker.comparison.comparison import Comparison
+    from sl_tracker.curves.estimates import with_estimates
     from sl_tracker.curves.fitting import fit_curves
     from sl_tracker.curves.law import CurveLaw
     from sl_tracker.curves.schedules import Schedule
@@ -45,6 +46,7 @@ _NAMES_BY_MODULE = {
     "analysis.verdict": ["Verdict"],
     "comparison.compare": ["compare"],
     "comparison.comparison": ["Comparison"],
+    "curves.estimates": ["with_estimates"],
     "curves.fitting": ["fit_curves"],
     "curves.law": ["CurveLaw"],
     "curves.schedules": ["Schedule"],
@@ -78,7 +80,7 @@ __all__ = [
     "Repetition", "Sampling", "SamplingComparison", "Schedule", "ScoreCurve", "ScoreForecast",
     "SlTrackerError", "StudyResult", "Suggestion", "TooFewPoints", "TunedSetting", "Verdict", "add_law",
     "analyze", "compare", "current_job", "fit", "fit_curves", "fit_sampling", "fit_score", "load_curves",
-    "load_points", "plan", "read_points", "run_study", "suggest",
+    "load_points", "plan", "read_points", "run_study", "suggest", "with_estimates",
 ]  # fmt: skip
 
 

@@ -24,15 +24,17 @@ from sl_tracker.analysis.forecasts import (
 )
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.analysis.verdict import Verdict, build_verdict
+from sl_tracker.curves.law import CurveLaw
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.result import Fit, Forecast, Optimum
 from sl_tracker.fitting.run_findings import FRESH_DATA
 from sl_tracker.fitting.summary import describe_inputs
 from sl_tracker.numerics import Array
+from sl_tracker.planning.expected_curve import with_curve
 from sl_tracker.planning.planner import make_plan
 from sl_tracker.planning.plans import Plan
-from sl_tracker.planning.request import HARDWARE_KEYWORDS, INPUT_KEYWORDS, PlanRequest
+from sl_tracker.planning.request import HARDWARE_KEYWORDS, INPUT_KEYWORDS, SCHEDULE_KEYWORDS, PlanRequest
 from sl_tracker.points.table import in_metric, left_out_rows
 
 _LEFT_OUT_COLUMNS = ["name", "run", "run_id", "params", "tokens", "loss", "left_out"]
@@ -52,6 +54,7 @@ class Analysis:
         alerts: Findings from outside the fit, such as drift.
         curves, ledger, watch: The trunks' evaluations, the record of earlier forecasts, and the running
             trunks with their expected bands. Each is empty where there is no such data.
+        curve_law: The law of the study's whole curves, which gives the plan its expected curve.
     """
 
     fit: Fit
@@ -64,6 +67,7 @@ class Analysis:
     watch: pd.DataFrame = field(default_factory=pd.DataFrame)
     title: str = ""
     ui: MlflowUi = field(default_factory=MlflowUi)
+    curve_law: CurveLaw | None = None
 
     def __post_init__(self) -> None:
         if not len(self.fit.sample):
@@ -95,9 +99,8 @@ class Analysis:
         """That run as a plan, or None for a law that ignores N or D."""
         if not can_plan(self.fit):
             return None
-        return make_plan(
-            self.fit, self.request if self.request.has_question else self.request.at_budget(self.flops)
-        )
+        request = self.request if self.request.has_question else self.request.at_budget(self.flops)
+        return with_curve(make_plan(self.fit, request), self.fit, request, self.curve_law)
 
     @cached_property
     def inputs(self) -> FixedInputs | None:
@@ -145,7 +148,12 @@ class Analysis:
     @cached_property
     def by_budget(self) -> pd.DataFrame:
         """The run to train at each `budget` of the ridge, under the request's constraints."""
-        if self.plans and self.plans.request.given.keys() - {"flops", "within", *HARDWARE_KEYWORDS}:
+        if self.plans and self.plans.request.given.keys() - {
+            "flops",
+            "within",
+            *HARDWARE_KEYWORDS,
+            *SCHEDULE_KEYWORDS,
+        }:
             return self.plans.by_budget
         return self.ridge
 
@@ -193,6 +201,8 @@ class Analysis:
             "ledger": self.ledger,
             "watch": self.watch,
         }
+        if self.plan:
+            tables |= {"expected_curve": self.plan.curve, "decays": self.plan.decays}
         if self.plans and not isinstance(self.plans.next_runs, str):
             tables["next_runs"] = self.plans.next_runs.runs
         return {name: table for name, table in tables.items() if len(table)}

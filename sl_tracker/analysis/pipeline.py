@@ -12,6 +12,7 @@ from sl_tracker.analysis.outcomes import ANALYZED, FAILED, WAITING, Outcome
 from sl_tracker.analysis.study import Study
 from sl_tracker.errors import SlTrackerError, TooFewPoints
 from sl_tracker.fitting.estimate import fit_study
+from sl_tracker.points.table import without_estimates
 from sl_tracker.progress import progress
 
 
@@ -27,11 +28,11 @@ class Output(Protocol):
 
 def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
     """Fit one study, score earlier forecasts of its new points, and work out all that is said of it."""
-    fit = fit_study(study.points, options.settings)
+    fit = fit_study(study.points_to_fit(options.settings), options.settings)
     flops = target_flops(fit, options.flops, options.plan)
     previous, ledger, alerts = None, empty_ledger(), study.watch.alerts
     if history := study.history:
-        entries = new_entries(fit.points, history)
+        entries = new_entries(without_estimates(fit.points), history)
         previous, ledger = history.latest_fit(), join_ledgers(history.ledger, entries)
         alerts += standing_drift(ledger, study.points, fit, history, flops)
     return Analysis(
@@ -45,6 +46,7 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
         watch=study.watch.table,
         title=study.title,
         ui=study.ui,
+        curve_law=study.curve_law,
     )
 
 

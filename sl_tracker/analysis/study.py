@@ -12,8 +12,10 @@ import pandas as pd
 from sl_tracker.analysis.ledger import History
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.watch import Watch
+from sl_tracker.curves.estimates import add_estimates, wants_estimates
 from sl_tracker.curves.law import CurveLaw
 from sl_tracker.curves.of_study import curve_law_of
+from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.input_columns import with_inputs
 from sl_tracker.plain import digest
 from sl_tracker.points.curves import no_curves
@@ -67,6 +69,12 @@ class Study:
         """The law of the study's finished curves, if they give one."""
         return curve_law_of(self.histories, self.points)
 
+    def points_to_fit(self, settings: FitSettings) -> pd.DataFrame:
+        """Give the points, with estimates for any runs that were never annealed."""
+        if not wants_estimates(self.points, settings):
+            return self.points
+        return add_estimates(self.points, self.histories, self.curve_law, settings)
+
     @cached_property
     def watch(self) -> Watch:
         """Where the running trunks stand."""
@@ -87,8 +95,7 @@ class FileStudy(Study):
 
     @cached_property
     def histories(self) -> pd.DataFrame:
-        curves = self._reading.curves_beside_points
-        return curves[curves["study"] == self.name]
+        return self._reading.curves_of(self.name)
 
     @cached_property
     def curves(self) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Every command's flags, by the section of --help that lists them. Each has its Python keyword's name."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,16 @@ def _named_target(text: str) -> dict[str, float]:
         return {name: float(value if name else "")}
     except ValueError:
         raise argparse.ArgumentTypeError(f"takes NAME=VALUE, such as mmlu=0.6, not {text!r}") from None
+
+
+def _schedule(text: str) -> str | list[float]:
+    """A name stays as it is, and a file gives its numbers."""
+    if not re.search(r"[./]", text) or re.fullmatch(r"[-+\d.e: ]+", text):
+        return text
+    try:
+        return [float(word) for word in re.findall(r"[^\s,\[\]]+", Path(text).read_text("utf-8-sig"))]
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"takes a file that holds only each step's rate: {error}") from None
 
 
 _TABLE = "a table: CSV, TSV, xlsx, Parquet, JSON, JSON Lines or Markdown"
@@ -213,6 +224,17 @@ PLANNING: Sections = {
         Flag("--extrapolate", None, "let inputs leave what was tried", action="store_const", const=True),
     ],
     **_LAUNCH,
+    "schedule of the expected curve (default: the study's own)": [
+        Flag(
+            "--schedule",
+            "NAME|FILE",
+            "wsd, cosine, linear, or a file with the rate of every step",
+            type=_schedule,
+        ),
+        Flag("--decay", "F", "the share of the steps that WSD spends decaying"),
+        Flag("--decay-shape", "NAME", "sqrt, linear or cosine"),
+        Flag("--decay-floor", "F", "the share of the peak at which the decay ends (default: 0)"),
+    ],
     "hardware": [
         Flag("--gpu", "NAME|PEAK", "A100, H100, B200… or a peak in FLOP/s (default: the ladder's, or H100)"),
         Flag("--gpus", "G", "how many (default: 8)"),
@@ -220,7 +242,15 @@ PLANNING: Sections = {
         Flag("--price", "X", "dollars a GPU-hour (default: 2)"),
     ],
 }
-PLAN: Sections = {**PLANNING, **_INTERVALS, **_ANY_LAW}
+PLAN: Sections = {
+    **PLANNING,
+    "expected curve": [
+        Flag("--curves", "PATH", "a table of curves or logs (default: those that come with the points)"),
+        Flag("--curve-out", "FILE", "write the expected curve to this CSV file"),
+    ],
+    **_INTERVALS,
+    **_ANY_LAW,
+}
 SUGGEST_REQUEST: Sections = {
     "runs (with no source, or a law that has no runs, a whole ladder is designed)": [
         Flag("--flops", "C", "the compute to spend on these runs"),

@@ -1,8 +1,9 @@
 """Turns the flags that every command shares into the fit's settings, the points or the law."""
 
 import argparse
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sl_tracker.cli.flags import FITTING, values_of
 from sl_tracker.errors import InputError
@@ -11,6 +12,7 @@ from sl_tracker.fitting.fit_settings import FitSettings
 if TYPE_CHECKING:
     import pandas as pd
 
+    from sl_tracker.curves.law import CurveLaw
     from sl_tracker.fitting.result import Fit
 
 
@@ -29,32 +31,57 @@ def columns_of(args: argparse.Namespace) -> dict[str, str] | None:
     return ignored | _pairs("--column", args.column or []) or None
 
 
-def points_of(
-    args: argparse.Namespace, settings: FitSettings, experiments: Sequence[str] | None
-) -> "pd.DataFrame":
-    """Read every study of these experiments, or of --csv if there are none."""
+class Read(NamedTuple):
+    """The points of every study, and a way to read the curves of one of them."""
+
+    points: "pd.DataFrame"
+    curves_of: "Callable[[str], pd.DataFrame]"
+
+
+def read_source(args: argparse.Namespace, settings: FitSettings, experiments: Sequence[str] | None) -> Read:
+    """Read these experiments, or --csv if there are none."""
     from sl_tracker.fitting.input_columns import with_inputs
 
     columns = settings.columns(columns_of(args))
     if experiments:
         from sl_tracker.tracking.reading.experiments import Experiments
+        from sl_tracker.tracking.reading.histories import MOST_CURVES, read_histories
 
-        points = Experiments.read(experiments, args.tracking_uri, columns, settings.higher_is_better).points
+        found = Experiments.read(experiments, args.tracking_uri, columns, settings.higher_is_better)
+        read = Read(found.points, partial(read_histories, found, limit=MOST_CURVES))
     else:
         from sl_tracker.sources.reading import Reading
 
-        points = Reading(args.csv, columns, settings.higher_is_better, args.run_table).points
-    return with_inputs(points, settings, columns_of(args))
+        reading = Reading(args.csv, columns, settings.higher_is_better, args.run_table)
+        read = Read(reading.points, reading.curves_of)
+    return read._replace(points=with_inputs(read.points, settings, columns_of(args)))
 
 
 def fit_of(args: argparse.Namespace) -> "Fit":
     """Fit the points that the flags name, or load the law that they name."""
-    if args.experiment or args.csv:
-        from sl_tracker.fitting.estimate import fit_study
-        from sl_tracker.points.table import one_study
+    return laws_of(args)[0]
 
-        settings = FitSettings(**settings_of(args))
-        return fit_study(one_study(points_of(args, settings, args.experiment), args.study), settings)
+
+def laws_of(args: argparse.Namespace) -> "tuple[Fit, Callable[[], CurveLaw | None]]":
+    """Give that law, and a way to fit the curves that came with its points."""
+    if not (args.experiment or args.csv):
+        return _fixed_law(args), lambda: None
+    from sl_tracker.curves.estimates import add_estimates, wants_estimates
+    from sl_tracker.curves.of_study import curve_law_of
+    from sl_tracker.fitting.estimate import fit_study
+    from sl_tracker.points.table import one_study
+
+    settings = FitSettings(**settings_of(args))
+    read = read_source(args, settings, args.experiment)
+    points = one_study(read.points, args.study)
+    curves = cache(lambda: read.curves_of(points["study"].iloc[0]))
+    curve_law = cache(lambda: curve_law_of(curves(), points))
+    if wants_estimates(points, settings):
+        return fit_study(add_estimates(points, curves(), curve_law(), settings), settings), curve_law
+    return fit_study(points, settings), curve_law
+
+
+def _fixed_law(args: argparse.Namespace) -> "Fit":
     from sl_tracker.fitting.result import Fit
 
     refuse_fitting_flags(args, "this law is already fixed")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sl_tracker.cli.flags import PLANNING, SUGGEST_REQUEST, TRAINING_DATA, values_of
-from sl_tracker.cli.inputs import fit_of, points_of, refuse_fitting_flags, settings_of
+from sl_tracker.cli.inputs import fit_of, laws_of, read_source, refuse_fitting_flags, settings_of
 from sl_tracker.cli.output import emit
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import FitSettings
@@ -62,21 +62,34 @@ def run_predict(args: argparse.Namespace) -> None:
 
 
 def run_plan(args: argparse.Namespace) -> int:
+    from sl_tracker.curves.of_study import curve_law_beside
+    from sl_tracker.planning.expected_curve import with_curve
     from sl_tracker.planning.planner import make_plan
     from sl_tracker.planning.plans import Impossible
     from sl_tracker.planning.request import PlanRequest
+    from sl_tracker.points.table import write_csv
 
     request = PlanRequest.parse(values_of(args, PLANNING))
     # A mistake in the request is reported before the wait for a fit. A law that holds N and D needs no
     # budget.
     if not (args.inputs or args.mixture or args.fit):
         request.require_question()
+    fit, curve_law = laws_of(args)
     try:
-        plan = make_plan(fit_of(args), request, args.level)
+        plan = make_plan(fit, request, args.level)
     except Impossible as error:
         if args.json:
             emit(args, {"impossible": str(error), "nearest": error.nearest.record()}, "")
         raise
+    plan = with_curve(
+        plan,
+        fit,
+        request,
+        curve_law_beside(args.curves, fit.points) if args.curves else curve_law(),
+        is_needed=bool(args.curve_out),
+    )
+    if args.curve_out:
+        write_csv(plan.curve, args.curve_out)
     emit(args, plan.record(), str(plan))
     return _FAILED_CHECKS if plan.failed_checks else 0
 
@@ -102,13 +115,13 @@ def run_compare(args: argparse.Namespace) -> None:
         raise InputError("compare takes two or more studies: name them with --studies")
     settings = FitSettings(**settings_of(args))
     if args.experiment:
-        tables = {name: points_of(args, settings, [name]) for name in args.experiment}
+        tables = {name: read_source(args, settings, [name]).points for name in args.experiment}
         points = pd.concat(tables.values())
         # Where the runs do not name two studies, each experiment is one.
         if points["study"].nunique() < 2:
             points = pd.concat(table.assign(study=name) for name, table in tables.items())
     else:
-        points = points_of(args, settings, None)
+        points = read_source(args, settings, None).points
     recipes = recipes_of(points, settings, args.studies)
     result = JointFit(recipes, args.baseline, args.level).at(args.flops)
     fits = {name: recipe.fit for name, recipe in recipes.items() if recipe.fit}

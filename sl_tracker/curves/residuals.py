@@ -4,8 +4,6 @@ It is a sum of parts, whose sizes each study shows for itself. docs/curves.md gi
 """
 
 import numpy as np
-from scipy.linalg import cho_factor
-from scipy.linalg.lapack import dpotri
 
 from sl_tracker.curves.constants import CurveConstants
 from sl_tracker.curves.form import Parts, Positions
@@ -73,6 +71,10 @@ def _noisiness(at: Positions, parts: Parts) -> Array:
 
 
 def inverse(covariance: Array) -> Array:
+    # A plan needs the kernels alone, and should not wait for SciPy to load.
+    from scipy.linalg import cho_factor
+    from scipy.linalg.lapack import dpotri
+
     lower = np.tril(dpotri(cho_factor(covariance, lower=True, check_finite=False)[0], lower=True)[0])
     return np.asarray(lower + np.tril(lower, -1).T)
 

@@ -16,7 +16,7 @@ from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.laws.forms import FLOPS, PARAMS, SCALES, TOKENS
 from sl_tracker.points.origins import describe_origins
 from sl_tracker.points.sizes import format_size
-from sl_tracker.points.table import left_out_rows
+from sl_tracker.points.table import left_out_rows, usable, without_estimates
 from sl_tracker.wording import (
     format_change,
     format_flops,
@@ -56,6 +56,10 @@ def describe_sources(fit: FittedLaw) -> tuple[str, ...]:
     lines = [*filter(None, [describe_origins(fit.columns)]), f"N counts {COUNTS[settings.count]}."]
     if settings.loss_name != "loss":
         lines.append(f"Loss here is {settings.loss_name}.")
+    if estimates := len(used := usable(fit.points)) - len(without_estimates(used)):
+        lines.append(
+            f"{estimates:,} of the {len(used):,} points are estimates, from runs that were never annealed."
+        )
     return (*lines, *(f"{line}." for line in describe_left_out(fit.points)))
 
 

@@ -18,6 +18,7 @@ from sl_tracker.plain import stable_id
 from sl_tracker.planning.request import read_recipe_numbers, read_sizes
 from sl_tracker.planning.schedule import USUAL_DECAY, fewest_steps, warmup_for, warmups_in_a_run
 from sl_tracker.planning.shapes import Transformer, TransformerFamily
+from sl_tracker.points.exclusions import NOT_ANNEALED
 from sl_tracker.points.sizes import format_size
 from sl_tracker.points.table import usable
 from sl_tracker.wording import listed, pluralize
@@ -208,7 +209,12 @@ class Recipe:
         values = table.drop(columns="tokens").apply(pd.to_numeric, errors="coerce").astype(float)
         by_run = values.where(values > 0).groupby("run", sort=False)
         # A value that changes along a run was logged from its schedule, and is no setting.
-        return pd.DataFrame(by_run.last().where(by_run.max() <= 1.01 * by_run.min()))
+        settings = pd.DataFrame(by_run.last().where(by_run.max() <= 1.01 * by_run.min()))
+        if self.fit and "lr" in points:
+            # In a table of whole curves, the annealed rows hold the last rate and the others the peak.
+            early = self.fit.points[self.fit.points["left_out"].str.startswith(NOT_ANNEALED)]
+            settings["lr"] = np.fmax(settings["lr"], early.groupby("run")["lr"].max().reindex(settings.index))
+        return settings
 
     def _runs_of_size(self, params: float) -> pd.DataFrame:
         return self._runs[self._runs["params"].between(params / (1 + SAME_SIZE), params * (1 + SAME_SIZE))]

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sl_tracker.curves.law import CurveLaw
+from sl_tracker.curves.of_study import curve_law_beside
+from sl_tracker.curves.schedules import Schedule
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.at_inputs import At
 from sl_tracker.fitting.findings import Findings
@@ -20,6 +23,7 @@ from sl_tracker.fitting.surface import require_optimum
 from sl_tracker.limits import DEFAULT_LEVEL
 from sl_tracker.numerics import Array
 from sl_tracker.planning.cluster import Cluster, cluster_for
+from sl_tracker.planning.expected_curve import with_curve
 from sl_tracker.planning.held_scales import FixedTokens, held_scales, within_held_scales
 from sl_tracker.planning.hyperparameters import tune_settings
 from sl_tracker.planning.input_choice import InputChoice
@@ -30,6 +34,7 @@ from sl_tracker.planning.plans import Impossible, MatchedModel, Plan
 from sl_tracker.planning.request import INPUT_KEYWORDS, Amount, PlanRequest
 from sl_tracker.planning.score_targets import ScoreTarget
 from sl_tracker.planning.tradeoff import UNLIMITED, Solution, Tradeoff
+from sl_tracker.sources.tables import TableSource
 
 # Nobody would double a budget to gain this share of the loss.
 NEGLIGIBLE = 1e-4
@@ -70,6 +75,11 @@ def plan(
     context: Amount | None = None,
     tokens_per_step: Amount | None = None,
     warmup_steps: int | None = None,
+    curves: CurveLaw | TableSource | None = None,
+    schedule: str | Schedule | Sequence[float] | Array | None = None,
+    decay: float | None = None,
+    decay_shape: str | None = None,
+    decay_floor: float | None = None,
     level: float = DEFAULT_LEVEL,
 ) -> Plan:
     """Choose the run to launch: the lowest loss for a budget, or the fewest FLOPs for a goal.
@@ -111,6 +121,12 @@ def plan(
         vocabulary, context: With these, the run gets a shape of the built-in transformer.
         tokens_per_step, warmup_steps: The run's batch size and warm-up. By default they follow the study's
             runs, or else rules of thumb.
+        curves: The whole curves of the study's runs, as `load_curves` gives them, or their law. With these
+            the plan has the run's expected `curve`, and what other `decays` would gain.
+        schedule: The schedule of that curve: "wsd", "cosine", "linear", the rate of every step, or a
+            `Schedule`. The default is the study's own.
+        decay, decay_shape, decay_floor: The share of the steps that a WSD schedule spends decaying, the
+            shape of that decay, and the share of the peak at which a decay ends.
         level: The share that the intervals hold, such as 0.8.
 
     Returns:
@@ -126,8 +142,11 @@ def plan(
         >>> size, tokens, cost = plan.params, plan.tokens, plan.dollars
     """
     # Each other keyword is a field of the request. Listing them all again would only invite a slip.
-    keywords = {name: value for name, value in locals().items() if name not in ("fit", "level")}
-    return make_plan(fit, PlanRequest.parse(keywords), level)
+    keywords = {name: value for name, value in locals().items() if name not in ("fit", "curves", "level")}
+    request = PlanRequest.parse(keywords)
+    planned = make_plan(fit, request, level)
+    law = curves if isinstance(curves, CurveLaw | None) else curve_law_beside(curves, fit.points)
+    return with_curve(planned, fit, request, law)
 
 
 def make_plan(fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL) -> Plan:

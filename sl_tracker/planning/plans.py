@@ -21,7 +21,9 @@ from sl_tracker.points.sizes import format_size
 from sl_tracker.wording import format_dollars, format_flops, format_rough, with_interval
 
 # A smaller price would be printed as zero.
-_NOTABLE_PRICE = 5e-5
+_NOTABLE_PRICE = _NOTABLE_GAIN = 5e-5
+# The printed plan gives its curve at these shares of the run.
+_STAGES = (0.1, 0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class Plan(Optimum):
         total_params, dense: With experts, all the parameters, and the dense model of equal loss.
         launch: The shape, batch size, warm-up, learning rate and steps of the run. If it is None, one of the
             assumptions says why.
+        schedule, curve: With the study's curves, the schedule in words, and a table of the run's `step`,
+            `tokens`, `lr`, `loss`, `low` and `high` under it. Without them both are empty.
+        decays: For each share of the steps that could `decay`, the final `loss`, and its `change` as a share,
+            with `change_low` and `change_high`.
         conditions: The goals, constraints and what-ifs that the plan was given, in words.
         findings: What may be wrong with the law or the run, with the one that matters most first.
         columns: The columns that gave the law its N, D, FLOPs and loss.
@@ -102,6 +108,9 @@ class Plan(Optimum):
     repetition: Repetition | None
     tuning: dict[str, TunedSetting]
     launch: Launch | None = None
+    schedule: str = ""
+    curve: pd.DataFrame = field(default_factory=pd.DataFrame)
+    decays: pd.DataFrame = field(default_factory=pd.DataFrame)
     epochs: float | None = None
     inputs: dict[str, float] = field(default_factory=dict)
     at: dict[str, float] = field(default_factory=dict)
@@ -202,7 +211,14 @@ def _headline(plan: Plan) -> str:
 def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     """Give the plan's facts, each with its label."""
     launch = [("launch", describe_launch(vars(plan.launch), plan.unit))] if plan.launch else []
-    return [*_run_rows(plan), *launch, *_cost_rows(plan), *_shape_rows(plan), *_recipe_rows(plan)]
+    return [
+        *_run_rows(plan),
+        *launch,
+        *_curve_rows(plan),
+        *_cost_rows(plan),
+        *_shape_rows(plan),
+        *_recipe_rows(plan),
+    ]
 
 
 def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -217,6 +233,31 @@ def _run_rows(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "score", f"{score.name} {forecast}"
     if not math.isnan(plan.reach_flops):
         yield "reach", describe_reach(vars(plan)) + (": a bet" if plan.bet else "")
+
+
+def _curve_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    if not plan.schedule:
+        return
+    end = plan.curve.iloc[-1]
+    final = with_interval("{:.4g}".format, end["loss"], end["low"], end["high"], plan.level)
+    yield "schedule", f"{plan.schedule}; it ends at {final}"
+    stages = plan.curve.iloc[[int(share * (len(plan.curve) - 1)) for share in _STAGES]]
+    losses = (f"{loss:.4g} at step {step:,.0f}" for step, loss in stages[["step", "loss"]].to_numpy())
+    yield "on the way", ", ".join(losses)
+    best = plan.decays.sort_values("change").iloc[0]
+    change = with_interval(format_gain, best["change"], best["change_low"], best["change_high"], plan.level)
+    better = f"one {describe_decay(best['decay'])} would change the loss by {change}"
+    yield "other decays", better if best["change"] < -_NOTABLE_GAIN else "no other length is expected to gain"
+
+
+def describe_decay(share: float) -> str:
+    return (
+        "over all steps after the warm-up" if share == 1 else f"over the last {100 * share:.3g}% of the steps"
+    )
+
+
+def format_gain(change: float) -> str:
+    return f"{change:+.2%}".replace("-", "−") if change else "0"
 
 
 def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sl_tracker.curves.schedules import Schedule
 from sl_tracker.errors import InputError, refuse_unknown
 from sl_tracker.fitting.at_inputs import read_values
 from sl_tracker.fitting.repeated_data import check_repetition
 from sl_tracker.limits import MAX_CANDIDATES, MAX_SIZE
+from sl_tracker.planning.schedule import SCHEDULES
+from sl_tracker.points.schedules import DECAY_SHAPES, corners_of, schedule_text
 from sl_tracker.points.sizes import parse_size
+from sl_tracker.sources.formulas import to_float
 
 Amount = float | str
 # A count of parameters or tokens below this must have been meant in millions or billions.
@@ -33,6 +37,7 @@ BUDGET_KEYWORDS = ("flops", "hours", "dollars")
 GOAL_KEYWORDS = ("loss", "score", "match")
 INPUT_KEYWORDS = ("at", "bounds", "domain_tokens", "max_total_params", "extrapolate")
 RECIPE_KEYWORDS = ("vocabulary", "context", "tokens_per_step", "warmup_steps")
+SCHEDULE_KEYWORDS = ("schedule", "decay", "decay_shape", "decay_floor")
 HARDWARE_KEYWORDS = ("gpu", "gpus", "mfu", "price")
 _NUMBERS = (
     *BUDGET_KEYWORDS,
@@ -113,6 +118,31 @@ def read_sizes(sizes: Amount | Iterable[Amount] | Mapping[Any, Amount]) -> dict[
     return counts
 
 
+def _read_schedule(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Read those of `SCHEDULE_KEYWORDS` that are given."""
+    read = {name: given[name] for name in SCHEDULE_KEYWORDS if name in given}
+    for name in read.keys() & {"decay", "decay_floor"}:
+        share = read[name] = to_float(str(read[name]))
+        if not (0 < share <= 1 if name == "decay" else 0 <= share < 1):
+            raise InputError(f"{name} is a share between 0 and 1, such as 0.1, not {given[name]!r}")
+    refuse_unknown([str(read.get("decay_shape", "sqrt"))], DECAY_SHAPES, "there is no decay_shape")
+    schedule = read.get("schedule", "wsd")
+    if not isinstance(schedule, str):
+        rates = Schedule.of(schedule)
+        steps = np.unique(np.r_[np.floor(rates.steps), np.ceil(rates.steps)].clip(1, rates.length))
+        schedule = read["schedule"] = schedule_text(steps, rates.at(steps))
+    elif schedule not in SCHEDULES and ":" not in schedule:
+        raise InputError(f"schedule is one of {', '.join(SCHEDULES)} or a list of rates, not {schedule!r}")
+    elif schedule not in SCHEDULES:
+        Schedule(*corners_of(schedule))
+    taken = {"wsd": SCHEDULE_KEYWORDS}.get(
+        schedule, ("schedule", "decay_floor")[: 1 + (schedule in SCHEDULES)]
+    )
+    if unused := sorted(read.keys() - taken):
+        raise InputError(f"{unused[0]} describes a WSD schedule, and this schedule has a decay of its own")
+    return read
+
+
 def _read_value(name: str, given: Any) -> float:
     if len(values := read_values(name, given)) > 1:
         raise InputError(f"a plan is for one run, so it takes one value of {name}, not {len(values)}")
@@ -171,6 +201,11 @@ class PlanRequest:
     context: int | None = None
     tokens_per_step: int | None = None
     warmup_steps: int | None = None
+    # One of SCHEDULES, or the corners of a list of rates.
+    schedule: str | None = None
+    decay: float | None = None
+    decay_shape: str | None = None
+    decay_floor: float | None = None
 
     @property
     def max_tokens(self) -> float:
@@ -186,7 +221,7 @@ class PlanRequest:
             values["served_tokens"] = read_amount("served_tokens", served)
         values |= {name: read_amount(name, values[name]) for name in _NUMBERS if name in values}
         values |= {name: read_amounts(name, values[name]) for name in ("params", "match") if name in values}
-        values |= read_recipe_numbers(values)
+        values |= read_recipe_numbers(values) | _read_schedule(values)
         if "sizes" in values:
             values["sizes"] = read_sizes(values["sizes"])
             offered = tuple(values["sizes"].values())

@@ -10,6 +10,8 @@ _WARMUPS_IN_A_RUN = 5
 FEWEST_STEPS = 128
 # The share of a budget that is spent decaying the rate, unless the user chooses another.
 USUAL_DECAY = 0.2
+# The schedules that a plan takes by name. WSD holds its peak before it decays, and the others do not.
+SCHEDULES = ("wsd", "cosine", "linear")
 
 
 def warmup_for(params: float, tokens_per_step: float, most: float = math.inf) -> int:

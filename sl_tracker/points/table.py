@@ -27,6 +27,11 @@ def usable(points: pd.DataFrame) -> pd.DataFrame:
     return points.copy(deep=False) if used.all() else points[used]
 
 
+def without_estimates(points: pd.DataFrame) -> pd.DataFrame:
+    """Select the rows whose loss was measured, and not estimated from a curve that was never annealed."""
+    return points[~points["estimated"].eq(True)] if "estimated" in points else points
+
+
 def by_study(points: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {str(name): rows for name, rows in points.groupby("study", sort=True)}
 

@@ -13,7 +13,7 @@ from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.numerics import Array, group_close_values
 from sl_tracker.planning.held_scales import held_scales
 from sl_tracker.points.sizes import format_size
-from sl_tracker.points.table import usable
+from sl_tracker.points.table import usable, without_estimates
 from sl_tracker.report.chart import (
     BLUE,
     GREY,
@@ -37,6 +37,7 @@ from sl_tracker.report.chart import (
     star,
     thin_rows,
 )
+from sl_tracker.report.curve_charts import expected_curve_chart
 from sl_tracker.report.input_charts import input_charts
 from sl_tracker.scores.pass_at_k import Sampling
 from sl_tracker.scores.score_curve import ScoreCurve
@@ -66,6 +67,8 @@ def charts_of(analysis: Analysis) -> dict[str, Chart]:
     charts = {"forecast": _forecast_chart(analysis)} | charts
     if analysis.optimum:
         charts |= {"surface": _surface_chart(analysis), "isoflop": _isoflop_chart(analysis)}
+    if analysis.plan and analysis.plan.schedule:
+        charts["expected_curve"] = expected_curve_chart(fit, analysis.plan)
     for column in ("flops",) if analysis.axes == ("flops",) else ("params", "tokens"):
         if fit.residuals[column].notna().any() and column not in held_scales(analysis.fit):
             charts[f"residuals_{column}"] = _residuals_chart(analysis.fit, column)
@@ -104,7 +107,8 @@ def _forecast_chart(analysis: Analysis) -> Chart:
         Area([top, x.high, x.high, top], [y.low, y.low, y.high, y.high], "Beyond the data", GREY, 0.1),
         band(path[column], path["low"], path["high"], "95% interval"),
         Line(path[column], path["loss"], law, BLUE),
-        measured_dots(rows, column, rows["loss"], shade),
+        measured_dots(measured := without_estimates(rows), column, measured["loss"], shade),
+        *_estimates(rows, column),
         Line([run[column]] * 2, [run["low"], run["high"]], color=ORANGE),
         star(
             run[column],
@@ -113,6 +117,11 @@ def _forecast_chart(analysis: Analysis) -> Chart:
         ),
     ]
     return Chart("Forecast", x, y, layers, scale_of(fit, rows, shade))
+
+
+def _estimates(rows: pd.DataFrame, x: str) -> list[Layer]:
+    rows = rows.drop(index=without_estimates(rows).index)
+    return [Dots(rows[x], rows["loss"], "Estimate", GREY, "diamond", rows=rows)] if len(rows) else []
 
 
 def _surface_chart(analysis: Analysis) -> Chart:
@@ -256,7 +265,9 @@ def _trunks_chart(analysis: Analysis) -> Chart:
     y = axis_of(fit, "loss", rows["loss"], curves["loss"])
     scale = axis_of(fit, "params", rows["params"], curves["params"], margin=0)
     layers = _trunk_lines(curves, rows, scale) if len(curves) else _law_lines(fit, x, scale)
-    layers.append(measured_dots(rows, "tokens", rows["loss"], "params", "Annealed point"))
+    measured = without_estimates(rows)
+    layers.append(measured_dots(measured, "tokens", measured["loss"], "params", "Annealed point"))
+    layers += _estimates(rows, "tokens")
     title = "Trunks and their branches" if len(curves) else f"Loss against {fit.data_unit}, by model size"
     return Chart(title, x, y, layers, scale, caption)
 

@@ -31,9 +31,11 @@ _OCCASIONAL = (
             "scores",
             "domain_effects",
             "extrapolations",
+            "expected_curve",
+            "decays",
         )
     ),
-    *(f"figures/{name}.png" for name in ("forecast", "surface", "isoflop", "trunks")),
+    *(f"figures/{name}.png" for name in ("forecast", "surface", "isoflop", "trunks", "expected_curve")),
     *(f"figures/residuals_{name}.png" for name in ("params", "tokens", "flops")),
     *(f"figures/{name}_[1-9].png" for name in ("on_track", "score", "emergence", "sampling", "input")),
 )

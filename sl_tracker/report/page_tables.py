@@ -16,8 +16,9 @@ from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.summary import describe_values, format_setting
 from sl_tracker.laws.forms import FLOPS, SCALES, Input
 from sl_tracker.planning.launch import describe_launch
+from sl_tracker.planning.plans import Plan, format_gain
 from sl_tracker.points.sizes import format_size
-from sl_tracker.points.table import left_out_rows
+from sl_tracker.points.table import left_out_rows, without_estimates
 from sl_tracker.report.plotly_figures import TableRow, link_to, name_of
 from sl_tracker.wording import (
     format_change,
@@ -30,7 +31,7 @@ from sl_tracker.wording import (
 
 _MOST_ROWS = 100
 _UNKNOWN = "–"
-_WORST = 10
+_WORST = _CURVE_ROWS = 10
 _METHODS = {"surface": "This surface", "envelope": "Envelope of the runs", "isoflop": "IsoFLOP parabolas"}
 
 
@@ -127,6 +128,7 @@ def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
     reasons = left_out["left_out"].value_counts()
     # Rare reasons come first, so that one diverged run is not lost among a thousand evaluations.
     left_out = left_out.iloc[left_out["left_out"].map(reasons).argsort(kind="stable")]
+    estimates = fit.points.drop(index=without_estimates(fit.points).index)
     worst = fit.residuals.sort_values("error", key=abs, ascending=False)[:_WORST]
     tables = {
         "backtests": _backtests(fit),
@@ -145,6 +147,10 @@ def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
             10,
         ),
         "left_out": PageTable.of(left_out, {"Run": point["Run"], "Reason": _words("left_out")} | measured),
+        "estimates": PageTable.of(
+            estimates,
+            point | {"Annealed loss": _with_interval("loss", format_number), "Feeds the law": _feeds},
+        ),
         "ledger": _ledger(analysis),
         "watch": _watch(analysis),
     }
@@ -155,6 +161,10 @@ def fit_tables(analysis: Analysis) -> dict[str, PageTable]:
             changes.points, {"Run": point["Run"], "Was": _words("change")} | measured
         )
     return tables
+
+
+def _feeds(row: TableRow) -> Cell:
+    return Cell("no" if row["left_out"] else "yes", words=True)
 
 
 def _main_scale(fit: FittedLaw) -> Input:
@@ -262,7 +272,24 @@ def plan_tables(analysis: Analysis) -> dict[str, PageTable]:
         "by_budget": PageTable.of(budgets, (best if analysis.optimum else run) | forecast),
         "extrapolations": PageTable.of(analysis.extrapolations, run | forecast),
     }
+    if analysis.plan and analysis.plan.schedule:
+        tables |= _expected_curve(fit, analysis.plan)
     return tables | _scores(analysis.scores) | (_plans(analysis.plans) if analysis.plans else {})
+
+
+def _expected_curve(fit: FittedLaw, plan: Plan) -> dict[str, PageTable]:
+    def length(row: TableRow) -> Cell:
+        text = "All after the warm-up" if row["decay"] == 1 else f"The last {100 * row['decay']:.3g}%"
+        return Cell(text, "" if row["change"] else "as planned", words=True)
+
+    stages = {"Step": _value("step", "{:,.0f}".format), "D": _value("tokens")}
+    stages |= {"Learning rate": _value("lr", "{:.3g}".format), _metric_header(fit): _metric(fit)}
+    decays = {"Steps that decay": length, "Final loss": _value("loss", format_number)}
+    every = max(len(plan.curve) // _CURVE_ROWS, 1)
+    return {
+        "expected_curve": PageTable.of(plan.curve[::-every][::-1], stages),
+        "decays": PageTable.of(plan.decays, decays | {"Change": _with_interval("change", format_gain)}),
+    }
 
 
 def input_tables(analysis: Analysis) -> dict[str, PageTable]:

@@ -89,15 +89,14 @@ class Reading:
         ]
         return check_curves(rows.assign(step=rows[steps[0]]).drop(columns="left_out"))
 
-    @cached_property
-    def curves_beside_points(self) -> pd.DataFrame:
-        """The curves, for work that is mainly about the points and does without them if they are unsound.
+    def curves_of(self, study: str) -> pd.DataFrame:
+        """Give a study's curves, for work that is about its points and does without unsound curves.
 
         In a table of final losses alone, `lr` is each run's peak and says nothing of its decay.
         """
         if self.logs or self.points["left_out"].str.startswith(NOT_ANNEALED).any():
             with suppress(InputError):
-                return self.curves
+                return self.curves[self.curves["study"] == study]
         return no_curves()
 
     @cached_property

@@ -10,6 +10,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.ledger import track_record
+from sl_tracker.points.table import without_estimates
 from sl_tracker.report.folder import REPORT_FILE
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.publishing.descriptions import address_of, escape_markdown
@@ -37,7 +38,7 @@ def create_draft(client: MlflowClient, analysis: Analysis, study: TrackedStudy) 
         keys.MODEL: series.model.name,
         keys.CHOSEN_MODEL: lineage.choice,
         keys.EXPERIMENTS: " ".join(lineage.experiment_ids),
-        keys.POINTS: name_points(analysis.fit.points),
+        keys.POINTS: name_points(without_estimates(analysis.fit.points)),
         keys.FOLLOWS: str(series.head),
         keys.CHECKS: keys.FAILED if any(d.serious for d in analysis.fit.diagnostics) else keys.PASSED,
         keys.WARNINGS: ", ".join(sorted({d.name for d in verdict.warnings if d.serious})),

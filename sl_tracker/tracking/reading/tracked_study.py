@@ -77,7 +77,9 @@ class TrackedStudy(Study):
     def gives_a_law(self) -> bool:
         """Whether the points can be fitted. An analysis can fail for other reasons too."""
         try:
-            fit_study(self.points, replace(self._options.settings, draws=_FEW_DRAWS))
+            fit_study(
+                self.points_to_fit(self._options.settings), replace(self._options.settings, draws=_FEW_DRAWS)
+            )
         except SlTrackerError:
             return False
         return True
