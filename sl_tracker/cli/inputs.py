@@ -98,11 +98,10 @@ def _fixed_law(args: argparse.Namespace) -> "Fit":
 def refuse_fitting_flags(args: argparse.Namespace, why: str) -> None:
     if ignored := [
         *settings_of(args),
-        *(name for name in ("study", "column", "ignore", "run_table") if vars(args).get(name)),
+        *(name for name in ("study", "column", "ignore") if vars(args).get(name)),
     ]:
         raise InputError(
-            f"--{ignored[0].replace('inputs', 'input').replace('_', '-')} applies when fitting "
-            f"--experiment or --csv; {why}"
+            f"--{ignored[0].replace('inputs', 'input')} applies when fitting --experiment or --csv; {why}"
         )
 
 

@@ -71,6 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Importing MLflow takes two seconds, before any progress bar can start.
         print("Loading MLflow…", file=sys.stderr)
     try:
+        if vars(args).get("run_table") and args.command != "import" and not args.csv:
+            raise SlTrackerError("--run-table describes logs; name them with --logs")
         return int(getattr(module, f"run_{args.command}")(args) or 0)
     except (SlTrackerError, OSError) as error:
         print(f"sl-tracker: {error}", file=sys.stderr)

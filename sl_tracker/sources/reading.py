@@ -83,6 +83,10 @@ class Reading:
         points = self.points
         if not (steps := [name for name in map(str, points) if name.lower() in ("step", "global_step")]):
             return no_curves()
+        if len(points) > 1 and points["run"].is_unique:
+            raise InputError(
+                "each row here is a run of its own; a table of curves names them in a column `run`"
+            )
         reasons = points["left_out"]
         rows = points[
             (reasons == "") | reasons.str.contains(f"^{NOT_ANNEALED}|^the loss is missing|^diverged")

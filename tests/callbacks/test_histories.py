@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sl_tracker import load_curves
+from sl_tracker.callbacks.trunk.run_log import RunLog
 from sl_tracker.tracking import keys
 from tests.callbacks.toy import RATE, ROWS, Job, make_batch, schedule
 from tests.logs.written import rates_of
@@ -115,6 +116,8 @@ def test_a_run_of_the_first_release_has_its_rates_from_what_that_logged(store, m
     monkeypatch.setattr("sl_tracker.callbacks.trunk.schedule_log.ScheduleLog._write", lambda *_: None)
     monkeypatch.setattr("sl_tracker.callbacks.trunk.run_log.RunLog.fork", lambda *_: None)
     monkeypatch.setattr("sl_tracker.callbacks.schedule.Decay.corners", None)
+    first_facts = RunLog._first_facts
+    monkeypatch.setattr(RunLog, "_first_facts", lambda log: first_facts(log) | {"budgets": None})
     job = Job(schedule(WARMUP))
     with start(store, job, decay_shape=shape if shape == "sqrt" else SHAPES[shape]) as run:
         job.train(200, run)

@@ -302,3 +302,21 @@ def test_a_folder_without_logs_and_a_table_without_steps_are_refused(ladder_csv)
         read_points(ladder_csv, runs=ladder_csv)
     with pytest.raises(InputError, match="needs a column `step`"):
         load_curves(pd.read_csv(ladder_csv)[["params", "tokens", "loss"]])
+
+
+def test_an_export_that_a_spreadsheet_has_saved_again_is_read_or_refused():
+    chart = pd.read_csv(to_chart(Path("export.csv"), LADDER[:2], "val/loss"))
+    chart.assign(notes="").iloc[:, ::-1].to_csv("moved.csv", sep=";", decimal=",", index=False)
+    assert load_curves("moved.csv", columns=SIZES)["loss"].tolist() == pytest.approx(
+        load_curves("export.csv", columns=SIZES)["loss"].tolist()
+    )
+    chart.assign(Step=chart["Step"].map("{:_}".format).str.replace("_", ".")).to_csv(
+        "grouped.csv", index=False
+    )
+    with pytest.raises(InputError, match=r"'1\.000' is no whole step"):
+        load_curves("grouped.csv", columns=SIZES)
+
+
+def test_curves_without_the_names_of_their_runs_are_refused(ladder_csv):
+    with pytest.raises(InputError, match="names them in a column `run`"):
+        load_curves(pd.read_csv(ladder_csv.with_name("ladder_curves.csv")).drop(columns="run"))

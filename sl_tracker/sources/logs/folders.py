@@ -43,8 +43,10 @@ def is_log(path: Path, chosen: Collection[str] = ()) -> bool:
     if path.suffix.lower() != ".csv":
         return False
     # Most tables show in their first lines that they are no log, and need not be read twice.
-    start = read_bytes(path, first=4096).replace(b"\0", b"")
-    if b" - " not in start and not (path.name == LIGHTNING_LOG and b"step" in start):
+    start = read_bytes(path, first=4096).replace(b"\0", b"").lower()
+    if b"__min" not in start and not (
+        b"step" in start and (b" - " in start or path.name.lower() == LIGHTNING_LOG)
+    ):
         return False
     sheet = formats.read_log_sheet(path)
     return formats.is_chart(sheet) or (_is_lightning(sheet) and not set(chosen) & set(sheet.headers))
@@ -60,7 +62,7 @@ def read_logs(paths: Sequence[Path]) -> dict[str, Log]:
             if formats.is_chart(sheet):
                 for log in formats.chart_logs(sheet):
                     _add(charts, log)
-            elif file.name == LIGHTNING_LOG and "step" in sheet.headers:
+            elif file.name.lower() == LIGHTNING_LOG and formats.step_header(sheet):
                 _add(folders, formats.lightning_log(sheet))
     for log in folders.values():
         log.settings = _settings_in(log.path) | log.settings
@@ -101,8 +103,8 @@ def _is_lightning(sheet: Sheet) -> bool:
     has_settings = Path(sheet.file).with_name(LIGHTNING_SETTINGS).exists()
     is_sparse = sheet.cells.isin(["", None]).to_numpy().mean() > 0.25 if len(sheet.cells) else False
     return (
-        Path(sheet.file).name == LIGHTNING_LOG
-        and "step" in sheet.headers
+        Path(sheet.file).name.lower() == LIGHTNING_LOG
+        and bool(formats.step_header(sheet))
         and (has_settings or is_sparse or not columns & {"params", "flops", *PARAM_COUNTS})
     )
 

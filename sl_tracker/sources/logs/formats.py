@@ -151,30 +151,32 @@ def read_log_sheet(path: Path) -> Sheet:
 
 
 def lightning_log(sheet: Sheet) -> Log:
-    steps = _steps(sheet, "step")
-    histories = {key: _from_zero(history, True) for key, history in _histories(sheet, steps) if key != "step"}
+    steps = _steps(sheet, axis := step_header(sheet))
+    histories = {key: _from_zero(history, True) for key, history in _histories(sheet, steps) if key != axis}
     return Log(Path(sheet.file).parent, histories)
 
 
+def step_header(sheet: Sheet) -> str:
+    return next((each for each in sheet.headers if POSITION.fullmatch(" ".join(words_of(each)))), "")
+
+
 def is_chart(sheet: Sheet) -> bool:
-    """Tell whether this is the export of a chart: an axis, and then only columns headed "RUN - KEY"."""
-    return (
-        len(sheet.headers) > 1
-        and " - " not in sheet.headers[0]
-        and all(" - " in each for each in sheet.headers[1:])
-    )
+    """Tell whether this is the export of a chart: an axis, and columns headed "RUN - KEY"."""
+    lines = [header for header in sheet.headers if " - " in header]
+    has_bands = any(header.upper().endswith(_BANDS) for header in lines)
+    return has_bands or (0 < len(lines) == len(sheet.headers) - 1 and bool(step_header(sheet)))
 
 
 def chart_logs(sheet: Sheet) -> list[Log]:
-    axis, logs = sheet.headers[0], dict[str, Log]()
-    if not POSITION.fullmatch(" ".join(words_of(axis))):
+    logs: dict[str, Log] = {}
+    if not (axis := step_header(sheet)):
         raise InputError(
-            f"{sheet.origin} is a chart against {axis!r}; set its X axis to the optimizer's step, such as "
-            "train/global_step, and export it again"
+            f"{sheet.origin} is a chart against {sheet.headers[0]!r}; set its X axis to the optimizer's "
+            "step, such as train/global_step, and export it again"
         )
     for header, history in _histories(sheet, _steps(sheet, axis)):
         name, _, key = unescape_formula(header).rpartition(" - ")
-        if name and key != "_step" and not key.endswith(_BANDS):
+        if name and key != "_step" and not key.upper().endswith(_BANDS):
             logs.setdefault(name, Log(Path(name))).histories[key] = _from_zero(
                 history, axis == "trainer/global_step"
             )
@@ -187,6 +189,9 @@ def _steps(sheet: Sheet, header: str) -> np.ndarray:
     steps = read_counts(sheet.cells[header], decimal_mark(sheet.cells[header]))
     for position, problem in steps.problems.items():
         raise sheet.error(position, header, problem)
+    for position, text in enumerate(cell_texts(sheet.cells[header])):
+        if re.fullmatch(r"\d{1,3}\.\d{3}", text) or steps.values[position] % 1 > 0:
+            raise sheet.error(position, header, f"{text!r} is no whole step; write it without a separator")
     return steps.values
 
 

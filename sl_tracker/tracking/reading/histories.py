@@ -139,7 +139,7 @@ class _OwnRun:
         seen = History.of(sorted(tokens.items()))
         for step, point in ends.items():
             budget = to_float(self._experiments.runs[point["run_id"]].data.tags[keys.ID].rpartition("-")[2])
-            if self._is_branch(budget, step):
+            if self._is_branch(budget, step, max(ends)):
                 fork = min(self._fork_step(budget, step, point["tokens"]), step - 1)
                 named = row | {"run": branch_name(row["run"], format_size(budget)), "run_id": point["run_id"]}
                 if any(named["run"] == each["run"] for each in branches):
@@ -201,12 +201,12 @@ class _OwnRun:
     def _step_of(self, point: Row) -> int:
         return int(max(each.step for each in latest_metric_entries(self._experiments.runs[point["run_id"]])))
 
-    def _is_branch(self, budget: float, step: int) -> bool:
+    def _is_branch(self, budget: float, step: int, last_point: int) -> bool:
         """Tell a branch from a point that the trunk itself decayed to, by a budget or by its own schedule."""
-        if budget not in (*self._budgets, *map(to_float, self._facts.get("budgets", "").split())):
-            return False
-        is_last = budget == max(self._budgets, default=0) or step >= self._rates.steps.max(initial=0)
-        return not (is_last and self._has_fallen(np.array(step)))
+        # Version 0.1.0 did not list the budgets. A trunk may also take idle steps after its own decay.
+        is_last = step >= self._rates.steps.max(initial=0)
+        is_last = is_last or (step == last_point and budget >= max(self._budgets, default=0))
+        return "decay" in self._facts and not (is_last and self._has_fallen(np.array(step)))
 
     def _fork_step(self, budget: float, step: float, tokens: float) -> int:
         """Give the last step before a budget's decay. Unless it is on record, all steps count as equal."""
