@@ -320,3 +320,25 @@ def test_an_export_that_a_spreadsheet_has_saved_again_is_read_or_refused():
 def test_curves_without_the_names_of_their_runs_are_refused(ladder_csv):
     with pytest.raises(InputError, match="names them in a column `run`"):
         load_curves(pd.read_csv(ladder_csv.with_name("ladder_curves.csv")).drop(columns="run"))
+
+
+def test_an_analysis_of_imported_logs_has_estimates_and_an_expected_curve(store, cli, monkeypatch):
+    monkeypatch.setattr("sl_tracker.report.png.write_png", lambda *_: None)
+    folder, constant = write_ladder(Path("logs"), "tensorboard"), Run(6_400_000, 2000, decay=0)
+    to_tensorboard(folder / constant.name, constant.entries())
+    to_run_table(folder / "runs.csv", [*LADDER, constant])
+    assert cli("import", folder, "--experiment", "ladder", "--tracking-uri", store.uri).code == 0
+
+    for _ in range(2):
+        analysis = sl_tracker.analyze("ladder", tracking_uri=store.uri, draws=50).studies[""].analysis
+
+    estimate = analysis.fit.points.query("estimated").iloc[0]
+    assert estimate["loss"] == pytest.approx(Run(6_400_000, 2000).loss(2000), rel=0.01)
+    assert analysis.ledger.empty and len(store.runs("point")) == len(LADDER) + 1
+    assert analysis.plan.curve["loss"].iloc[-1] == pytest.approx(analysis.plan.loss)
+    assert (
+        "on the way"
+        in cli(
+            "plan", "--experiment", "ladder", "--tracking-uri", store.uri, "--flops", 1e15, "--draws", 50
+        ).out
+    )

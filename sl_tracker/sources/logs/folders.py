@@ -139,9 +139,14 @@ def _join_attempts(logs: Sequence[Log]) -> list[Log]:
     """Join each attempt to the one that it resumed. One that ends before that one did is its branch."""
     joined: dict[Path, list[Log]] = defaultdict(list)
     # The folders of Transformers are named by month and day, which do not sort, but a later one starts later.
-    for log in sorted(logs, key=lambda log: (_start(log)[0], _in_natural_order(log.path))):
+    starts = {log: _start(log) for log in logs}
+    for log in sorted(logs, key=lambda log: (starts[log][0], _in_natural_order(log.path))):
         family = joined[log.path.parent if _ATTEMPT.fullmatch(log.path.name) else log.path / "alone"]
-        earlier = [each for each in family if _resumes(log, each)]
+        start, gap = starts[log]
+        reached = (
+            each for each in family if starts[each][0] + gap < start <= each.last_step + _INTERVALS * gap
+        )
+        earlier = [each for each in reached if _are_alike(log, each)]
         # Versions are numbered in order, so the last one before this is the likeliest.
         before = [each for each in earlier if _in_natural_order(each.path) < _in_natural_order(log.path)]
         parent = max(before or earlier, key=lambda each: _in_natural_order(each.path), default=None)
@@ -162,17 +167,17 @@ def _start(log: Log) -> tuple[float, float]:
     return max(float(steps[0]) - gap, 0), gap
 
 
-def _resumes(log: Log, earlier: Log) -> bool:
-    start, gap = _start(log)
+def _are_alike(log: Log, earlier: Log) -> bool:
     shared = (key for key in log.settings.keys() & earlier.settings.keys() if not _LENGTH.search(key))
     pairs = ((as_number(log.settings[key]) or 0, as_number(earlier.settings[key]) or 0) for key in shared)
-    is_alike = not any(abs(ours - theirs) > 0 for ours, theirs in pairs)
-    return is_alike and _start(earlier)[0] < start <= earlier.last_step + _INTERVALS * gap
+    return not any(abs(ours - theirs) > 0 for ours, theirs in pairs)
 
 
 def _with_trainer_states(logs: list[Log], files: Sequence[Path]) -> list[Log]:
     """Add the furthest state of each Trainer's folder, to the run that logged to TensorBoard there if any."""
-    saved = defaultdict(list)
+    saved, events = defaultdict(list), defaultdict(list)
+    for log in logs:
+        events[_run_folder(log.path)].append(log)
     for file in files:
         folder = file.parent.parent if _CHECKPOINT.fullmatch(file.parent.name) else file.parent
         saved[folder if file.name == TRAINER_STATE else file.with_suffix("")].append(file)
@@ -183,7 +188,7 @@ def _with_trainer_states(logs: list[Log], files: Sequence[Path]) -> list[Log]:
         read = [*map(formats.read_trainer_state, own), next(filter(None, checkpoints), None)]
         if state := max(filter(None, read), key=lambda log: log.last_step, default=None):
             state.path, state.settings = folder, _settings_in(state.path) | state.settings
-            inside = [log for log in logs if _run_folder(log.path) == folder]
+            inside = events[folder]
             if len(inside) == 1:
                 planned = state.settings.get("max_steps", "")
                 state.continue_with(inside[0])
