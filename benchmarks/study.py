@@ -2,7 +2,7 @@
 
     python -m benchmarks.study FOLDER [SEED...]
 
-All that is trained is kept in FOLDER, so a second call only fits and scores again. The first takes about 35
+All that is trained is kept in FOLDER, so a second call only fits and scores again. The first takes about 30
 minutes of one core.
 
 The study starts from a rate three times off. The grid is given a sweep that holds every size's best rate.
@@ -88,9 +88,11 @@ def score(folder: Path, seed: int) -> Iterator[list[object]]:
     points, facts = study(folder, seed)
     loss = scratch_run(folder, TARGET_WIDTH, facts["lr"], TARGET_STEPS, seed)["loss"]
     fixed = grid(folder, seed)
+    lower = fixed[fixed["flops"] < max(GRID) / 2]
     for name, runs, spent in (
         (f"`run_study` from {facts['start']:.2g}", points, facts["spent"]),
         ("grid", fixed, fixed["flops"].sum()),
+        ("grid's lower two budgets", lower, lower["flops"].sum()),
     ):
         fit = sl_tracker.fit(runs)
         forecast = fit.predict(**TARGET).iloc[0]
