@@ -38,7 +38,7 @@ def reading(write, steps):
 
 
 def recording():
-    """Give the seconds that watching and logging the rate take on each step of a cosine, and the entries it makes."""
+    """Give the seconds that following the rate takes on each step of a cosine, and the entries logged."""
     history, logged = RateHistory(), []
     log = ScheduleLog(history, lambda *entry: logged.append(entry))
 
