@@ -64,13 +64,12 @@ MOST_TARGETS = 4
 # The widths are chosen from these grids: the default's first, then those of a named law.
 WIDTH_GRIDS = {
     "default": {
-        "always": (0.02, 0.03, 0.04, 0.05, 0.07),
-        "backtests": (0, 0.1, 0.2),
-        "failed_backtests": (0, 0.2, 0.5),
-        "scatter": (0, 0.4, 0.8, 1.2),
+        "always": (0.02, 0.03, 0.04, 0.05, 0.06, 0.07, 0.09),
+        "backtests": (0, 0.05, 0.1, 0.2),
+        "failed_backtests": (0, 0.1, 0.2, 0.4),
         "bounded_scatter": (6, 10, 15),
     },
-    "chinchilla": {"named": (0.05, 0.1, 0.15, 0.2, 0.3), "default_gap": (0.6, 1, 1.3, 1.7, 2.2)},
+    "chinchilla": {"named": (0, 0.05, 0.1, 0.15, 0.2), "default_gap": (0.6, 1, 1.3, 1.7, 2.2)},
 }
 # A run outside the 95% interval costs this many times what the proper score charges: an interval that is too
 # narrow does more harm than one too wide, and studies to come will differ from these more than these do.

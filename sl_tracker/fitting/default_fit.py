@@ -14,7 +14,7 @@ import numpy as np
 
 from sl_tracker.fitting.coordinates import ALPHA, BETA, A, B, E, FamilyCoordinates, K
 from sl_tracker.fitting.discrepancy import Covariance, DiscrepancyConstants, PooledRuns, covariances
-from sl_tracker.fitting.regression import Regression, mirrored_normals, student_scales
+from sl_tracker.fitting.regression import Regression, mirrored_normals, student_scales, t_scales
 from sl_tracker.fitting.solver import solve
 from sl_tracker.laws.forms import FamilyLaw
 from sl_tracker.numerics import Array
@@ -26,7 +26,7 @@ _PRIOR_FREEDOM = 4
 _BALANCE = (0.0, 3.0)
 # An exact law is most likely the additive one, and may have any floor and any exponents. These are the
 # centres and spreads of its priors, in the order of `Account`.
-_EXACT_PRIORS = ((0.5, 0.25), (0.0, 0.12), (0.0, 1.0), _BALANCE)
+_EXACT_PRIORS = ((0.45, 0.35), (0.0, 0.12), (0.0, 1.0), _BALANCE)
 # The log loss of language models falls by 0.03 to 0.15 for each unit of log compute. A study that is steeper
 # than this is of another kind, and their floors say less about it.
 _STEEP_SLOPE = 0.2
@@ -194,7 +194,12 @@ class DefaultRegression(Regression):
         """Sample the posterior by refitting with fresh residuals and with priors whose centres are drawn."""
         one = Posterior.of([fit.account])
         priors, cells = one.spreads.shape[1], one.x.shape[1]
-        normals = mirrored_normals(count, priors + cells, random) * student_scales((count, 1), random)
+        normals = mirrored_normals(count, priors + cells, random)
+        if fit is self.exact:
+            # An exact law's only doubt is its noise, and few points may have measured that too low.
+            normals *= t_scales((count, 1), self.freedom + 2, random)
+        else:
+            normals *= student_scales((count, 1), random)
         drawn = replace(
             one,
             log_loss=(one.log_loss + normals[:, priors:] @ np.linalg.inv(one.whiten[0])).astype(np.float32),

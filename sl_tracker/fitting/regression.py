@@ -105,7 +105,7 @@ class Regression:
         form.log_loss = form.curve(self.best[None])[0][0]
         # The covariance is itself measured on few trunks, which makes the draws follow Student's t.
         normals = mirrored_normals(count, len(root), random)
-        normals *= _t_scales((count, 1), max(int(trunk.max()), _TAIL_FREEDOM), random)
+        normals *= t_scales((count, 1), max(int(trunk.max()), _TAIL_FREEDOM), random)
         jitter = (normals @ root.T).astype(np.float32)
         problem = replace(_problem(form, raw=False), delta=np.inf, jitter=jitter)
         weights = np.broadcast_to(cells.weights.astype(np.float32), jitter.shape)
@@ -192,10 +192,10 @@ def student_scales(shape: tuple[int, int], random: np.random.Generator) -> Array
 
     The products follow Student's t, scaled so that 95% of them lie where 95% of the normal ones do.
     """
-    return _TAIL_SCALE * _t_scales(shape, _TAIL_FREEDOM, random)
+    return _TAIL_SCALE * t_scales(shape, _TAIL_FREEDOM, random)
 
 
-def _t_scales(shape: tuple[int, int], freedom: int, random: np.random.Generator) -> Array:
+def t_scales(shape: tuple[int, int], freedom: int, random: np.random.Generator) -> Array:
     half = random.chisquare(freedom, ((shape[0] + 1) // 2, shape[1])) / freedom
     return np.asarray(np.repeat(half**-0.5, 2, axis=0)[: shape[0]])
 

@@ -34,16 +34,14 @@ class IntervalConstants:
     """The parts of the uncertainty in the progress that a law promises. benchmarks/tune.py chooses them."""
 
     # One part is always there. The others are factors on the bias of the backtests, and of those that failed.
-    always: float = 0.04
+    always: float = 0.05
     backtests: float = 0.1
-    failed_backtests: float = 0.3
-    # Scatter can hide a law unlike those that the priors were learnt on. It hides more in a bounded metric,
-    # which may take off or stall.
-    scatter: float = 0.5
+    failed_backtests: float = 0.2
+    # A bounded metric may take off or stall, and its scatter can hide the first signs of that.
     bounded_scatter: float = 10.0
     # The draws of a named law know nothing of its form's error. So it has a further part, and a factor on its
     # distance from the default.
-    named: float = 0.1
+    named: float = 0.05
     default_gap: float = 1.3
 
 
@@ -83,7 +81,7 @@ class Reliability:
             "always": 1.0,
             "backtests": float(abs(weights @ bias) / forecast),
             "failed_backtests": float(weights @ (abs(bias) * failed(backtests)) / forecast),
-            "bounded_scatter" if is_bounded else "scatter": scatter / promised,
+            "bounded_scatter": is_bounded * scatter / promised,
             "named": float(law.name != "default"),
             "default_gap": float(abs(own - other)[middle]) / promised,
         }
