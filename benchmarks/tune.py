@@ -69,7 +69,7 @@ WIDTH_GRIDS = {
         "failed_backtests": (0, 0.1, 0.2, 0.4),
         "bounded_scatter": (6, 10, 15),
     },
-    "chinchilla": {"named": (0, 0.05, 0.1, 0.15, 0.2), "default_gap": (0.6, 1, 1.3, 1.7, 2.2)},
+    "chinchilla": {"named": (0, 0.05, 0.1, 0.15, 0.2), "rival": (0.6, 1, 1.3, 1.7, 2.2)},
 }
 # A run outside the 95% interval costs this many times what the proper score charges: an interval that is too
 # narrow does more harm than one too wide, and studies to come will differ from these more than these do.
@@ -131,7 +131,7 @@ def miss_function(cases: Sequence[Case]) -> Callable[[FitConstants], np.ndarray]
     judges, plains, batches = [misses_of(case) for _, case in cases], [], {}
     for at, (kind, case) in enumerate(cases):
         sample, settings = Sample.of(case.known), settings_for(kind)
-        level = find_chance_level(sample, settings)
+        level = find_chance_level(sample, settings).level
         plains.append(plain_fit(sample, settings, level))
         batches.setdefault(None if level is None else at, []).append(at)
 

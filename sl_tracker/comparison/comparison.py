@@ -53,6 +53,7 @@ class Comparison:
         Returns:
             A row for each run: `params`, `tokens`, `flops`, its `loss` with `low` and `high`, the
             `baseline_loss` of the same run, and `loss_ratio`, the first loss over the second, with its ends.
+            A metric with a ceiling has `score`, `score_low` and `score_high` too.
 
         Raises:
             InputError: There is no such study, or a size is not a positive number.
@@ -70,7 +71,10 @@ class Comparison:
             columns = interval_columns("loss", ours, self.level) | {"baseline_loss": theirs[0]}
             parts.append(pd.DataFrame(columns | interval_columns("loss_ratio", ours / theirs, self.level)))
         runs = pd.DataFrame({"params": size, "tokens": length, "flops": pair.study.cost(size) * length})
-        return runs.join(pd.concat(parts, ignore_index=True))
+        table = runs.join(pd.concat(parts, ignore_index=True))
+        if (ceiling := pair.study.settings.ceiling) is not None:
+            table[["score", "score_high", "score_low"]] = ceiling - table[["loss", "low", "high"]]
+        return table
 
     def record(self) -> dict[str, Any]:
         """Give the comparison as `--json` prints it."""

@@ -46,6 +46,8 @@ _DRIFT, _BROAD, _LOCAL, _ALONG_TRUNK, _SAME = 4.0, 2.5, 0.7, 3.0, 0.05
 _WAVES = np.random.default_rng(0).standard_t(5, (2, 48)) / _DRIFT
 # The work grows with the cube of the number of runs, and more than this many of a recipe add little.
 _MOST_RUNS = 100
+# It takes this many runs to show that one of them is an outlier, with another within this factor in compute.
+_RUNS_TO_OUTVOTE, _PEER = 8, 1.2
 # The gap is drawn under this many draws of the unknowns.
 _UNKNOWN_DRAWS = 50
 _STEP = 0.05
@@ -119,7 +121,8 @@ class Gap:
         sizes = ({"gap": 1.0}, {"gap": 1.0, "gap shape": 1.0}, {"gap": 1.0, "gap drift": 1.0})
         sources = [Source(each @ each.T, size) for each, size in zip(own, sizes, strict=True)]
         sources += _shared_misfit(runs, np.hstack(columns), expected) + _own_noise(runs, expected)
-        variances, random = Variances(sources, PRIORS, observed), np.random.default_rng(seed)
+        variances = Variances(sources, PRIORS, observed, _may_be_outlier(runs))
+        random = np.random.default_rng(seed)
         means, draws, widths = [], [], [each.shape[1] for each in own]
         for unknowns in variances.draws(_UNKNOWN_DRAWS, random):
             spreads = np.repeat(variances.sizes(unknowns)[: len(own), 0], widths)
@@ -163,6 +166,17 @@ def _thinned(runs: pd.DataFrame) -> pd.DataFrame:
         "spread": runs["cell"] * (np.sqrt(5) - 1) / 2 % 1,
     }
     return runs.assign(**order).sort_values(list(order)).groupby("side").head(_MOST_RUNS).sort_index()
+
+
+def _may_be_outlier(runs: pd.DataFrame) -> np.ndarray:
+    """Mark the runs that others of their recipe can contradict.
+
+    A recipe's largest run is often its only evidence at that scale, where it may have turned unstable.
+    """
+    flops = runs.groupby("side")["flops"]
+    second_largest = flops.transform(lambda each: each.nlargest(2).min())
+    has_peers = (flops.transform("size") >= _RUNS_TO_OUTVOTE) & (runs["flops"] <= _PEER * second_largest)
+    return has_peers.to_numpy()
 
 
 def _shared_misfit(runs: pd.DataFrame, shapes: Array, expected: Array) -> list[Source]:

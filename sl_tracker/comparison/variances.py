@@ -33,12 +33,19 @@ class Source:
 
 
 class Variances:
-    """The sizes of the sources that make `observed`, with a normal prior (centre, spread) on each unknown."""
+    """The sizes of the sources that make `observed`, with a normal prior (centre, spread) on each unknown.
+
+    Only the observations that `may_be_outlier` marks can be taken for outliers.
+    """
 
     def __init__(
-        self, sources: Sequence[Source], priors: Mapping[str, tuple[float, float]], observed: Array
+        self,
+        sources: Sequence[Source],
+        priors: Mapping[str, tuple[float, float]],
+        observed: Array,
+        may_be_outlier: np.ndarray,
     ) -> None:
-        self._observed, ones = observed, np.ones(len(observed))
+        self._observed, self._may_be_outlier, ones = observed, may_be_outlier, np.ones(len(observed))
         self._centres, self._spreads = np.array(list(priors.values())).T
         self._kernels = np.array([source.kernel for source in sources])
         # This is shaped (sources, observations, unknowns).
@@ -106,7 +113,8 @@ class Variances:
         weights, precision = inverse @ self._observed, inverse.diagonal()
         # Leaving each observation out in turn gives its miss, and the variance that the sources allow it.
         misses, allowed = weights / precision, 1 / precision - self._own_variance
-        self._own_variance = np.maximum((misses / _OUTLIER) ** 2 - allowed, _LEAST_NOISE**2)
+        excess = (misses / _OUTLIER) ** 2 - allowed
+        self._own_variance = np.maximum(excess * self._may_be_outlier, _LEAST_NOISE**2)
         surprise = np.outer(weights, weights) - inverse
         gradient, moves = np.zeros(len(unknowns)), np.zeros(self._design.shape[1:])
         for size, kernel, design in zip(self.sizes(unknowns), self._kernels, self._design, strict=True):

@@ -136,7 +136,8 @@ class FamilyCoordinates:
         both = np.logaddexp(u, v)
         reducible = np.exp(k * both)
         loss = floor + reducible
-        passed_on = np.ones_like(loss) if self._top is None else _saturate(loss, self._top)[1]
+        # Runs that are all at chance pass on nothing, and the share is later divided by.
+        passed_on = np.ones_like(loss) if self._top is None else _saturate(loss, self._top)[1].clip(1e-9)
         slopes = (rate * np.exp(term - both) * reducible / loss for rate, term in ((alpha, u), (beta, v)))
         return np.log(loss), passed_on, next(slopes), next(slopes)
 

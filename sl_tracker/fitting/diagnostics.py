@@ -102,8 +102,8 @@ def _few_points(sample: Sample, free: int) -> Iterator[Diagnostic]:
         yield Diagnostic(
             "few_points",
             True,
-            f"{points} distinct points cannot test a law with {free} free coefficients: it passes through "
-            "them all.",
+            f"{points} distinct points cannot test a law with {free} free coefficients: it can pass through "
+            "nearly all of them.",
             "Add token budgets to each trunk; a branch costs a fifth of a run.",
         )
 

@@ -20,7 +20,7 @@ _FIT_CONSTANTS, _INTERVAL_CONSTANTS = FitConstants(), IntervalConstants()
 
 def best_regression(sample: Sample, settings: FitSettings) -> Regression:
     """Find the best fit alone, without draws or backtests."""
-    plain = plain_fit(sample, settings, find_chance_level(sample, settings))
+    plain = plain_fit(sample, settings, find_chance_level(sample, settings).level)
     return _final_fits([plain], settings, _FIT_CONSTANTS)[0]
 
 
@@ -42,17 +42,20 @@ class Estimate:
         law, self._settings = law_named(settings.law), settings
         tests = choose_backtests(sample, law, len(settings.pin))
         parts = [sample, *(each.known for each in tests)]
-        plains = plain_fits(sample, settings, parts, find_chance_level(sample, settings))
+        chance = find_chance_level(sample, settings)
+        plains = plain_fits(sample, settings, parts, chance.level)
         if settings.law != "default":
             plains[0] = plains[0].polished()
         self.plain = plains[0]
         self.regression, *others = _final_fits(plains, settings, constants)
         forecasts = [fit.predict(test.hidden.inputs) for fit, test in zip(others, tests, strict=True)]
         self.backtests = score_backtests(tests, forecasts)
-        default = None
-        if self.regression is self.plain and law.has_optimum and not sample.lack(law_named("default")):
-            default = best_regression(sample, FitSettings())
-        self._reliability = Reliability.of(self.regression, default, self.backtests)
+        rival = None
+        if chance.rival:
+            rival = _final_fits([plain_fit(sample, settings, chance.rival)], settings, constants)[0]
+        elif self.regression is self.plain and law.has_optimum and not sample.lack(law_named("default")):
+            rival = best_regression(sample, FitSettings())
+        self._reliability = Reliability.of(self.regression, rival, self.backtests)
         draws = self.regression.draws(settings.draws, np.random.default_rng([settings.seed, 0]))
         form = self.regression.form
         self._resampled = Surface(

@@ -39,10 +39,11 @@ class IntervalConstants:
     failed_backtests: float = 0.2
     # A bounded metric may take off or stall, and its scatter can hide the first signs of that.
     bounded_scatter: float = 10.0
-    # The draws of a named law know nothing of its form's error. So it has a further part, and a factor on its
-    # distance from the default.
+    # The draws of a named law know nothing of its form's error, so it has a further part.
     named: float = 0.05
-    default_gap: float = 1.3
+    # This is a factor on the distance from a rival fit: for a named law the default, and for a loss that may
+    # be an error rate the law that saturates.
+    rival: float = 1.3
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ class Reliability:
         parts: What each of `IntervalConstants` multiplies, to give a share of the progress.
         scatter, growth: The log loss scatters by `scatter` at the frontier, and by `growth` times
             `misfit_growth` more above it.
-        skew: The doubt in the log of the best size, which for a named law includes its distance from the
-            default's.
+        skew: The doubt in the log of the best size, which includes the distance from a rival's.
     """
 
     parts: Mapping[str, float]
@@ -64,11 +64,11 @@ class Reliability:
     frontier: float
 
     @classmethod
-    def of(cls, fit: Regression, default: Regression | None, backtests: pd.DataFrame) -> "Reliability":
-        """`default` is the default fit to the same points, if this is another law and they allow one."""
+    def of(cls, fit: Regression, rival: Regression | None, backtests: pd.DataFrame) -> "Reliability":
+        """`rival` is another fit to the same points that may well be the better one."""
         fitted, law = np.log(fit.sample.loss) + fit.errors, fit.law
         best = int(fitted.argmin())
-        own, other = (each.scaled_up(best, _PROBE_REACH, _SPLITS) for each in (fit, default or fit))
+        own, other = (each.scaled_up(best, _PROBE_REACH, _SPLITS) for each in (fit, rival or fit))
         middle = len(_SPLITS) // 2
         promised = max(float(fitted.min() - own[middle]), _LEAST_PROGRESS)
         bias, progress, points = (backtests[name].to_numpy(float) for name in ("bias", "progress", "fitted"))
@@ -83,7 +83,7 @@ class Reliability:
             "failed_backtests": float(weights @ (abs(bias) * failed(backtests)) / forecast),
             "bounded_scatter": is_bounded * scatter / promised,
             "named": float(law.name != "default"),
-            "default_gap": float(abs(own - other)[middle]) / promised,
+            "rival": float(abs(own - other)[middle]) / promised,
         }
         skew = math.hypot(_SKEW * min(scatter / _EXACT, 1), _SPLITS[own.argmin()] - _SPLITS[other.argmin()])
         return cls(parts, scatter, growth, skew, float(np.exp(fitted.min())))

@@ -124,3 +124,32 @@ def test_the_level_of_chance_and_the_factor_for_small_runs_are_saved(ladder_csv)
         fit.save("fit.json")
         runs = [1e4, 1e9], [1e6, 1e11]
         pd.testing.assert_frame_equal(Fit.load("fit.json").predict(*runs), fit.predict(*runs))
+
+
+@pytest.mark.parametrize(("metric", "least"), [("top1_error", 8), ("loss", 7)])
+def test_intervals_hold_on_a_hard_task_whose_error_has_only_begun_to_fall(metric, least):
+    def truth(params, tokens):
+        return 1 - 0.9 / (1 + 1000 / params**0.4 + 3000 / tokens**0.5)
+
+    params, tokens = (
+        axis.ravel() for axis in np.meshgrid(1e6 * 4.0 ** np.arange(4), 1e5 * 4.0 ** np.arange(4))
+    )
+    held = 0
+    for seed in range(8):
+        errors = np.random.default_rng(seed).binomial(10_000, truth(params, tokens)) / 10_000
+        points = pd.DataFrame({"params": params, "tokens": tokens, metric: errors})
+        run = sl_tracker.fit(points, metric=metric).predict(1.28e8, 1.28e7).iloc[0]
+        held += run["low"] < truth(1.28e8, 1.28e7) < run["high"]
+    assert held >= least
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_accuracy_that_stays_at_chance_over_the_smaller_runs_is_fitted(seed):
+    random = np.random.default_rng(seed)
+    params = np.repeat([1e7, 3e7, 1e8, 3e8], 3)
+    tokens = params * np.tile([5, 20, 80], 4)
+    skill = 1 / (1 + (10 ** random.uniform(18.5, 20) / (6 * params * tokens)) ** random.uniform(0.7, 2))
+    accuracy = random.binomial(10_000, 0.25 + 0.7 * skill) / 10_000
+    points = pd.DataFrame({"params": params, "tokens": tokens, "accuracy": accuracy})
+    run = sl_tracker.fit(points, metric="accuracy", ceiling=1, draws=100).predict(1e9, 8e10).iloc[0]
+    assert 0.25 < run["score"] <= run["score_high"] <= 1

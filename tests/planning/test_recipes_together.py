@@ -158,3 +158,21 @@ def test_what_cannot_borrow_or_be_forecast_is_explained(make_study):
         compare(make_study("a")[:4], make_study("b")[:4])
     with pytest.raises(InputError, match="study must be one of 'b', not 'c'"):
         compare(make_study("a"), make_study("b")[:4]).predict("c", 1e9, 1e10)
+
+
+@pytest.mark.parametrize("rows", [FOUR, slice(None)])
+def test_a_recipe_whose_largest_run_turns_unstable_is_not_called_better_there(make_study, rows):
+    old, new = make_study("old", 0.002, 0), make_study("new", 0.002, 1).iloc[rows]
+    compute = 6 * new["params"] * new["tokens"]
+    new = new.assign(loss=new["loss"] * np.where(compute == compute.max(), 1.12, 0.98))
+    result = compare(old, new, baseline="old", flops=compute.max())
+    largest = new.loc[compute.idxmax()]
+    assert result.table["verdict"][0] != "better"
+    assert result.predict("new", largest["params"], largest["tokens"])["loss_ratio_high"][0] > 1
+
+
+def test_a_recipes_forecast_of_an_accuracy_is_a_score_too(make_study):
+    studies = (make_study(name, 0.002, seed) for seed, name in enumerate("ab"))
+    scored = (each.assign(accuracy=1 - each["loss"] / 10).drop(columns="loss") for each in studies)
+    run = compare(*scored, metric="accuracy", ceiling=1).predict("b", 1e9, 2e10).iloc[0]
+    assert run[["score", "score_low", "score_high"]].tolist() == (1 - run[["loss", "high", "low"]]).tolist()
