@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.comparison.pairs import Pair
-from sl_tracker.comparison.verdicts import VERDICT_MARGIN
+from sl_tracker.comparison.verdicts import CONTRARY_RATIO, VERDICT_MARGIN
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import COUNTS
 from sl_tracker.fitting.result import Sizes, read_sizes
@@ -96,6 +96,9 @@ class Comparison:
         if row["matched"]:
             ahead = f"{row['wins']:,} of {row['matched']:,}"
             yield f"Where both ran the same N and D, {names[0]} is ahead in {ahead}."
+            ratio, leads = row["largest_ratio"], 2 * row["wins"] > row["matched"]
+            if (ratio if leads else 1 / ratio) > CONTRARY_RATIO:
+                yield f"But in the largest its loss is {abs(ratio - 1):.1%} {'higher' if leads else 'lower'}."
         else:
             yield "No run has the N and D of one of the baseline's; matched runs would tell much more."
         if not np.isfinite([row["trend"], row["trend_low"], row["trend_high"]]).all():

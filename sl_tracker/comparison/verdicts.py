@@ -12,6 +12,8 @@ from sl_tracker.numerics import Array, interval, interval_columns
 BETTER, WORSE, CANNOT_TELL, DEPENDS = "better", "worse", "cannot tell", "depends on the budget"
 # A verdict needs the whole interval beyond this factor: two runs of one recipe can differ by as much.
 VERDICT_MARGIN = 1.05
+# If the largest matched runs go the other way by this factor in loss, there is no verdict near or past them.
+CONTRARY_RATIO, _NEAR_THE_LARGEST = 1.01, 2
 
 CROSSING_COLUMNS = ["study", "flops", "low", "high", "chance", "better_above", "established"]
 
@@ -32,6 +34,10 @@ class PairAnswers:
         self._budgets, self._at = budgets, np.searchsorted(grid, budgets)
         with np.errstate(divide="ignore"):
             self._multiplier = budgets / self._ours.flops_for(self._theirs.loss[:, self._at])
+        cells = runs_of(pair.baseline, pair.study).pivot_table(["loss", "flops"], "cell", "side").dropna()
+        # These hold each matched N and D, the largest first.
+        self._matched_flops = cells["flops"].mean(axis=1).to_numpy() if len(cells) else np.empty(0)
+        self._matched_ratios = (cells["loss"][1] / cells["loss"][0]).to_numpy() if len(cells) else np.empty(0)
         self.table = self._by_budget()
 
     def _by_budget(self) -> pd.DataFrame:
@@ -55,6 +61,11 @@ class PairAnswers:
             bet |= (budgets < flops.min() / _LEEWAY) | (budgets > flops.max() * _LEEWAY)
             bet |= reach_columns(pair.shape, params, tokens, budgets)["bet"]
         sides = [table["multiplier_low"] > VERDICT_MARGIN, table["multiplier_high"] < 1 / VERDICT_MARGIN]
+        if len(ratios := self._matched_ratios):
+            # The fit takes one odd run for noise, but the largest may show a recipe that fails at scale.
+            is_smaller = budgets < self._matched_flops[0] / _NEAR_THE_LARGEST
+            sides[0] &= is_smaller | (ratios[0] < CONTRARY_RATIO)
+            sides[1] &= is_smaller | (ratios[0] > 1 / CONTRARY_RATIO)
         _, table["low"], table["high"] = interval(ours.loss[:, at], self._level)
         return table.assign(bet=bet, verdict=np.select(sides, [BETTER, WORSE], CANNOT_TELL))
 
@@ -66,11 +77,12 @@ class PairAnswers:
     def evidence(self) -> dict[str, object]:
         """Count the matched runs, and give the factor by which the multiplier changes in each decade."""
         pair = self._pair
-        cells = runs_of(pair.baseline, pair.study).pivot_table("loss", "cell", "side").dropna()
+        ratios = self._matched_ratios
         counts = {
             "runs": len(pair.study.sample),
-            "matched": len(cells),
-            "wins": int((cells[1] < cells[0]).sum()),
+            "matched": len(ratios),
+            "wins": int((ratios < 1).sum()),
+            "largest_ratio": float(ratios[0]) if len(ratios) else np.nan,
         }
         trend = np.full(len(self._multiplier), np.nan)
         if len(covered := np.flatnonzero(~self.table["bet"])) > 1:

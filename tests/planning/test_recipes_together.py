@@ -166,9 +166,9 @@ def test_a_recipe_whose_largest_run_turns_unstable_is_not_called_better_there(ma
     compute = 6 * new["params"] * new["tokens"]
     new = new.assign(loss=new["loss"] * np.where(compute == compute.max(), 1.12, 0.98))
     result = compare(old, new, baseline="old", flops=compute.max())
-    largest = new.loc[compute.idxmax()]
     assert result.table["verdict"][0] != "better"
-    assert result.predict("new", largest["params"], largest["tokens"])["loss_ratio_high"][0] > 1
+    assert result.evidence["largest_ratio"][0] == pytest.approx(1.12, abs=0.01)
+    assert "But in the largest its loss is 1" in str(result)
 
 
 def test_a_recipes_forecast_of_an_accuracy_is_a_score_too(make_study):
