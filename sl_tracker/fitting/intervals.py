@@ -14,6 +14,7 @@ from sl_tracker.wording import format_level, format_ratio
 
 # The best fit's loss is tabulated at these budgets. A loss beyond either end counts as out of its reach.
 _BUDGETS = np.logspace(0, 60, 601)
+_MOST_MULTIPLE = 1000
 
 
 def read_level(level: object, draws: int = 0) -> float:
@@ -70,8 +71,15 @@ def describe_in_compute(least: float, most: float) -> str:
     if math.isinf(most):
         worst = f"as if {format_ratio(least)} the compute at worst, and at best " if least else "at best "
         return f"{worst}beyond the law's floor"
+    return f"as if {compute_range(least, most)} the compute"
+
+
+def compute_range(least: float, most: float) -> str:
+    # Near the floor a multiple grows without bound, and its digits then mean nothing.
+    if most > _MOST_MULTIPLE:
+        return f"{format_ratio(least)} to over {_MOST_MULTIPLE:,}×"
     if not least:
-        return f"as if up to {format_ratio(most)} the compute"
+        return f"up to {format_ratio(most)}"
     # Two digits would show a narrow interval as 1× to 1×.
     digits = 3 if most < 1.2 else 2
-    return f"as if {format_ratio(least, digits)} to {format_ratio(most, digits)} the compute"
+    return f"{format_ratio(least, digits)} to {format_ratio(most, digits)}"

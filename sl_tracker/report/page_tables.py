@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from math import isinf, isnan, nan
+from math import isnan, nan
 from typing import Any
 
 import pandas as pd
@@ -13,6 +13,7 @@ from sl_tracker.analysis.forecasts import ScoreForecasts
 from sl_tracker.analysis.study import MlflowUi
 from sl_tracker.fitting.backtests import failed
 from sl_tracker.fitting.fitted_law import FittedLaw
+from sl_tracker.fitting.intervals import compute_range
 from sl_tracker.fitting.summary import describe_values, format_setting
 from sl_tracker.laws.forms import FLOPS, SCALES, Input
 from sl_tracker.planning.launch import describe_launch
@@ -101,7 +102,7 @@ def _in_compute(row: TableRow) -> Cell:
     least, most = row["compute_low"], row["compute_high"]
     if isnan(least) or isnan(most):
         return Cell(_UNKNOWN)
-    return Cell(f"{format_ratio(least)} to {'no limit' if isinf(most) else format_ratio(most)}")
+    return Cell(compute_range(least, most))
 
 
 def _metric_header(fit: FittedLaw) -> str:

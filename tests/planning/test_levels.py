@@ -90,5 +90,6 @@ def test_an_end_under_the_floor_is_worth_any_compute(fitted):
         describe_in_compute(0.3, np.inf)
         == "as if 0.3× the compute at worst, and at best beyond the law's floor"
     )
+    assert describe_in_compute(0.022, 8.6e7) == "as if 0.022× to over 1,000× the compute"
     assert describe_in_compute(0.7, 1.6) == "as if 0.7× to 1.6× the compute"
     assert describe_in_compute(0.996, 1.014) == "as if 0.996× to 1.01× the compute"
