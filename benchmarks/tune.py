@@ -61,15 +61,16 @@ EVIDENCE = 60
 # A miss is measured in these units: for a loss, a constant and a share of the progress that was really made.
 LOSS_UNIT, PROGRESS_UNIT, SIZE_UNIT = 0.005, 0.05, 0.15
 MOST_TARGETS = 4
-# The widths are chosen from these grids: the default's first, then those of a named law.
+# The widths are chosen from these grids: the default's first, then those of a named law. On these files
+# backtests say little of the miss, but they are the only sign of a study unlike them, so they always count.
 WIDTH_GRIDS = {
     "default": {
         "always": (0.02, 0.03, 0.04, 0.05, 0.06, 0.07, 0.09),
-        "backtests": (0, 0.05, 0.1, 0.2),
-        "failed_backtests": (0, 0.1, 0.2, 0.4),
+        "backtests": (0.1, 0.2, 0.3),
+        "failed_backtests": (0.1, 0.2, 0.4),
         "bounded_scatter": (6, 10, 15),
     },
-    "chinchilla": {"named": (0, 0.05, 0.1, 0.15, 0.2), "rival": (0.6, 1, 1.3, 1.7, 2.2)},
+    "chinchilla": {"named": (0.05, 0.1, 0.15, 0.2), "rival": (0.6, 1, 1.3, 1.7, 2.2)},
 }
 # A run outside the 95% interval costs this many times what the proper score charges: an interval that is too
 # narrow does more harm than one too wide, and studies to come will differ from these more than these do.

@@ -40,15 +40,15 @@ class FitConstants(DiscrepancyConstants):
 
     # These are the centres and spreads of the priors on E over the lowest loss, on k, and on alpha over beta,
     # whose centre is 1. The last two spreads are in logs.
-    floor: float = 0.615
-    floor_spread: float = 0.029
-    coupling: float = 0.573
-    coupling_spread: float = 0.56
-    ratio_spread: float = 0.265
+    floor: float = 0.614
+    floor_spread: float = 0.0272
+    coupling: float = 0.549
+    coupling_spread: float = 0.575
+    ratio_spread: float = 0.261
     # These are the odds, before its points are seen, that a study follows the law exactly.
-    exact_odds: float = 0.171
+    exact_odds: float = 0.173
     # This is the centre of the prior on the floor for a bounded metric, whose spread is that of an exact law.
-    bounded_floor: float = 0.228
+    bounded_floor: float = 0.229
 
 
 class Account(NamedTuple):

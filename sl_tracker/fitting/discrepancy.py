@@ -85,11 +85,11 @@ class DiscrepancyConstants:
     # Residuals are alike over this distance in log N and log D.
     length: float = 1.02
     # The misfit is in proportion to the loss raised to this power.
-    misfit_power: float = 4.49
+    misfit_power: float = 4.63
     # Inefficiency moves log N and log D by this much in the largest runs, and by more in smaller ones: in
     # proportion to 1/N and 1/D raised to `inefficiency_power`.
-    inefficiency: float = 0.013
-    inefficiency_power: float = 0.889
+    inefficiency: float = 0.0135
+    inefficiency_power: float = 0.891
 
 
 def covariances(cells: PooledRuns, constants: DiscrepancyConstants) -> tuple[Covariance, Covariance]:

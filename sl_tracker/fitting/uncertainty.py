@@ -34,9 +34,9 @@ class IntervalConstants:
     """The parts of the uncertainty in the progress that a law promises. benchmarks/tune.py chooses them."""
 
     # One part is always there. The others are factors on the bias of the backtests, and of those that failed.
-    always: float = 0.05
+    always: float = 0.06
     backtests: float = 0.1
-    failed_backtests: float = 0.2
+    failed_backtests: float = 0.1
     # A bounded metric may take off or stall, and its scatter can hide the first signs of that.
     bounded_scatter: float = 10.0
     # The draws of a named law know nothing of its form's error, so it has a further part.

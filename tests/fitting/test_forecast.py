@@ -18,11 +18,11 @@ def ladder(ladder_csv):
     return sl_tracker.fit(ladder_csv)
 
 
-def test_the_benchmark_meets_its_targets(published_data):
+def test_the_benchmark_keeps_its_figures(published_data):
     near, far = overall(score_law(splits(published_data))).to_dict("records")
     # A tenth above the figures in docs/benchmarks.md. Fits are seeded, so only a change of method moves them.
     assert near["error"] < 1.1 * 0.0075 and far["error"] < 1.1 * 0.019
-    assert near["width"] < 0.062 and far["width"] < 0.1245
+    assert near["width"] < 1.1 * 0.068 and far["width"] < 1.1 * 0.111
     for scores in (near, far):
         assert scores["inside 95%"] >= 0.9
         assert (scores["inside 50%"], scores["inside 80%"]) == pytest.approx((0.5, 0.8), abs=0.15)
