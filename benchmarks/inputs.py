@@ -1,4 +1,4 @@
-"""Laws in further inputs on four published studies, and against LightGBM. Run with the data folder.
+"""Laws in further inputs on published studies, and against LightGBM. Run with the data folder.
 
 LightGBM is installed into an environment of its own on the first run.
 """
@@ -75,11 +75,12 @@ def sld_mixture(folder: Path) -> Rows:
 
 
 def routing(folder: Path) -> Rows:
-    table = read_file(folder, "routing")
+    table, bare = read_file(folder, "routing"), ["study", "params", "tokens", "loss", "experts", "holdout"]
     cases = {
         "all four studies, four inputs": (table, ROUTING_INPUTS),
         "all four studies, experts alone": (table, ["experts"]),
-        "the same without the other settings' columns": (table.drop(columns=ROUTING_INPUTS[1:]), ["experts"]),
+        "no other column but total_params": (table[[*bare, "total_params"]], ["experts"]),
+        "no other column at all": (table[bare], ["experts"]),
     }
     for router in ("hash", "rlr", "sbase"):
         rows = table[table["main_grid"] & table["study"].isin(["routing_dense", f"routing_{router}"])]
@@ -119,6 +120,29 @@ def steplaw(folder: Path) -> Rows:
             errors.max(),
             held(forecast, near["loss"]),
         )
+
+
+def other_studies(folder: Path) -> Rows:
+    """Forecast the runs near the best at the largest size, or the most tokens, of four more studies."""
+    moe = read_file(folder, "moe_sweep").drop(columns="study")
+    gemstones = read_file(folder, "gemstones").assign(aspect=lambda rows: rows["width"] / rows["depth"])
+    cooled = read_file(folder, "schaipp_runs").query("study == 'sweep_124m' and schedule == 'wsd_linear'")
+    cooled = cooled.assign(cooldown=(1 - cooled["decay_start"] / cooled["steps"]).round(2))
+    for name, table, inputs, scale in (
+        ("misfitting_lr_sweep", read_file(folder, "misfitting_lr_sweep"), ["lr"], "params"),
+        ("moe_sweep", moe.assign(params=moe.pop("active_params")), ["lr", "batch_tokens"], "tokens"),
+        ("gemstones", gemstones, ["aspect"], "params"),
+        ("schaipp_runs", cooled, ["peak_lr", "cooldown"], "tokens"),
+    ):
+        is_hidden = table[scale] > table[scale].max() / 1.3
+        hidden = table[is_hidden]
+        best = hidden.groupby(["params", "tokens"])["loss"].transform("min")
+        near = hidden[hidden["loss"] <= (1 + NEAR_BEST) * best]
+        forecast = sl_tracker.fit(table[~is_hidden], inputs=inputs).predict(
+            near["params"], near["tokens"], at=near
+        )
+        errors = np.abs(forecast["loss"].to_numpy() / near["loss"].to_numpy() - 1)
+        yield name, ", ".join(inputs), len(near), errors.mean(), errors.max(), held(forecast, near["loss"])
 
 
 def lightgbm(known: pd.DataFrame, targets: list[pd.DataFrame]) -> tuple[list[list[float]], float]:
@@ -165,6 +189,7 @@ def main(folder: Path) -> None:
         ("sld_mixture:", ["loss", "R²", "held"], sld_mixture(folder)),
         ("routing, largest size hidden:", ["rows", "R²", *misses], routing(folder)),
         ("steplaw_sweep, largest size hidden:", ["tokens", "above the best", *misses], steplaw(folder)),
+        ("Other studies:", ["file", "inputs", "runs", *misses], other_studies(folder)),
         ("CPU seconds for a fit with 17 weights:", ["runs", "sl-tracker", "LightGBM"], speed(folder)),
     ):
         print_table(header, ([f"{x:.4f}" if isinstance(x, float) else x for x in row] for row in rows), title)

@@ -172,7 +172,9 @@ def _input_figures(fit: FittedLaw, plan: Plan) -> Iterator[KeyFigure]:
             len(shares) > _NAMED_DOMAINS
         )
         yield KeyFigure(
-            "Mixture", f"{weights[0][0]:.0%}", f"{weights[0][1]}, with {listed(others) or 'nothing else'}"
+            f"Best {weights[0][1]}" if weights[0][1] in plan.inputs else weights[0][1],
+            f"{weights[0][0]:.0%}",
+            f"with {listed(others) or 'nothing else'}",
         )
     if plan.dense and math.isfinite(plan.dense.params):
         total = f"; this one has {format_size(plan.total_params)} in total" if plan.total_params else ""

@@ -43,17 +43,20 @@ class Recipe:
     @classmethod
     def of_points(cls, points: pd.DataFrame, settings: FitSettings) -> "Recipe":
         try:
-            return cls.of_fit(fit_study(points, settings))
+            fit = fit_study(points, settings)
         except TooFewPoints:
             return cls.without_law(points, settings)
+        # A few runs at one value of each input do better with a borrowed shape than with a simpler law.
+        is_few = fit.effects and not fit.effects.space.names and fit.settings.law != settings.law
+        return cls.without_law(points, settings) if is_few else cls.of_fit(fit)
 
     @classmethod
     def without_law(cls, points: pd.DataFrame, settings: FitSettings) -> "Recipe":
-        if settings.input_names:
-            raise TooFewPoints("too few points: with further inputs, each recipe needs a law of its own")
-        if settings.losses:
+        if settings.input_names or settings.losses:
             points, settings = resolve_columns(points, settings)
         table = select_points(points, settings)
+        if (usable(table)[list(settings.input_names)].nunique() > 1).any():
+            raise TooFewPoints("too few points: a recipe whose further inputs vary needs a law of its own")
         if (runs := len(usable(table)) if has_tokens(points) else 0) < MIN_RUNS:
             reasons = left_out_rows(table)["left_out"].value_counts().head(3)
             raise TooFewPoints(
@@ -171,7 +174,8 @@ def check_comparable(recipes: Mapping[str, Recipe]) -> list[str]:
 def describe_inputs(recipes: Mapping[str, Recipe]) -> Iterator[str]:
     """Name the values at which each law with further inputs is compared, since they may differ."""
     for name, recipe in recipes.items():
-        if recipe.fit and (inputs := recipe.fit.reference_inputs):
+        held = {each: usable(recipe.points)[each].iloc[0] for each in recipe.settings.input_names}
+        if inputs := recipe.fit.reference_inputs if recipe.fit else held:
             values = ", ".join(f"{input_name}={value:.3g}" for input_name, value in inputs.items())
             yield f"{name} is compared at the inputs that its forecasts take by default: {values}."
 

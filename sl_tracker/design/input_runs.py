@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from sl_tracker.design.next_inputs import Cell, TrialChoice, rounded, widened
+from sl_tracker.design.next_inputs import WIDENING, Cell, TrialChoice, rounded
 from sl_tracker.design.suggestion import START, Trunk
 from sl_tracker.design.target import DEFAULT_REACH, Target
 from sl_tracker.effects.effects import Effects
@@ -55,7 +55,7 @@ def trial_trunks(
     """Give runs that repeat an N and a D of the study with other inputs."""
     if not effects.space.names:
         return
-    choice = TrialChoice(widened(InputSearch.unbounded(effects, *target)), cells, effects.main.seed)
+    choice = TrialChoice(InputSearch.unbounded(effects, *target).widened(WIDENING), cells, effects.main.seed)
     for number, (cell, values, uncertainty) in enumerate(choice.choose(flops, most), 1):
         rate = recipe.rate(cell.params, cell.tokens)
         launch = recipe.launch(cell.params, recipe.pace(cell.params, cell.tokens), rate, [round(cell.tokens)])

@@ -1,7 +1,7 @@
 """Chooses the values of further inputs to try next: those that best tell the plausible optima apart."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,11 @@ from sl_tracker.planning.hyperparameters import InputSearch
 
 # This many draws give their best inputs, and each is a candidate at every N and D, with so many random ones.
 _OPTIMA, _RANDOM = 40, 60
-# The search is widened by this share of the range that was tried, since the best may lie past its edge.
-_WIDENING = 0.2
 # The candidates are tried at no more than this many N and D, and weighed by no more than this many draws.
 _MOST_CELLS, _MOST_DRAWS = 8, 400
 _DIGITS = 3
+# Trials may pass the range that was tried by this share of it, since the best may lie past its edge.
+WIDENING = 0.2
 
 
 class Cell(NamedTuple):
@@ -34,20 +34,6 @@ class Trial(NamedTuple):
     cell: Cell
     values: Array
     uncertainty: float
-
-
-def widened(search: InputSearch) -> InputSearch:
-    """Let a search go a little past what was tried."""
-    space, (low, high) = search.effects.space, (end[0].copy() for end in search.limits(1))
-    room = _WIDENING * (high - low)
-    ends = np.clip([low - room, high + room], 0, 1)
-    for at, axis in enumerate(space.axes):
-        first, last = axis.position(np.array([low[at], high[at]]))
-        ends[:, at] = axis.value(np.array([first, last]) + _WIDENING * (last - first) * np.array([-1, 1]))
-    if sparsity := search.effects.sparsity:
-        at = space.names.index(sparsity.name)
-        ends[:, at] = np.clip(ends[:, at], *sparsity.domain)
-    return replace(search, low=ends[0], high=ends[1], stays_near=False)
 
 
 @dataclass(frozen=True)
@@ -121,10 +107,21 @@ class TrialChoice:
             weights[:] = within_bounds(shaken, space.split(low)[1], space.split(high)[1], space.varied_share)
         logs = space.logs(cell.params, cell.tokens)[None]
         moved = search.effects.follow(np.vstack([optima, spread]), search.logs, logs).reshape(-1, len(low))
-        moved = np.clip(moved, low, high) if self.is_confined else moved
+        moved = np.clip(moved, low, high) if self.is_confined else self._sensible(moved, cell)
         tried = {tuple(each) for each in space.tried[self._runs_at(logs)]}
         fresh = [each for each in np.unique(rounded(space, moved), axis=0) if tuple(each) not in tried]
         return np.array(fresh).reshape(-1, len(low))
+
+    def _sensible(self, values: Array, cell: Cell) -> Array:
+        """Keep trials near the values of any run, and drop those with more total parameters than any had."""
+        space, sparsity = self.search.effects.space, self.search.effects.sparsity
+        for at, axis in enumerate(space.axes):
+            values[:, at] = np.clip(values[:, at], *axis.value(np.array([-1, 1]) * (1 + 2 * WIDENING)))
+        if not (sparsity and sparsity.coefficients):
+            return values
+        largest = sparsity.total_params(space, space.tried, np.exp(space.log_scales[:, 0])).max()
+        totals = sparsity.total_params(space, values, np.array(cell.params))
+        return np.asarray(values[totals <= 1.001 * largest])
 
     def _runs_at(self, logs: Array) -> np.ndarray:
         space = self.search.effects.space
@@ -148,11 +145,8 @@ def rounded(space: InputSpace, values: Array) -> Array:
     for at, axis in enumerate(space.axes):
         # A value near 1 needs its digits after the nines.
         digits = _DIGITS + 2 * (axis.scale == "tail")
-        settings[:, at] = (
-            np.round(settings[:, at])
-            if axis.is_whole
-            else [float(f"{x:.{digits}g}") for x in settings[:, at]]
-        )
+        short = np.array([float(f"{x:.{digits}g}") for x in settings[:, at]])
+        settings[:, at] = short.round() if axis.is_whole else short
         settings[:, at] = np.where(np.isfinite(axis.position(settings[:, at])), settings[:, at], axis.lowest)
     if space.domains:
         weights[:] = round_mixtures(weights, space.varied_share)

@@ -64,6 +64,10 @@ class Axis:
         return min(axes, key=awkwardness)
 
     @property
+    def is_switch(self) -> bool:
+        return (self.lowest, self.highest, self.is_whole) == (0, 1, True)
+
+    @property
     def half_range(self) -> float:
         return float(self._forward(self.highest) - self._forward(self.lowest)) / 2
 

@@ -1,7 +1,7 @@
 """`Effects`: the factor by which the further inputs move a law's loss, for one loss or a weighted set."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from sl_tracker.effects.experts import Sparsity
 from sl_tracker.effects.response import Response
 from sl_tracker.effects.space import InputSpace
 from sl_tracker.effects.terms import SettingsTerm
+from sl_tracker.errors import InputError
 from sl_tracker.numerics import Array
 
 # One loss's share of a weighted set is uncertain by this part of the change that it makes beyond the runs.
@@ -32,6 +33,8 @@ class Effects:
         levels: For each loss, its log over that of the mean at its own reference, as a constant and the
             slopes in log N and log D, followed by the error of that.
         reference: The number of the run whose inputs the law in N and D describes.
+        departures: Rows of log ND, from the middle of the runs, and of how far the log loss there lies above
+            a law in one variable. They are part of the excess, so that tried sizes are forecast as measured.
     """
 
     space: InputSpace
@@ -40,6 +43,7 @@ class Effects:
     levels: Array
     reference: int
     sparsity: Sparsity | None = None
+    departures: Array = field(default_factory=lambda: np.zeros((1, 2)))
 
     @classmethod
     def fit(
@@ -99,6 +103,16 @@ class Effects:
         run = [self.reference]
         return self.follow(self.space.tried[run], self.space.tried_logs[run], logs)
 
+    def arrange(self, given: Mapping[str, Array], count: int) -> Array:
+        """Do as `InputSpace.arrange`, and refuse a sparsity that no model has."""
+        if (sparsity := self.sparsity) and sparsity.name in given:
+            values, (least, most) = given[sparsity.name], sparsity.domain
+            if (wrong := values[(values < least) | (values > most)]).size:
+                raise InputError(
+                    f"{sparsity.name} lies between {least:g} and {most:g}, so it cannot be {wrong[0]:g}"
+                )
+        return self.space.arrange(given, count)
+
     def complete(self, values: Array, logs: Array) -> Array:
         """Give each input that is NaN its reference value. Free weights share what the others leave."""
         reference = np.broadcast_to(self.at_reference(logs), (1, *values.shape))[0]
@@ -124,7 +138,7 @@ class Effects:
         errors = np.hypot(self.levels[:, 3], _SHARE_DOUBT * (levels - self._levels(inside)))
         normal, offset = (
             np.r_[0, np.random.RandomState(0).standard_normal(rows - 1)][:, None],
-            self._offset(logs),
+            self._offset(logs) - self._departure(logs),
         )
         return {
             name: each.forecast(values, logs, rows) + levels[..., at] + errors[..., at] * normal - offset
@@ -145,7 +159,11 @@ class Effects:
         )
 
     def _blend(self, excesses: list[Array], logs: Array) -> Array:
-        return excesses[0] if len(excesses) == 1 else self._mean(excesses, logs) - self._offset(logs)
+        mean = excesses[0] if len(excesses) == 1 else self._mean(excesses, logs) - self._offset(logs)
+        return mean + self._departure(logs)
+
+    def _departure(self, logs: Array) -> Array:
+        return np.asarray(np.interp(logs[..., 0] + logs[..., 1], *self.departures.T))
 
     @cached_property
     def tried_excess(self) -> Array:
@@ -168,7 +186,7 @@ class Effects:
             }
             for name, each in self.responses.items()
         }
-        own = {key: getattr(self, key) for key in ("weights", "levels", "reference")}
+        own = {key: getattr(self, key) for key in ("weights", "levels", "reference", "departures")}
         return own | {
             "space": asdict(self.space),
             "responses": responses,
@@ -211,6 +229,7 @@ class Effects:
             _numbers(record["levels"]),
             int(record["reference"]),
             sparsity,
+            _numbers(record["departures"]),
         )
         _numbers(effects.tried_excess)
         return effects

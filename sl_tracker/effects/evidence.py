@@ -22,6 +22,8 @@ _SPREAD_COUNT = 0.25
 _DOUBLING = np.array([np.inf, 100, 30, 10, 5, 2.5])
 # A group that starts too narrow stays so, while others make up for it. So each starts this many times wider.
 _WIDE_START = 30
+# Until about this many repeats show otherwise, half their error is taken to be shared.
+_REPEAT_COUNT = 5
 _STEPS, _SETTLED, _MOST_DAMPING = 100, 0.002, 1e9
 
 
@@ -61,32 +63,47 @@ class Posterior:
     """A normal approximation around the best parameters.
 
     Attributes:
-        spreads: The prior spread that each group ended with.
+        spreads, prior: The prior spread that each group ended with, and that of each parameter.
         weights: How much each run counted, as a precision.
     """
 
     best: Array
-    covariance: Array
     spreads: Array
+    prior: Array
     noise: Noise
     weights: Array
 
+    def covariance(self, jacobian: Array) -> Array:
+        inverse = np.linalg.inv(_information(jacobian * self.prior, self.weights))
+        return np.asarray(inverse * np.outer(self.prior, self.prior))
+
+
+def _information(design: Array, weights: Array) -> Array:
+    return np.asarray((design.T * weights) @ design + np.eye(design.shape[1]))
+
 
 def regress(
-    model: Callable[[Array], Fitted], observed: Array, groups: Sequence[Group], start: Array, shares: Array
+    model: Callable[[Array], Fitted],
+    observed: Array,
+    groups: Sequence[Group],
+    start: Array,
+    repeat: np.ndarray,
 ) -> Posterior:
-    """Fit `model` to the observed log losses, from the parameters `start`. Each run counts by its share."""
+    """Fit `model` to the observed log losses, from the parameters `start`.
+
+    Runs with the same number in `repeat` differ only in their seed.
+    """
     sizes, first_spreads, centres, is_fixed, is_linear = map(np.array, zip(*groups, strict=True))
     member = np.repeat(np.arange(len(groups)), sizes)
     centre, spreads = centres[member], first_spreads * np.where(is_fixed | ~is_linear, 1, _WIDE_START)
     best, fitted = start, model(start)
     noise = Noise(max(0.3 * float(np.std(observed - fitted.values)), _USUAL_NOISE), 0.0)
-    weights, damping = shares / noise.least**2, 0.0
+    weights, damping = _shares(repeat, observed - fitted.values) / noise.least**2, 0.0
     for step in range(_STEPS):
         prior = spreads[member]
         # The parameters are measured in prior spreads, which keeps the matrix well conditioned.
         design = fitted.jacobian * prior
-        information = (design.T * weights) @ design + np.eye(len(prior))
+        information = _information(design, weights)
         inverse = np.linalg.inv(information)
         gradient = design.T @ (weights * (observed - fitted.values)) - (best - centre) / prior
         before = weights @ (observed - fitted.values) ** 2 + (((best - centre) / prior) ** 2).sum()
@@ -113,10 +130,21 @@ def regress(
         errors, earlier = observed - fitted.values, noise.least
         noise = _measure_noise(errors, fitted.excess, noise, len(observed) - determined.sum())
         scale = noise(fitted.excess)
-        weights = shares * (NOISE_FREEDOM + 1) / (NOISE_FREEDOM * scale**2 + errors**2)
+        weights = (NOISE_FREEDOM + 1) / (NOISE_FREEDOM * scale**2 + errors**2)
+        weights *= _shares(repeat, np.clip(errors / scale, -3, 3))
         if step > 5 and gain < _SETTLED * len(groups) and abs(np.log(noise.least / earlier)) < _SETTLED:
             break
-    return Posterior(best, inverse * np.outer(prior, prior), spreads, noise, weights)
+    return Posterior(best, spreads, prior, noise, weights)
+
+
+def _shares(repeat: np.ndarray, errors: Array) -> Array:
+    """Count repeats of one run for less, as far as their errors are misfit that they share."""
+    counts = np.bincount(repeat)[repeat]
+    spare = len(repeat) - repeat.max() - 1
+    within = ((errors - np.bincount(repeat, errors)[repeat] / counts) ** 2).sum() / max(spare, 1)
+    measured = 1 - within * (counts > 1).sum() / max((errors[counts > 1] ** 2).sum(), 1e-30)
+    shared = (spare * max(measured, 0) + _REPEAT_COUNT / 2) / (spare + _REPEAT_COUNT)
+    return np.asarray(1 / (1 + shared * (counts - 1)))
 
 
 def _measure_noise(errors: Array, excess: Array, last: Noise, spare: float) -> Noise:

@@ -21,6 +21,13 @@ _NAMED_EXPERTS = re.compile(r"(?i)((n|num|number|total|routed|local|moe|of)[\W_]
 _SPARSE = 0.01
 # The relation must explain this share of the variance in the log of the idle parameters.
 _EXPLAINED = 0.7
+# A total that misses the relation by this much in log belongs to another architecture.
+_UNUSUAL = 0.25
+
+
+def with_dense_as_one(name: str, values: Array) -> Array:
+    """Many configs give a dense model zero experts, and it has one."""
+    return np.where(values == 0, 1, values) if _NAMED_EXPERTS.fullmatch(name) else values
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,7 @@ class Sparsity:
                 if (misfit := np.var(observed - alone)) <= (1 - _EXPLAINED) * np.var(observed) + 1e-6:
                     columns = cls(name, form)._columns(space, space.tried, space.tried_logs)[is_sparse]
                     # Plans lie beyond the largest size, so the fit leans towards it.
-                    root = np.exp(space.tried_logs[is_sparse, :1] / 2)
-                    fitted = np.linalg.lstsq(columns * root, (observed - alone) * root[:, 0], rcond=1e-3)[0]
+                    fitted = _robust_fit(columns, observed - alone, np.exp(space.tried_logs[is_sparse, 0]))
                     found[-int(is_sparse.sum()), float(misfit)] = cls(name, form, tuple(fitted.tolist()))
         # The input that explains the most runs wins, since a few may be sparse in some other way.
         if found:
@@ -85,12 +91,31 @@ class Sparsity:
         amounts = _FORMS[self.form][1](values[..., space.names.index(self.name)])
         return np.asarray(params * (1 + amounts * np.exp(columns @ self.coefficients)))
 
+    def is_ablation(self, space: InputSpace, total_params: Array) -> np.ndarray:
+        """Find the runs of another architecture: their total is unusual, and that of a repeat is not."""
+        misses = np.abs(
+            np.log(total_params / self.total_params(space, space.tried, np.exp(space.log_scales[:, 0])))
+        )
+        return np.asarray(
+            (misses > _UNUSUAL) & (np.bincount(space.repeat, misses < _UNUSUAL / 2) > 0)[space.repeat]
+        )
+
     def _columns(self, space: InputSpace, values: Array, logs: Array) -> Array:
         """Give a constant, log N within the sizes that were tried, and the other settings' positions."""
-        size = np.clip(logs[..., 0], -space.ranges[0], space.ranges[0])
+        size = logs[..., 0] - logs[..., 4]
         others = [
             axis.position(values[..., at])
             for at, axis in enumerate(space.axes)
             if space.names[at] != self.name
         ]
         return np.stack(np.broadcast_arrays(size**0, size, *others), axis=-1)
+
+
+def _robust_fit(columns: Array, values: Array, weights: Array) -> Array:
+    """Minimise the Huber loss, so that a few runs of another architecture do not move the relation."""
+    trust = np.ones(len(values))
+    for _ in range(20):
+        root = np.sqrt(weights * trust)
+        fitted = np.linalg.lstsq(columns * root[:, None], values * root, rcond=1e-3)[0]
+        trust = 1 / np.maximum(np.abs(columns @ fitted - values), _UNUSUAL / 4)
+    return np.asarray(fitted)

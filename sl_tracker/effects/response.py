@@ -81,7 +81,8 @@ class Response:
         # A smooth curve says little of what lies past its end, so the error there grows with the distance.
         beyond = np.maximum(self.reach(values, logs).max(axis=-1, initial=1) - 1, 0)
         scale = np.hypot(self.noise(excess[:1]), self._typical_excess * beyond)
-        return np.asarray(excess + self._levels[:rows] + self._random[1][:rows] * scale)
+        level = np.einsum("...i,...i->...", self._levels[:rows, None], self._powers(logs))
+        return np.asarray(excess + level + self._random[1][:rows] * scale)
 
     @cached_property
     def _reference_offsets(self) -> Array:
@@ -100,17 +101,24 @@ class Response:
 
     @cached_property
     def _levels(self) -> Array:
-        """How far each draw moves the loss at the reference.
+        """How far each draw moves the loss at the reference, as coefficients of `_powers`.
 
         The law in N and D is fitted to the runs less their excess, so a draw that finds more excess in them
-        puts that law lower.
+        puts that law lower. Without this, the usual inputs of a ladder would seem as unsure as any others.
         """
-        space, shares = self.space, np.cumsum(self.weights) / self.weights.sum()
-        runs = np.searchsorted(shares, (np.arange(64) + 0.5) / 64)
-        means = self.excess(space.tried[runs], space.tried_logs[runs], self.draws + 1).mean(
-            axis=1, keepdims=True
-        )
-        return np.asarray(means[0] - means)
+        space = self.space
+        weights = self.weights / np.bincount(space.cell, self.weights)[space.cell]
+        runs = np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(64) + 0.5) / 64)
+        excess = self.excess(space.tried[runs], space.tried_logs[runs], self.draws + 1)
+        powers = self._powers(space.tried_logs[runs])
+        return np.asarray(np.linalg.lstsq(powers, (excess[0] - excess).T, rcond=1e-3)[0].T)
+
+    def _powers(self, logs: Array) -> Array:
+        """Give a constant, and if a ladder goes beyond the sweeps the other terms of a quadratic."""
+        if self.space.informs.all():
+            return np.ones((*logs.shape[:-1], 1))
+        x, y = logs[..., 0], logs[..., 1]
+        return np.stack([x**0, x, y, x * x, x * y, y * y], axis=-1)
 
     def drift(self, logs: Array, rows: int = 1) -> Array:
         """Give the position of the centre of each setting's curve, or zero for one that does not drift."""
@@ -174,7 +182,7 @@ class Terms:
     def start(self, drift_rates: Array, detrended: Array) -> Array:
         curves = np.zeros(self._settings_width)
         curves[: 2 * drift_rates.size] = np.c_[drift_rates, 0 * drift_rates].ravel()
-        weights = self.space.split(self.space.tried)[1]
+        weights = self.space.split(self.space.tried[self.space.informs])[1]
         return np.asarray(np.r_[curves, self.mixture.start(weights, detrended) if self.mixture else []])
 
     def linearized(self, parameters: Array) -> tuple[Array, Array]:

@@ -31,7 +31,8 @@ def best_settings(objective: Objective, start: Array, axes: Sequence[Axis], low:
         left, right = axis.position(low[:, at]), axis.position(high[:, at])
         for _ in range(_ZOOMS):
             grid = np.linspace(left, right, _GRID).T
-            candidates[..., at] = np.clip(axis.value(grid), low[:, [at]], high[:, [at]])
+            values = axis.value(grid).round() if axis.is_whole else axis.value(grid)
+            candidates[..., at] = np.clip(values, low[:, [at]], high[:, [at]])
             winner = objective(candidates).argmin(axis=1)
             left, right = grid[rows, np.maximum(winner - 1, 0)], grid[rows, np.minimum(winner + 1, _GRID - 1)]
         best = candidates[rows, winner]

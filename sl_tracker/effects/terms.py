@@ -5,6 +5,7 @@ A term gives a change in log loss. Its `values` have a last axis with an entry f
 broadcast against (draws, runs).
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -17,16 +18,19 @@ from sl_tracker.numerics import Array
 
 # An effect may fade away, but it can grow only to this many times its size in the middle of the runs.
 _MOST_GROWTH = 4.0
-# These are the prior spreads of the exponents in N and D: of an effect's strength, and of a best value.
-_FADING, _DRIFT = 0.2, 0.5
+# These are the prior spreads of the exponents in N and D: of an effect's strength, of its change from the
+# middle of the runs to their end, and of a best value.
+_FADING, _BEND, _DRIFT = 0.2, 0.15, 0.3
+# A setting acts on the loss above the floor, whose share falls by about this power of N and of D.
+_USUAL_FADING = -0.05
 # Beyond the runs a best value's exponents may turn by this much. No run can show that, so only draws do.
 _TURN = 0.06
 # These entries of the logs move a curve: log N and log D, and their parts beyond the runs.
 _MOVING = [0, 1, 4, 5]
 # These are the first prior spreads, in log loss, of an input's main effect and of each refinement of it.
 _MAIN, _DETAIL = 0.03, 0.005
-_STRENGTH = (Group(2, _FADING, is_fixed=True, is_linear=False), Group(2, _FADING / 4, is_linear=False))
-_WAVES = np.arange(3, 11)
+_STRENGTH = tuple(Group(2, spread, is_fixed=True, is_linear=False) for spread in (_FADING, _BEND))
+_WAVES = range(3, 11)
 # With more domains than this, there are too many pairs for any study to measure.
 _MOST_PAIRED = 8
 
@@ -36,8 +40,8 @@ def strength(exponents: Array, logs: Array, nudge: Array | float = 0.0) -> Array
 
     `nudge` is added to the log of the power law, for a numerical derivative.
     """
-    power = np.exp(np.clip((exponents * logs[..., :4]).sum(axis=-1) + nudge, -50, 50))
-    return np.asarray(_MOST_GROWTH * power / (_MOST_GROWTH - 1 + power))
+    inverse = np.exp(np.minimum(-np.einsum("...i,...i->...", exponents, logs[..., :4]) - nudge, 50))
+    return np.asarray(_MOST_GROWTH / (1 + (_MOST_GROWTH - 1) * inverse))
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,8 @@ class SettingsTerm:
             for spread in (_DRIFT, _TURN)
         ]
         count, pairs = len(self.axes), self._pairs.shape[1]
-        fixed = [*(group._replace(is_fixed=True, is_linear=False) for group in drifts), *_STRENGTH * count]
+        strengths = [_STRENGTH[0]._replace(centre=_USUAL_FADING), _STRENGTH[1]] * count
+        fixed = [*(group._replace(is_fixed=True, is_linear=False) for group in drifts), *strengths]
         curves = [Group(2, _MAIN), Group(len(_WAVES), _DETAIL)] * count
         return [*fixed, *curves, Group(pairs, _DETAIL), Group(2 * pairs, _DETAIL)]
 
@@ -92,15 +97,18 @@ class SettingsTerm:
 
     def drift(self, rows: Array, logs: Array) -> Array:
         """Give the position of each curve's centre."""
-        rates = rows[:, None, : 4 * len(self.axes)].reshape(len(rows), 1, -1, 4)
-        return np.asarray((rates * logs[..., None, _MOVING]).sum(axis=-1) + self.centres)
+        rates = rows[:, : 4 * len(self.axes)].reshape(len(rows), -1, 4).transpose(0, 2, 1)
+        return np.asarray(logs[..., _MOVING] @ rates + self.centres)
 
     def offsets(self, rows: Array, values: Array, logs: Array) -> Array:
         return self.positions(values) - self.drift(rows, logs)
 
     def at_offsets(self, rows: Array, offsets: Array, logs: Array) -> Array:
-        coefficients = rows[:, 8 * len(self.axes) :, None]
-        return np.asarray((self._columns(rows, offsets, logs) @ coefficients)[..., 0])
+        return self._sum(rows, self._columns(rows, offsets, logs))
+
+    def _sum(self, rows: Array, columns: Iterator[Array]) -> Array:
+        coefficients = rows[:, 8 * len(self.axes) :].T[..., None]
+        return np.asarray(sum(each * column for each, column in zip(coefficients, columns, strict=True)))
 
     def __call__(self, rows: Array, values: Array, logs: Array) -> Array:
         return self.at_offsets(rows, self.offsets(rows, values, logs), logs)
@@ -109,32 +117,40 @@ class SettingsTerm:
         """Give the term and its Jacobian for one row of parameters."""
         row, count, step = best[None], len(self.axes), 1e-6
         offsets = self.offsets(row, values, logs)
-        columns = self._columns(row, offsets, logs)[0]
+        columns = np.vstack(list(self._columns(row, offsets, logs))).T
         term = columns @ best[8 * count :]
         # A drift acts through its offset alone, and an exponent through its strength, so one difference
         # serves for both N and D.
         shifted = self.at_offsets(row, offsets - step * np.eye(count)[:, None], logs)
-        scaled = self._columns(row, offsets, logs, step * np.eye(count)[:, None]) @ best[8 * count :]
+        scaled = self._sum(row, self._columns(row, offsets, logs, step * np.eye(count)[:, None]))
         by_drift = [(each - term)[:, None] / step * logs[:, _MOVING] for each in shifted]
         by_exponent = [(each - term)[:, None] / step * logs[:, :4] for each in scaled]
         return term, np.hstack([*by_drift, *by_exponent, columns])
 
-    def _columns(self, rows: Array, offsets: Array, logs: Array, nudge: Array | float = 0.0) -> Array:
+    def _columns(
+        self, rows: Array, offsets: Array, logs: Array, nudge: Array | float = 0.0
+    ) -> Iterator[Array]:
+        """Yield what each coefficient multiplies. A plan asks thousands of times, so none are stacked."""
         count = len(self.axes)
         exponents = rows[:, None, 4 * count : 8 * count].reshape(len(rows), 1, -1, 4)
-        factors = strength(exponents, logs[..., None, :], nudge)
-        # The waves vanish beyond one and a half spans, where only the parabola is left.
-        angles = np.clip(offsets / self.spans / 3 + 0.5, 0, 1)[..., None] * np.pi * _WAVES
-        shapes = np.concatenate(
-            [offsets[..., None], offsets[..., None] ** 2, np.sin(angles) * (3 / _WAVES) ** 2], axis=-1
-        )
-        curves = shapes * factors[..., None]
-        first, second = self._pairs
-        rooted = offsets * np.sqrt(factors)
-        products = rooted[..., first] * rooted[..., second]
-        bounded = np.tanh(offsets)
-        parts = [products, products * bounded[..., first], products * bounded[..., second]]
-        return np.concatenate([curves.reshape(*curves.shape[:-2], -1), *parts], axis=-1)
+        factors = np.moveaxis(strength(exponents, logs[..., None, :], nudge), -1, 0).copy()
+        own = np.moveaxis(offsets, -1, 0).copy()
+        for offset, factor, span in zip(own, factors, self.spans, strict=True):
+            yield (slope := offset * factor)
+            yield slope * offset
+            # The waves vanish beyond one and a half spans, where only the parabola is left.
+            angle = np.pi * np.clip(offset / span / 3 + 0.5, 0, 1)
+            wave, twice_cosine = np.sin(angle) * factor, 2 * np.cos(angle)
+            last, wave = wave, twice_cosine * wave
+            for number in _WAVES:
+                # Chebyshev's recurrence gives each sine from the two before it.
+                last, wave = wave, twice_cosine * wave - last
+                yield wave * (3 / number) ** 2
+        if count > 1:
+            rooted, bounded = [each * np.sqrt(x) for each, x in zip(own, factors, strict=True)], np.tanh(own)
+            yield from (products := [rooted[first] * rooted[second] for first, second in self._pairs.T])
+            for members in self._pairs:
+                yield from (each * bounded[at] for each, at in zip(products, members, strict=True))
 
 
 @dataclass(frozen=True)

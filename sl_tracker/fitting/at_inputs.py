@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from sl_tracker.effects.effects import Effects
+from sl_tracker.effects.experts import with_dense_as_one
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fitted_law import FittedLaw
 from sl_tracker.fitting.input_findings import MOST_INPUT_REACH
@@ -91,7 +92,7 @@ def read_values(name: str, given: Any) -> Array:
         values = np.array([np.nan])
     if not (values.size and np.isfinite(values).all()):
         raise InputError(f"{name} must be given as finite numbers, not {str(given)[:80]!r}")
-    return values
+    return with_dense_as_one(name, values)
 
 
 def values_for_runs(
@@ -106,15 +107,18 @@ def values_for_runs(
         raise InputError(f"give one value, or one for each run, not {counts}")
     params, tokens = (np.resize(each, max(lengths.values())) for each in (params, tokens))
     require_held_scales(fit, params, tokens)
-    values = effects.space.arrange(given, len(params))
+    values = effects.arrange(given, len(params))
     return params, tokens, effects.complete(values, effects.space.logs(params, tokens))
 
 
 def require_held_scales(fit: FittedLaw, params: Array | float, tokens: Array | float) -> None:
+    assert fit.effects is not None
+    if len(fit.effects.space.path):
+        fit.effects.space.require_on_path(params, tokens)
+        return
     asked = {"params": params} | (
         {"tokens": tokens, "tokens_per_param": tokens / params} if fit.sample.has_tokens else {}
     )
-    assert fit.effects is not None
     for name, values in asked.items():
         fit.effects.space.require_held(name, values)
 
@@ -130,7 +134,7 @@ def input_columns(
     columns: dict[str, Any] = dict(zip(space.names, values.T, strict=True)) | dict(space.held)
     columns |= {
         "reach_inputs": reach,
-        "bet": reach > MOST_INPUT_REACH,
+        "bet": (reach > MOST_INPUT_REACH) | space.is_guess(values, logs).any(axis=1),
         "factor": np.exp(effects.excess(values, logs)[0]),
     }
     if effects.sparsity and effects.sparsity.coefficients:

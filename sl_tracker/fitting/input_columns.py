@@ -1,23 +1,28 @@
 """Finds a law's further inputs and its several losses among the columns of the points table."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
 import pandas as pd
 
+from sl_tracker.effects.experts import with_dense_as_one
 from sl_tracker.effects.space import SUM_TOLERANCE
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fit_settings import NO_LOSS_YET, FitSettings
-from sl_tracker.numerics import Array
-from sl_tracker.points.exclusions import leave_out
-from sl_tracker.points.factors import is_setting
+from sl_tracker.numerics import Array, group_close_values, number_groups
+from sl_tracker.points.exclusions import NOT_USUAL, REPEATED_DATA, depends_on_other_rows, leave_out
+from sl_tracker.points.factors import factor_columns, is_setting, levels_of
 from sl_tracker.points.origins import header_of, with_origins
 from sl_tracker.points.schema import FIRST_COLUMNS, NOT_INPUTS
+from sl_tracker.sources.cells import read_counts
 from sl_tracker.sources.formulas import evaluate, missing_key
 from sl_tracker.wording import listed, shorten
+
+# A column has a usual value if this share of the distinct runs was tried with no other.
+_UNTOUCHED = 2 / 3
 
 
 def with_inputs(
@@ -48,6 +53,8 @@ def resolve_columns(points: pd.DataFrame, settings: FitSettings) -> tuple[pd.Dat
     """Expand patterns such as "weight_*", make those columns numeric, and leave out rows that lack them."""
     points = points.reset_index(drop=True)
     reasons = points["left_out"].to_numpy(object, copy=True)
+    # A reader judged these rows for a law in N and D alone. They are judged again, and may lack an input.
+    reasons[np.isin(reasons, [REPEATED_DATA, *filter(depends_on_other_rows, set(reasons))])] = ""
     inputs = _expand(points, settings.inputs, "an input")
     # A pattern for the weights of a mixture is not meant to catch the weight decay.
     mixture = [
@@ -65,6 +72,7 @@ def resolve_columns(points: pd.DataFrame, settings: FitSettings) -> tuple[pd.Dat
             f"a mixture needs two weights or more, and there is only {listed(mixture) or 'none'}"
         )
     numbers = {name: _numbers(points[_matching(points, name)[0]]) for name in (*inputs, *mixture, *losses)}
+    numbers |= {name: with_dense_as_one(name, numbers[name]) for name in inputs}
     for name in (*inputs, *losses):
         is_missing = ~np.isfinite(numbers[name]) | ((numbers[name] <= 0) & (name in losses))
         if (reasons == "").any() and is_missing[reasons == ""].all():
@@ -85,9 +93,34 @@ def resolve_columns(points: pd.DataFrame, settings: FitSettings) -> tuple[pd.Dat
     changed = {
         name: x for name, x in numbers.items() if name not in points or not np.array_equal(points[name], x)
     }
-    return points.assign(**changed, left_out=reasons), replace(
-        settings, inputs=inputs, mixture=mixture, losses=losses
-    )
+    points = points.assign(**changed)
+    settings = replace(settings, inputs=inputs, mixture=mixture, losses=losses)
+    if settings.input_names:
+        _leave_out_ablations(points, settings.input_names, reasons)
+    return points.assign(left_out=reasons), settings
+
+
+def _leave_out_ablations(points: pd.DataFrame, inputs: Sequence[str], reasons: np.ndarray) -> None:
+    """Leave out the runs that changed another column, if most N, D and inputs had only its usual value.
+
+    The best run of such a sweep would make those few inputs look better than the others.
+    """
+    rows = np.flatnonzero(reasons == "")
+    if not len(rows):
+        return
+    budget = group_close_values(np.nan_to_num(points["tokens"].to_numpy(float)[rows], nan=1))
+    cell = number_groups(budget, *(points[name].to_numpy()[rows] for name in ("params", *inputs)))
+    for name in factor_columns(points, inputs) if cell.max() + 1 < len(rows) else []:
+        values = points[name].to_numpy()[rows]
+        # Other text and flags are as likely to be bookkeeping, and a blank is no change.
+        if values.dtype.kind not in "fiu" and not is_setting(name):
+            continue
+        level = levels_of(values)
+        is_other = (level != np.bincount(level).argmax()) & pd.notna(values)
+        others, usual = np.bincount(cell, is_other), np.bincount(cell, ~is_other)
+        if (others == 0).mean() > _UNTOUCHED:
+            is_ablation = np.isin(np.arange(len(points)), rows[is_other & (usual[cell] > 0)])
+            leave_out(reasons, is_ablation, NOT_USUAL.format(name))
 
 
 def _check_weights(weights: Array, names: list[str], reasons: np.ndarray) -> None:
@@ -133,4 +166,7 @@ def _no_column(points: pd.DataFrame, name: str, role: str) -> InputError:
 
 
 def _numbers(column: pd.Series) -> Array:
-    return pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+    """Read numbers, which text may write with a suffix, as in "4k". Anything else is NaN."""
+    if column.dtype.kind in "fiub":
+        return column.to_numpy(float, na_value=np.nan)
+    return read_counts(column, ".").values

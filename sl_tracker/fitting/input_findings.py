@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -111,17 +112,30 @@ def _costly(fit: FittedLaw, effects: Effects) -> Iterator[Diagnostic]:
 
 
 def on_inputs(fit: FittedLaw, run: Mapping[str, Any]) -> Iterator[Diagnostic]:
-    """Name the inputs that make a run a bet. The run holds its inputs by name."""
-    if (effects := fit.effects) is None or not run.get("reach_inputs", 0) > MOST_INPUT_REACH:
+    """Name the inputs that make a run a bet. The run holds them by name, and a plan's `inputs` too."""
+    if (effects := fit.effects) is None or not effects.space.names or {*effects.space.names} - {*run}:
         return
     space = effects.space
     values = np.array([[run[name] for name in space.names]])
-    reach = effects.reach(values, space.logs(run["params"], np.nan_to_num(run["tokens"], nan=1))[None])[0]
+    logs = space.logs(run["params"], np.nan_to_num(run["tokens"], nan=1))[None]
     outside = [
         f"{name} {values[0, at]:.3g} (the runs had {space.tried[:, at].min():.3g} to "
         f"{space.tried[:, at].max():.3g})"
-        for at, name in enumerate(space.names)
-        if reach[at] > MOST_INPUT_REACH
+        for at, (name, reach) in enumerate(zip(space.names, effects.reach(values, logs)[0], strict=True))
+        if reach > MOST_INPUT_REACH
     ]
-    finding = f"This is a bet: for its size, no run was tried as far out as {shorten(listed(outside), 300)}."
-    yield Diagnostic(BET, False, finding, "Try a small model there first.")
+    if outside:
+        finding = (
+            f"This is a bet: for its size, no run was tried as far out as {shorten(listed(outside), 300)}."
+        )
+        yield Diagnostic(BET, False, finding, "Try a small model there first.")
+    given = np.where(np.isin(space.names, list(run.get("inputs", ()))), np.nan, values)
+    settings, weights = space.split(space.is_guess(given, logs)[0])
+    if guessed := [*compress(space.settings, settings), *["the mixture"] * bool(weights.any())]:
+        yield Diagnostic(
+            BET,
+            False,
+            f"This is a bet: {shorten(listed(guessed), 300)} varied at too few sizes and token counts to "
+            "show how the effect and the best value move on the way to this run, so that is an assumption.",
+            "Try several values at a larger size, and at another number of tokens per parameter.",
+        )

@@ -83,6 +83,8 @@ def describe_inputs(fit: FittedLaw) -> list[str]:
     scales = {
         name: size for name, size in space.held_scales.items() if fit.sample.has_tokens or name == "params"
     }
+    if len(space.path):
+        scales, lines = {}, [*lines, f"With so few sizes {space.describe_path()}."]
     held = [f"{name} {format_size(size)}" for name, size in scales.items()] + [
         f"{name} {value:g}" for name, value in space.held.items()
     ]

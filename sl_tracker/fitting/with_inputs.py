@@ -13,31 +13,34 @@ from sl_tracker.effects.experts import Sparsity
 from sl_tracker.effects.space import InputSpace
 from sl_tracker.errors import InputError, TooFewPoints
 from sl_tracker.fitting.backtests import BACKTEST_COLUMNS, REACHES, run_backtests
-from sl_tracker.fitting.diagnostics import Diagnostic
 from sl_tracker.fitting.fit_settings import FitSettings
 from sl_tracker.fitting.input_findings import diagnose_inputs
+from sl_tracker.fitting.one_scale import OneScale
 from sl_tracker.fitting.regression import Regression
 from sl_tracker.fitting.result import Fit
 from sl_tracker.fitting.sample import Sample
-from sl_tracker.fitting.surface import PERTURBATIONS, Surface, TokenCost
 from sl_tracker.laws.forms import SCALES, law_named
-from sl_tracker.numerics import Array, group_close_values
+from sl_tracker.numerics import Array
+from sl_tracker.points.exclusions import NOT_USUAL
 from sl_tracker.points.table import usable
 
 UNSEEN_INPUTS = "some inputs hidden"
 # The scale that is left to vary when the first of these is held.
 _LAW_WHEN_HELD = {"tokens": "params", "params": "tokens", "tokens_per_param": "flops"}
-# Two sizes cannot show a floor, so its share of the lower loss is drawn from this range.
-_FLOORS = (0.2, 0.9)
 # A mixture is no more than a guess until there are this many runs beyond one for each weight.
 _SPARE_RUNS = 2
+# The plain fit in one variable is borne out if it has this many levels, and misses none by this share.
+_TESTED_LEVELS, _BORNE_OUT = 5, 0.005
+
+FitScales = Callable[[pd.DataFrame, FitSettings], Fit]
+RegressScales = Callable[[Sample, FitSettings], Regression]
 
 
 def fit_with_inputs(
     table: pd.DataFrame,
     settings: FitSettings,
-    fit_scales: Callable[[pd.DataFrame, FitSettings], Fit],
-    regress_scales: Callable[[Sample, FitSettings], Regression],
+    fit_scales: FitScales,
+    regress_scales: RegressScales,
 ) -> Fit:
     """Fit a table that `select_points` has prepared.
 
@@ -51,6 +54,11 @@ def fit_with_inputs(
     weights = np.array(list(settings.losses.values()) or [1.0])
     totals = rows["total_params"].to_numpy(float) if "total_params" in rows else np.full(len(rows), np.nan)
     sparsity = Sparsity.of(space, totals)
+    if sparsity and (is_ablation := sparsity.is_ablation(space, totals)).any():
+        reasons = table["left_out"].mask(
+            table.index.isin(rows.index[is_ablation]), NOT_USUAL.format("total_params")
+        )
+        return fit_with_inputs(table.assign(left_out=reasons), settings, fit_scales, regress_scales)
     effects = Effects.fit(space, losses, weights, sparsity, settings.draws, settings.seed)
     checks = {name: cross_validate(space, loss) for name, loss in losses.items()}
     effects = replace(
@@ -59,20 +67,29 @@ def fit_with_inputs(
 
     cells = _cells(sample, effects)
     plain = replace(settings, inputs=(), mixture=(), losses={}, metric="loss", ceiling=None, count="params")
-    base = _fit_base(cells, plain, space, fit_scales)
+    plain = _for_held_scales(plain, space)
+    if law := _with_prior(cells, plain, regress_scales):
+        base = Fit(plain, law.surface(plain.draws, plain.seed), cells, run_checks=law.diagnose)
+        levels, misses = law.departures()
+        sizes = space.logs(levels.params, levels.tokens)[:, :2].sum(axis=1)
+        effects = replace(effects, departures=np.c_[sizes, misses])
+    else:
+        base = _fit_base(cells, plain, fit_scales)
 
     def forecast(known: Sample, hidden: Sample) -> Array:
         keep = np.isin(sample.rows, known.rows)
         own = Effects.fit(
             space.where(keep), {name: loss[keep] for name, loss in losses.items()}, weights, sparsity
         )
-        scales = Sample.of(_cells(known, own))
+        scales = Sample.of(own_cells := _cells(known, own))
         if own.space.held_scales.keys() != space.held_scales.keys() or scales.lack(
             base.law, len(settings.pin)
         ):
             return np.full(len(hidden), np.nan)
         values = space.tried[np.isin(sample.rows, hidden.rows)]
         excess = own.excess(values, own.space.logs(hidden.params, hidden.tokens))[0]
+        if law := _with_prior(own_cells, base.settings, regress_scales):
+            return np.asarray(law.surface().fitted(hidden) * np.exp(excess))
         return np.asarray(regress_scales(scales, base.settings).predict(hidden.inputs) * np.exp(excess))
 
     by_scale = run_backtests(sample, base.law, len(settings.pin), forecast).dropna(subset="error")
@@ -106,7 +123,7 @@ def _space_of(sample: Sample, settings: FitSettings, table: pd.DataFrame) -> Inp
 
 
 def _cells(sample: Sample, effects: Effects) -> pd.DataFrame:
-    """Make a points table with a row for each N and D, and its loss at the reference inputs."""
+    """Make a points table with a row for each N and D, its loss at the reference inputs, and its `error`."""
     cell, weights = effects.space.cell, effects.main.weights
     columns = {scale.column: sample.inputs[scale.column] for scale in SCALES}
     logs = {name: np.log(values) for name, values in columns.items()} | {
@@ -118,27 +135,24 @@ def _cells(sample: Sample, effects: Effects) -> pd.DataFrame:
     }
     first = np.unique(cell, return_index=True)[1]
     means["flops"] = pd.Series(sample.flops).groupby(cell).median().to_numpy()
+    means["error"] = np.bincount(cell, weights) ** -0.5
     if not sample.has_tokens:
         means |= dict.fromkeys(("tokens", "flops"), np.full(len(first), np.nan))
     return pd.DataFrame({"study": "", "run": sample.trunk[first].astype(str), **means, "left_out": ""})
 
 
-def _fit_base(
-    cells: pd.DataFrame,
-    settings: FitSettings,
-    space: InputSpace,
-    fit_scales: Callable[[pd.DataFrame, FitSettings], Fit],
-) -> Fit:
-    """Fit the law in whichever of N and D vary."""
+def _for_held_scales(settings: FitSettings, space: InputSpace) -> FitSettings:
+    """Choose the law in whichever of N and D vary."""
     held = next((name for name in _LAW_WHEN_HELD if name in space.held_scales), "")
-    if held and law_named(settings.law).has_optimum:
-        if settings.law != "default":
-            raise InputError(
-                f"every run has the same {held}, so the {settings.law} law cannot be fitted; leave law unset"
-            )
-        settings = replace(settings, law=_LAW_WHEN_HELD[held])
-        if group_close_values(Sample.of(cells).inputs[settings.law]).max() < 2:
-            return _through_few_cells(cells, settings)
+    if not (held and law_named(settings.law).has_optimum):
+        return settings
+    if settings.law != "default":
+        problem = "the runs have too few sizes" if len(space.path) else f"every run has the same {held}"
+        raise InputError(f"{problem}, so the {settings.law} law cannot be fitted; leave law unset")
+    return replace(settings, law=_LAW_WHEN_HELD[held])
+
+
+def _fit_base(cells: pd.DataFrame, settings: FitSettings, fit_scales: FitScales) -> Fit:
     try:
         return fit_scales(cells, settings)
     except TooFewPoints as error:
@@ -151,37 +165,15 @@ def _fit_base(
             raise error from None
 
 
-def _through_few_cells(cells: pd.DataFrame, settings: FitSettings) -> Fit:
-    """Give a constant for one N and D, and for two a power law with a floor that is a guess."""
-    if settings.pin:
-        raise InputError("the runs have too few sizes for a law in scale, so it has no coefficients to pin")
+def _with_prior(cells: pd.DataFrame, settings: FitSettings, regress_scales: RegressScales) -> OneScale | None:
+    """Give a law in one variable a prior, unless it has pins or the runs bear out its plain fit."""
+    if settings.law not in _LAW_WHEN_HELD.values() or settings.pin:
+        return None
     sample = Sample.of(cells)
-    scale, level = sample.inputs[settings.law], group_close_values(sample.inputs[settings.law])
-    (small, high), (large, low) = (
-        (scale[level == at].mean(), sample.loss[level == at].mean()) for at in (0, level.max())
-    )
-    shares = np.r_[0.5, np.random.default_rng(settings.seed).permutation(np.linspace(0, 1, settings.draws))]
-    if not level.max():
-        coefficients = {"E": low + 0 * shares, "A": 0 * shares, "alpha": 0 * shares}
-    elif low < high:
-        floor = low * np.interp(shares, (0, 1), _FLOORS)
-        alpha = np.log((high - floor) / (low - floor)) / np.log(large / small)
-        coefficients = {"E": floor, "A": (low - floor) * large**alpha, "alpha": alpha}
-    else:
-        raise InputError(
-            f"the loss does not fall between the two values of {settings.law}, so no scaling law describes it"
-        )
-    unperturbed = np.zeros((len(PERTURBATIONS), len(shares)))
-    surface = Surface(law_named(settings.law), coefficients, TokenCost.of(sample), unperturbed, float(low))
-    return Fit(
-        settings, surface, cells, run_checks=partial(_two_levels, settings.law) if level.max() else list
-    )
-
-
-def _two_levels(column: str) -> list[Diagnostic]:
-    noun = next(scale.noun for scale in SCALES if scale.column == column)
-    finding = f"There are only 2 {noun}s, which cannot show how the gain fades, so the floor is a guess."
-    return [Diagnostic("few_points", False, finding, f"Train a third {noun} before going beyond them.")]
+    law = OneScale(sample, cells["error"].to_numpy()[sample.rows], law_named(settings.law))
+    if law.levels >= _TESTED_LEVELS and np.abs(regress_scales(sample, settings).errors).max() < _BORNE_OUT:
+        return None
+    return law
 
 
 def _unseen_inputs(sample: Sample, space: InputSpace, forecasts: Array) -> Iterator[dict[str, object]]:

@@ -22,6 +22,12 @@ def within_held_scales(fit: FittedLaw, request: PlanRequest, budget: float) -> P
     space = fit.effects.space
     if request.match:
         require_held_scales(fit, *request.match)
+    if len(space.path) and budget < np.inf:
+        params, tokens = np.exp(space.path).T
+        nearest = np.abs(np.log(fit.cost(params) * tokens / budget)).argmin()
+        return replace(
+            request, tokens_per_param=request.tokens_per_param or tokens[nearest] / params[nearest]
+        )
     if "tokens_per_param" in held:
         space.require_held("tokens_per_param", request.tokens_per_param or held["tokens_per_param"])
         return replace(request, tokens_per_param=held["tokens_per_param"])

@@ -4,7 +4,7 @@ The learning rate and the batch size of a study that swept them are a case of th
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -30,6 +30,8 @@ _SAME_WEIGHT, _SLIGHT_WEIGHT = 0.001, 0.01
 _LEAST_ROWS, _ROWS_OUTSIDE = 120, 5
 # The best value may lie beyond the edge of the search if this share of the draws stops there.
 _AT_EDGE = 0.3
+# Its interval then goes past that edge by at most this share of the range that was tried.
+_PAST_EDGE = 1.0
 # A mixture is compared with at most this many of those that were tried, and the search starts from a few.
 _NEIGHBOURS, _STARTS = 256, 4
 _NO_WEIGHT = 1e-8
@@ -47,6 +49,7 @@ class TunedSetting:
             On a linear scale it is a quarter of the tried range away.
         regret: The extra loss to expect at this value, given that the true best may lie elsewhere.
         edge: "highest" or "lowest" if the best value lies at that end of what was tried, and else "".
+            The interval then reaches past that end.
         is_separable: False if the runs cannot tell its effect from that of size, so the value means little.
     """
 
@@ -115,6 +118,20 @@ class InputSearch:
         if high[0, is_weight].sum() < space.varied_share:
             high = np.where(is_weight, np.nan_to_num(self.high, nan=1), high)
         return low, high
+
+    def widened(self, share: float) -> "InputSearch":
+        """Let the search pass each end of what was tried by a share of that range, within its bounds."""
+        space, (low, high) = self.effects.space, (end[0] for end in self.limits(1))
+        steps = share * np.array([-1, 1])
+        ends = np.clip([low, high] + steps[:, None] * (high - low), 0, 1)
+        for at, axis in enumerate(space.axes):
+            positions = axis.position(np.array([low[at], high[at]]))
+            ends[:, at] = axis.value(positions + steps * np.ptp(positions))
+        if sparsity := self.effects.sparsity:
+            at = space.names.index(sparsity.name)
+            ends[:, at] = np.clip(ends[:, at], *sparsity.domain)
+        low, high = np.fmin(np.fmax(ends, self.low), self.high)
+        return replace(self, low=low, high=high, stays_near=False)
 
     @cached_property
     def _neighbours(self) -> tuple[Array, float]:
@@ -189,7 +206,9 @@ class InputSearch:
         found = self._solve(np.tile(self.best, (rows, 1)), self.limits(rows))
         return np.vstack([self.best, found[1:]])
 
-    def describe(self, draws: Array, observed: Array, loss: float, level: float) -> dict[str, TunedSetting]:
+    def describe(
+        self, draws: Array, observed: Array, loss: float, level: float, capped: int | None = None
+    ) -> dict[str, TunedSetting]:
         """Describe each input that is free.
 
         Args:
@@ -197,11 +216,20 @@ class InputSearch:
             observed: The loss of each run that was tried.
             loss: The loss that is expected with the best inputs.
             level: The share that the intervals hold.
+            capped: The number of an input whose draws were chosen under a limit that this search lacks.
         """
         space, best, tuned = self.effects.space, draws[0], {}
         tried = self._tried_range(len(draws))
-        for at in np.flatnonzero(self.low != self.high).tolist():
-            name, (value, low, high) = space.names[at], interval(draws[:, at], level)
+        edges = {
+            at: self._edge(draws[:, at], tried[0][:, at], tried[1][:, at], at)
+            for at in np.flatnonzero(self.low != self.high).tolist()
+        }
+        # Draws that all stop at an edge would make that value look sure, so they are let past it.
+        beyond = self.widened(_PAST_EDGE).optima(len(draws)) if any(edges.values()) else draws
+        for at, edge in edges.items():
+            optima = beyond if edge and at != capped else draws
+            name, value, (_, low, high) = space.names[at], best[at], interval(optima[:, at], level)
+            low, high = min(low, value), max(high, value)
             if at < len(space.axes) and space.axes[at].is_whole:
                 low, high = low.round(), high.round()
             if is_tied := name in space.tied_to_scale:
@@ -210,14 +238,14 @@ class InputSearch:
             prices = loss * np.expm1(
                 self._excess(space.with_value(best[None], at, misses), 1)[0] - self._excess(best, 1)[0]
             )
-            own = self._excess(draws[:, None], len(draws))
-            regret = self._excess(space.with_value(draws[:, None], at, best[[at]]), len(draws)) - own
+            own = self._excess(optima[:, None], len(draws))
+            regret = self._excess(space.with_value(optima[:, None], at, best[[at]]), len(draws)) - own
             tuned[name] = TunedSetting(
                 float(value), float(low), float(high), "" if is_tied else self._formula(best, at),
                 *_count_sweeps(space, observed, at),
                 price=max(float(prices.max()), 0.0), missed=float(misses[prices.argmax()]),
                 regret=loss * float(np.expm1(np.maximum(regret[1:], 0).mean())),
-                edge="" if is_tied else self._edge(draws[:, at], tried[0][:, at], tried[1][:, at], at),
+                edge="" if is_tied else edge,
                 is_separable=not is_tied,
             )  # fmt: skip
         return tuned
@@ -232,12 +260,19 @@ class InputSearch:
             misses = 1 - (1 - best[at]) * np.array([2, 0.5])
         elif not best[at] or (at < len(space.axes) and axis.scale == "linear"):
             misses = best[at] + (high - low) * np.array([-0.25, 0.25])
+        if at < len(space.axes) and axis.is_whole:
+            misses = np.array([np.floor(misses[0]), np.ceil(misses[1])])
         return np.asarray(np.clip(misses, min(low, best[at]), max(high, best[at])))
 
     def _edge(self, found: Array, lowest: Array, highest: Array, at: int) -> str:
         """Name the end of the tried range past which the best value may lie, given each row's best."""
         space, sparsity = self.effects.space, self.effects.sparsity
         is_weight = at >= len(space.axes)
+        # Nothing better lies past a bound that was asked for, or past either position of a switch.
+        if np.isclose(found[0], [self.low[at], self.high[at]], rtol=1e-3, atol=0).any() or (
+            not is_weight and space.axes[at].is_switch
+        ):
+            return ""
         place, near = (np.asarray, _SAME_WEIGHT) if is_weight else (space.axes[at].position, _SAME_POSITION)
         is_low, is_high = place(found) < place(lowest) + near, place(found) > place(highest) - near
         for name, end, here, opposite in (
@@ -257,6 +292,9 @@ class InputSearch:
     def _formula(self, best: Array, at: int) -> str:
         space, main = self.effects.space, self.effects.main
         if at >= len(space.axes) or space.axes[at].scale != "log" or not main.settings.drifts[at]:
+            return ""
+        # A rule has an exponent for each scale that varies, and the sweeps must have measured them all.
+        if space.is_guess(np.full(space.tried.shape, np.nan), space.tried_logs)[:, at].any():
             return ""
         powers = main.best[4 * at : 4 * at + 2] * space.axes[at].half_range * (space.ranges > 0)
         powers = powers.round(3)

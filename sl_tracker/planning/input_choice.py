@@ -56,7 +56,9 @@ class InputChoice:
     def _bounds(self) -> tuple[Array, Array]:
         """The least and the most that the request allows of each input, or NaN."""
         space, request = self.effects.space, self.request
-        fixed = space.arrange({name: np.array([value]) for name, value in (request.at or {}).items()}, 1)[0]
+        fixed = self.effects.arrange(
+            {name: np.array([value]) for name, value in (request.at or {}).items()}, 1
+        )[0]
         low, high = fixed.copy(), fixed.copy()
         for name, ends in (request.bounds or {}).items():
             if name in space.held and ends[0] <= space.held[name] <= ends[1]:
@@ -165,20 +167,20 @@ class InputChoice:
                 losses[:, at] = each.tradeoff.loss(*solution.run)[:, 0] if solution.possible else np.inf
         return losses
 
-    def _sparsities(self, usual: Candidate, budget: float) -> list[Candidate]:
+    def _sparsities(self, usual: Candidate, budget: float) -> tuple[list[Candidate], Array]:
         """Try sparsities from dense to the best without a cap, which leave ever less room for active ones."""
         at, search = self._sparsity_index, usual.search
         axis, ends = self.effects.space.axes[at], [end[0, at] for end in search.limits(1)]
-        found: dict[float, Candidate] = {}
+        found, losses = dict[float, Candidate](), dict[float, Array]()
         for _ in range(3):
             grid = np.clip(axis.value(np.interp(_SPARSITIES, (0, 1), axis.position(np.array(ends)))), *ends)
             grid = np.unique(np.clip(grid.round(), *ends) if axis.is_whole else grid)
-            found |= {
-                x: self._candidate(search.params, search.tokens, x) for x in grid.tolist() if x not in found
-            }
-            winner = int(self._compare([found[x] for x in grid.tolist()], budget)[0].argmin())
+            for x in sorted({*grid.tolist()} - {*found}):
+                found[x] = self._candidate(search.params, search.tokens, x)
+                losses[x] = self._compare([found[x]], budget)
+            winner = int(np.argmin([losses[x][0, 0] for x in grid.tolist()]))
             ends = [grid[max(winner - 1, 0)], grid[min(winner + 1, len(grid) - 1)]]
-        return list(found.values())
+        return list(found.values()), np.hstack(list(losses.values()))
 
     @cached_property
     def _comparison(self) -> tuple[list[Candidate], Array]:
@@ -200,10 +202,11 @@ class InputChoice:
                 self.request.max_total_params
                 and usual.search.low[self._sparsity_index] != usual.search.high[self._sparsity_index]
             ):
-                candidates = self._sparsities(usual, budget)
-            elif usual.tradeoff.max_tokens < min(1.001 * tokens, self.tradeoff.max_tokens):
-                candidates += [self._candidate(params, tokens * factor) for factor in (1.25, *_SHORTER)]
-            losses = self._compare(candidates, budget)
+                candidates, losses = self._sparsities(usual, budget)
+            else:
+                if usual.tradeoff.max_tokens < min(1.001 * tokens, self.tradeoff.max_tokens):
+                    candidates += [self._candidate(params, tokens * factor) for factor in (1.25, *_SHORTER)]
+                losses = self._compare(candidates, budget)
             winner = candidates[int(losses[0].argmin())]
             if winner.tradeoff.sizes is not None and not winner.tradeoff.sizes.size:
                 cap = format_size(self.request.max_total_params or 0)
@@ -222,6 +225,8 @@ class InputChoice:
         """Give the fields of a `Plan` that concern the inputs, for the run that was chosen with them."""
         effects, space, (_, search, tradeoff) = self.effects, self.effects.space, self.chosen
         assert isinstance(tradeoff.surface, SurfaceAt)
+        if len(space.path):
+            space.require_on_path(params, tokens)
         search = replace(search, params=params, tokens=tokens)
         values = tradeoff.surface.inputs_at(search.logs).ravel().copy()
         for at, axis in enumerate(space.axes):
@@ -236,10 +241,13 @@ class InputChoice:
                 1 : len(draws)
             ]
         observed = self.fit.sample.loss * np.exp(effects.tried_excess)
-        tuning = search.describe(draws, observed, loss, level) if space.names else {}
+        capped = self._sparsity_index if self.request.max_total_params else None
+        tuning = search.describe(draws, observed, loss, level, capped) if space.names else {}
         if self.request.max_total_params and (name := space.names[self._sparsity_index]) in tuning:
             tuning[name] = replace(tuning[name], **self._price_under_cap(values[self._sparsity_index]))
         reach = float(effects.reach(values[None], search.logs).max(initial=0))
+        # The loss at the ladder's own value was measured, but it is still a guess that this is the best.
+        given = np.where(search.low == search.high, values, np.nan)[None]
         named = dict(zip(space.names, values.tolist(), strict=True))
         fields = {
             "inputs": {
@@ -250,6 +258,7 @@ class InputChoice:
             "at": dict(self.request.at or {}),
             "tuning": tuning,
             "reach_inputs": reach,
+            "bet": reach > MOST_INPUT_REACH or bool(space.is_guess(given, search.logs).any()),
         }
         if effects.sparsity:
             total = self._total_params(values, params).item()

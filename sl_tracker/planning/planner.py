@@ -13,7 +13,6 @@ from sl_tracker.curves.schedules import Schedule
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.at_inputs import At
 from sl_tracker.fitting.findings import Findings
-from sl_tracker.fitting.input_findings import MOST_INPUT_REACH
 from sl_tracker.fitting.intervals import in_compute, read_level
 from sl_tracker.fitting.repeated_data import TrainingData
 from sl_tracker.fitting.result import Fit, require_fit
@@ -172,7 +171,8 @@ def make_plan(fit: Fit, request: PlanRequest, level: float = DEFAULT_LEVEL) -> P
     if choice:
         fields = choice.plan_fields(result.params, result.tokens, result.loss, result.level)
         fields["tuning"] |= result.tuning
-        result = replace(result, **fields, bet=result.bet or fields["reach_inputs"] > MOST_INPUT_REACH)
+        fields["bet"] |= result.bet
+        result = replace(result, **fields)
     idle = [] if solution is affordable else [idle_compute(affordable.budget)]
     result = replace(
         result,

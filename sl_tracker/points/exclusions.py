@@ -5,6 +5,7 @@ the fit applies them, through `exclude_for_law`.
 """
 
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,7 @@ NO_LOSS = "the loss is missing or NaN"
 REPEATED_DATA = "repeated data: more tokens than unique_tokens"
 _NOT_BEST = "not the best {} for its params and tokens"
 NOT_BEST_SETTING = _NOT_BEST.format("learning rate and batch size")
+NOT_USUAL = "an ablation: not the usual {} for its params, tokens and inputs"
 DIVERGED = "diverged: the loss is far above that of smaller, shorter runs"
 TOO_GOOD = "not of this study: the loss is below that of far larger, longer runs"
 
@@ -84,9 +86,10 @@ def exclude_missing(table: Arrays) -> None:
 
 
 def depends_on_other_rows(reason: str) -> bool:
-    """Tell whether a reason comes from comparing a row's loss with those of other rows."""
-    start, _, end = _NOT_BEST.partition("{}")
-    return reason in (DIVERGED, TOO_GOOD) or (reason.startswith(start) and reason.endswith(end))
+    """Tell whether a reason comes from comparing a row with other rows."""
+    return reason in (DIVERGED, TOO_GOOD) or any(
+        fnmatchcase(reason, each.format("*")) for each in (_NOT_BEST, NOT_USUAL)
+    )
 
 
 def exclude_for_law(
@@ -104,10 +107,9 @@ def exclude_for_law(
     reasons = points["left_out"].to_numpy(object, copy=True)
     if higher_is_better:
         table["loss"] = -table["loss"]
-    if higher_is_better or inputs:
-        # `read_points` may have judged these rows already, as losses of a law in N and D.
+        # `read_points` may have judged these rows already, as losses.
         reasons[np.isin(reasons, list(filter(depends_on_other_rows, set(reasons))))] = ""
-    if "unique_tokens" in table:
+    if "unique_tokens" in table and not {"epochs", "unique_tokens"} & {*inputs}:
         leave_out(reasons, table["tokens"] > _ONE_EPOCH * table["unique_tokens"], REPEATED_DATA)
     candidates = np.flatnonzero(reasons == "")
     study = pd.factorize(table["study"][candidates])[0]

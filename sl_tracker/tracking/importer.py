@@ -53,6 +53,8 @@ class Imported:
         lines = [f"{self.rows:,} rows for {self.experiment!r} at {self.tracking_uri}: {counts}."]
         lines.append(describe_origins(self.columns))
         lines += [f"Left out of fits ({count:,}): {reason}" for reason, count in self.left_out.items()]
+        if any(reason.startswith("not the best") for reason in self.left_out):
+            lines.append("A fit that names those settings with --input or --mixture uses these rows too.")
         return "\n".join(lines + self.notes)
 
 

@@ -47,6 +47,42 @@ def test_intervals_hold_for_new_values_at_a_larger_size():
     assert np.mean(inside) >= 0.9
 
 
+def swept_ladder(name, usual, others, cells):
+    """A ladder at the usual value, and the other values at a few of its N and D."""
+    runs = ladder({name: [usual]}, SIZES[:4])
+    swept = runs.iloc[cells].drop(columns=name).merge(pd.Series(others, name=name), how="cross")
+    return pd.concat([runs, swept], ignore_index=True)
+
+
+@pytest.mark.parametrize("cells", [[1], [0, 1], [1, 4]])
+def test_sweeps_at_a_few_sizes_give_no_rule_for_the_directions_that_they_do_not_span(cells):
+    def loss(params, tokens, rate):
+        return chinchilla(params, tokens) * (1 + 0.015 * np.log(rate / (4e-3 * (params / 2e7) ** -0.35)) ** 2)
+
+    runs = swept_ladder("lr", 4e-3, [1e-3, 2e-3, 8e-3, 1.6e-2], cells)
+    for seed in SEEDS[:3]:
+        fit = sl_tracker.fit(measured(runs, loss(*runs.to_numpy().T), seed), inputs="lr", draws=200)
+        plan = sl_tracker.plan(fit, params=4e8, flops=6 * 4e8 * 6e10)
+        tuned = plan.tuning["lr"]
+        assert 5e-4 < tuned.value < 8e-3
+        assert tuned.low < 4e-3 * 20**-0.35 < tuned.high
+        assert plan.low < loss(plan.params, plan.tokens, tuned.value) < plan.high
+        assert (tuned.formula, plan.bet) == ("", True)
+        assert "lr varied at too few sizes" in str(plan)
+        # The ladder's own rate was measured at every size.
+        usual = fit.predict(1.2e8, 2.4e9, at={"lr": 4e-3}).iloc[0]
+        assert not usual["bet"]
+        assert usual["high"] / usual["low"] < 1.05
+
+
+def test_experts_tried_at_one_size_are_a_bet_at_another():
+    world, runs = Experts(0), swept_ladder("experts", 1, [4, 16, 64], [1])
+    fit = sl_tracker.fit(measured(runs, world.loss(*runs.to_numpy().T), 0), inputs="experts", draws=200)
+    plan = sl_tracker.plan(fit, flops=2e19)
+    assert (plan.inputs, plan.tuning["experts"].edge, plan.bet) == ({"experts": 64}, "highest", True)
+    assert plan.low < world.loss(plan.params, plan.tokens, 64) < plan.high
+
+
 @pytest.mark.parametrize(
     ("values", "best", "miss"),
     [
@@ -134,6 +170,7 @@ def test_a_mixture_keeps_to_its_bounds_and_to_each_domains_tokens(seed):
     found = [plan.inputs[name] for name in DOMAINS]
     assert found[1] * plan.tokens <= 2e9 * (1 + 1e-6)
     assert found[2] >= 0.5 - 1e-9
+    assert not plan.tuning["weight_code"].edge
     assert sum(found) == pytest.approx(1)
     assert (
         world.best(allowed=lambda grid: (grid[:, 2] >= 0.5) & (grid[:, 1] * plan.tokens <= 2e9))[1](found)

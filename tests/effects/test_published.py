@@ -16,7 +16,7 @@ def test_each_loss_of_five_domains_is_forecast_at_four_sizes(published_data):
 
 def test_the_largest_routed_models_are_forecast(published_data):
     rows = list(benchmark.routing(published_data))
-    assert rows[0][1] > 0.89
+    assert all(r_squared > 0.89 for _, r_squared, *_ in rows[:3])
     assert all(r_squared > 0.773 and held >= 0.9 for _, r_squared, *_, held in rows)
     assert all(largest < 0.01 for *_, largest, _ in rows[-3:])
 
@@ -24,4 +24,4 @@ def test_the_largest_routed_models_are_forecast(published_data):
 def test_steplaws_best_setting_and_its_loss_are_forecast_for_the_hidden_size(published_data):
     rows = list(benchmark.steplaw(published_data))
     assert len(rows) == 2
-    assert all(excess <= 0.0016 and error < 0.005 and held >= 0.9 for _, excess, error, _, held in rows)
+    assert all(excess <= 0.0016 and most < 0.005 and held >= 0.9 for _, excess, _, most, held in rows)

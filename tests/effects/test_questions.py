@@ -39,6 +39,41 @@ def test_runs_that_differ_in_an_input_are_not_seeds_sweeps_or_studies():
     assert len(sl_tracker.fit(swept, inputs=["weight_decay"], draws=20).sample) == len(swept)
 
 
+def test_a_run_that_lost_a_sweep_comes_back_only_if_it_has_its_inputs():
+    runs = Decay(0).runs.assign(dropout=lambda rows: np.where(rows.index == 0, np.nan, 0.1))
+    swept = sl_tracker.read_points(runs)
+    assert swept["left_out"][0].startswith("not the best")
+    fit = sl_tracker.fit(swept, inputs=["weight_decay", "dropout"], draws=20)
+    assert fit.points["left_out"].tolist() == ["no dropout"] + [""] * (len(runs) - 1)
+
+
+def test_runs_that_repeat_data_feed_a_law_in_epochs():
+    runs = ladder({"epochs": [1, 2, 4, 8, 16]}).assign(
+        unique_tokens=lambda rows: rows.eval("tokens / epochs")
+    )
+    runs = measured(runs, chinchilla(runs["params"], runs["tokens"] / runs["epochs"] ** 0.2), 0)
+    forecast = sl_tracker.fit(sl_tracker.read_points(runs), inputs="epochs", draws=20).predict(
+        1e9, 2e10, at={"epochs": 8}
+    )
+    assert forecast["loss"][0] == pytest.approx(chinchilla(1e9, 2e10 / 8**0.2), rel=0.005)
+
+
+@pytest.mark.parametrize("changed", ["top_k", "total_params"])
+def test_an_ablation_at_a_few_sizes_does_not_bend_the_law(changed):
+    world = Experts(0)
+    usual = world.runs.assign(top_k=1)
+    ablated = usual.query("params == 7e8 and experts >= 32")
+    ablated = ablated.assign(**{changed: 2 * ablated[changed]}, loss=0.97 * ablated["loss"])
+    fit = sl_tracker.fit(pd.concat([usual, ablated]), inputs="experts", draws=20)
+    assert (len(fit.sample), fit.points["left_out"].iloc[-1]) == (
+        len(usual),
+        f"an ablation: not the usual {changed} for its params, tokens and inputs",
+    )
+    forecast = fit.predict(1e9, 2e10, at={"experts": 64})
+    assert forecast["loss"][0] == pytest.approx(world.loss(1e9, 2e10, 64), rel=0.005)
+    assert forecast["total_params"][0] == pytest.approx(world.total(1e9, 64), rel=0.001)
+
+
 def test_a_domain_that_is_left_out_may_double_a_loss_without_counting_as_divergence():
     runs = Mixing(0).pooled
     runs["loss"] *= np.where(runs["weight_code"] == 0, 2, 1)
@@ -55,6 +90,31 @@ def test_an_input_is_mapped_like_any_column_and_the_order_of_rows_changes_nothin
         each.predict("2B", "50B", at={"weight_decay": 0.1})[["loss", "low", "high"]] for each in (fit, decay)
     )
     assert ours.to_numpy() == pytest.approx(theirs.to_numpy(), rel=1e-3)
+
+
+def test_a_setting_may_be_written_with_a_suffix_or_be_a_switch():
+    runs = ladder({"context": ["1k", "2k", "4k"]}).merge(pd.Series([False, True], name="tied"), how="cross")
+    runs = measured(runs, chinchilla(runs["params"], runs["tokens"]) * (1 - 0.01 * runs["tied"]), 0)
+    fit = sl_tracker.fit(runs, inputs=["context", "tied"], draws=20)
+    assert sorted(set(fit.points["context"])) == [1000, 2000, 4000]
+    tied = sl_tracker.plan(fit, flops=1e20).tuning["tied"]
+    assert (tied.value, tied.low, tied.high, tied.missed, tied.edge) == (1, 1, 1, 0, "")
+
+
+def test_zero_experts_are_a_dense_model_and_half_of_one_is_refused():
+    fit = sl_tracker.fit(Experts(0).runs.replace({"experts": {1: 0}}), inputs="experts", draws=20)
+    assert fit.predict(1e9, 2e10, at={"experts": [0, 1]})["total_params"].tolist() == [1e9, 1e9]
+    with pytest.raises(InputError, match=r"cannot be 0\.5"):
+        fit.predict(1e9, 2e10, at={"experts": 0.5})
+
+
+def test_four_runs_at_one_value_borrow_the_shape_of_a_law_with_inputs():
+    runs = Decay(0).runs
+    few = runs[runs["weight_decay"] == runs["weight_decay"].max()].iloc[[0, 2, 6, 8]]
+    text = str(sl_tracker.compare({"old": runs, "new": few}, inputs="weight_decay", draws=100))
+    assert "borrows the shape of old's" in text
+    assert "weight_decay=1.28" in text
+    assert "cannot test" not in text
 
 
 def test_a_pattern_of_weights_skips_the_weight_decay_and_blanks_are_zeros():
@@ -147,6 +207,8 @@ def test_an_input_that_never_varies_is_held():
         ([(size, 2e9) for size in (1e7, 3e7, 1e8, 3e8)], (6e8, 2e9), (1e8, 4e9)),
         ([(1e8, tokens) for tokens in (1e9, 3e9, 1e10)], (1e8, 2e10), (2e8, 3e9)),
         ([(size, 20 * size) for size in (1e7, 3e7, 1e8, 3e8)], (6e8, 1.2e10), (1e8, 1e10)),
+        ([(1e7, 1e9), (1e8, 2e9)], (2e8, 4e9), (1e7, 2e8)),
+        ([(1e7, 1e9), (4e7, 1e9), (1e8, 5e9)], (1e7, 1e9), (1e8, 1e9)),
     ],
 )
 def test_a_scale_that_never_varies_is_held(cells, allowed, refused):
@@ -164,15 +226,38 @@ def test_a_scale_that_never_varies_is_held(cells, allowed, refused):
     assert plan.inputs["decay"] == pytest.approx(0.1, rel=0.15)
     assert plan.low < chinchilla(*allowed) < plan.high
     assert not plan.failed_checks
-    with pytest.raises(InputError, match="every run had"):
+    with pytest.raises(InputError, match="the law holds"):
         fit.predict(*refused)
-    with pytest.raises(InputError, match="every run had"):
+    with pytest.raises(InputError, match="the law holds"):
         sl_tracker.plan(
             fit,
             flops=6 * refused[0] * refused[1],
             params=refused[0],
             tokens_per_param=refused[1] / refused[0],
         )
+
+
+def test_small_sizes_off_the_law_are_forecast_as_measured_and_do_not_bend_it():
+    runs = Mixing(0, sizes=[1e7, 3e7, 1e8, 3e8], ratios=[20]).pooled
+    truth = Mixing(0).losses(1.2e9, 2.4e10, runs[DOMAINS].to_numpy()).mean(axis=1)
+    runs.loc[runs["params"] == 1e7, "loss"] *= 1.03
+    sl_tracker.fit(runs, mixture=DOMAINS, draws=20).save("fit.json")
+    fit = sl_tracker.Fit.load("fit.json")
+    known = fit.predict(runs["params"], runs["tokens"], at=runs)["loss"]
+    assert (known / runs["loss"] - 1).groupby(runs["params"]).mean().abs().max() < 0.002
+    assert fit.predict(1.2e9, 2.4e10, at=runs)["loss"].to_numpy() == pytest.approx(truth, rel=0.015)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_interval_of_a_best_value_at_the_edge_reaches_past_it_unless_bounded(seed):
+    world = Decay(seed)
+    fit = sl_tracker.fit(world.runs.query("weight_decay < 0.04"), inputs="weight_decay", draws=100)
+    plan = sl_tracker.plan(fit, flops=1e20)
+    tuned = plan.tuning["weight_decay"]
+    assert tuned.low <= tuned.value < 0.04 < world.best(plan.params, plan.tokens) < tuned.high
+    assert tuned.regret > 0.001
+    bounded = sl_tracker.plan(fit, flops=1e20, bounds={"weight_decay": (None, 0.035)})
+    assert bounded.tuning["weight_decay"].high <= 0.035
 
 
 def test_a_best_value_at_the_edge_is_named_and_a_value_past_it_is_a_bet(decay):

@@ -7,11 +7,11 @@ import pytest
 import sl_tracker
 from benchmarks.simulator import SIZES, Simulation, World
 from sl_tracker.design.study_settings import StudySettings
-from tests.effects.planted import DOMAINS, Decay, Mixing, chinchilla, measured
+from tests.effects.planted import DOMAINS, Decay, Experts, Mixing, chinchilla, measured
 
 
 def test_trials_go_past_an_edge_until_the_best_value_is_bracketed():
-    world = Decay(0)
+    world = Decay(1)
     runs = world.runs.query("weight_decay < 0.04")
     for _ in range(3):
         fit = sl_tracker.fit(runs, inputs=["weight_decay"], draws=100)
@@ -22,7 +22,8 @@ def test_trials_go_past_an_edge_until_the_best_value_is_bracketed():
         runs = pd.concat([runs, measured(new, world.loss(*new.to_numpy().T), len(runs))])
     assert "weight_decay" in str(suggestion)
     plan = sl_tracker.plan(sl_tracker.fit(runs, inputs=["weight_decay"], draws=100), flops=1e20)
-    assert plan.inputs["weight_decay"] == pytest.approx(world.best(plan.params, plan.tokens), rel=0.4)
+    # The best value is more than twice the highest of the first runs.
+    assert plan.inputs["weight_decay"] == pytest.approx(world.best(plan.params, plan.tokens), rel=0.3)
 
 
 def test_suggested_mixtures_narrow_the_best_one_more_than_random_ones():
@@ -49,6 +50,13 @@ def test_a_suggested_rate_and_batch_are_those_to_launch_with():
     suggested = sl_tracker.suggest(sl_tracker.fit(runs, inputs=["lr", "batch_tokens"], draws=50)).runs
     assert (suggested["tokens_per_step"] == suggested["batch_tokens"]).all()
     assert (suggested["steps"] * suggested["tokens_per_step"] == suggested["tokens"]).all()
+
+
+def test_no_trial_has_more_parameters_in_total_than_any_run_had():
+    runs = Experts(0).runs
+    suggested = sl_tracker.suggest(sl_tracker.fit(runs, inputs="experts", draws=50)).runs
+    trials = suggested[suggested["run"].str.startswith("trial")]
+    assert 0 < Experts.total(trials["params"], trials["experts"]).max() <= 1.01 * runs["total_params"].max()
 
 
 def test_a_target_that_the_law_does_not_hold_for_is_refused():
@@ -135,11 +143,11 @@ def train(job):
 
 def test_a_real_study_publishes_a_law_in_its_mixture(store):
     sizes = {size: 2e4 * size for size in (1, 2, 4, 8)}
-    place = {"experiment": store.experiment, "tracking_uri": store.uri, "workers": 2, "warmup_steps": 20}
+    place = {"experiment": store.experiment, "tracking_uri": store.uri, "workers": 1, "warmup_steps": 20}
     study = sl_tracker.run_study(
-        train, sizes=sizes, flops=1e13, tokens_per_step=2048, lr=0.01, mixture=["code", "prose"], **place
+        train, sizes=sizes, flops=6e12, tokens_per_step=2048, lr=0.01, mixture=["code", "prose"], **place
     )
-    assert study.spent_flops <= 1e13
+    assert study.spent_flops <= 6e12
     assert study.plan.inputs == pytest.approx({"code": 0.25, "prose": 0.75}, abs=0.05)
     assert study.runs.query("role == 'check'")["code"].item() == pytest.approx(0.25, abs=0.05)
     assert study.check["inside"]
