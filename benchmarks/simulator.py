@@ -30,6 +30,8 @@ class World:
     miscount: float = 1.1
     overhead: Callable[[float], float] = lambda params: 1 + 300 / params**0.5
     crashes: Callable[[Job], bool] = lambda job: False
+    # The data ends after this many tokens.
+    data: float = np.inf
     # The factor by which a job's further inputs move its loss.
     effect: Callable[[Job], float] = lambda job: 1.0
 
@@ -57,7 +59,12 @@ class World:
             * self.effect(job)
             * np.exp(self.noise * (shared + random.normal()) / 2**0.5)
             for budget in job.budgets
+            if budget <= self.data
         }
+        if (share := self.data / job.budgets[-1]) < 1:
+            return Result(
+                job, FINISHED if losses else CRASHED, share * flops, params, per_token, losses, self.data
+            )
         return Result(job, FINISHED, flops, params, per_token, losses)
 
 

@@ -2,12 +2,12 @@
 
     python -m benchmarks.study FOLDER [SEED...]
 
-All that is trained is kept in FOLDER, so a second call only fits and scores again. The first takes about 30
+All that is trained is kept in FOLDER, so a second call only fits and scores again. The first takes about 35
 minutes of one core.
 
 The study starts from a rate three times off. The grid is given a sweep that holds every size's best rate.
-Both are fitted by the default law, and neither has a run of more than a tenth of the target's compute. The
-target is trained from scratch, at the rate that `plan` gives for it from the study's runs.
+Both are fitted by the default law, and the largest run of each has about a tenth of the target's compute.
+The target is trained from scratch, at the rate that `plan` gives for it from the study's runs.
 """
 
 import json

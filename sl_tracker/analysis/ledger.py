@@ -266,7 +266,8 @@ def drift_of_points(entries: pd.DataFrame) -> list[Diagnostic]:
         f"against {worst['low']:.4g} to {worst['high']:.4g}."
     )
     advice = (
-        "Check whether data, code or hyperparameters changed; if so, give the new runs a study of their own."
+        "Check whether data, code or hyperparameters changed; if so, give the new runs a study of their own. "
+        "If not, the law was wrong that far out, so trust its other forecasts less."
         if serious
         else "Chance explains that many; look again if it recurs."
     )

@@ -42,6 +42,10 @@ def _read_study_file(path: Path) -> dict[str, Any]:
         if not isinstance(given.get(name, ""), str):
             raise InputError(f"in {path}, {name} takes text in quotes, not {given[name]!r}")
     if isinstance(sizes := given.get("sizes"), dict):
+        if strays := sizes.keys() & {*_KEYWORDS, "command"}:
+            raise InputError(
+                f"in {path}, {min(strays)} stands below [sizes] and so names a size; move it above"
+            )
         # TOML's keys are always text, but a width is wanted as a number.
         given["sizes"] = {int(key) if re.fullmatch(r"[1-9]\d*", key) else key: n for key, n in sizes.items()}
     return given

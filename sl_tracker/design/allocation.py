@@ -90,11 +90,11 @@ class Allocation:
         """The FLOPs set aside for the check, or none if one larger than the last is out of reach."""
         earlier = [result for result in self.evidence.results if not self.is_own(result.job)]
         more = self.flops - sum(result.flops for result in earlier)
-        finished = [result.job for result in earlier if result.status == FINISHED]
+        finished = [result for result in earlier if result.status == FINISHED]
         largest = max(map(self.evidence.compute_of, finished), default=0)
         flops = min(_CHECK_SHARE * self.flops, _CHECK_SHARE_OF_MORE * more, self.evidence.target_flops)
         flops = min(max(flops, _CHECK_REACH * largest), more)
-        if any(job.role == CHECK for job in finished) and not self._check_run(flops, largest):
+        if any(each.job.role == CHECK for each in finished) and not self._check_run(flops, largest):
             return 0
         return flops
 

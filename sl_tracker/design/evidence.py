@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from sl_tracker.design.jobs import CHECK, DIVERGED, FINISHED, TOO_COSTLY, TUNE, Job, Result
+from sl_tracker.design.jobs import CHECK, DIVERGED, FINISHED, TOO_COSTLY, TUNE, Job, Result, data_limit
 from sl_tracker.design.rungs import Rung, measure_rungs, working_rungs
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.design.target import DEFAULT_REACH, USUAL_RATIO
@@ -38,6 +38,15 @@ def _highest_sound_loss(lesser: Sequence[Sequence[float]]) -> float:
     return min(chain(*lesser), default=inf) * max(_BLOWN_UP, median(gains or [1]))
 
 
+def _last_budget(result: Result) -> int:
+    return max(result.losses, default=result.job.budgets[-1])
+
+
+def _only_shows_a_limit(result: Result) -> bool:
+    """Such a job tells what its size costs or where the data ends, and is otherwise as if never run."""
+    return result.status == TOO_COSTLY or bool(result.ran_out_at and not result.losses)
+
+
 class Evidence:
     """All that follows from the results alone, whatever is pending and whatever the budget is."""
 
@@ -47,15 +56,14 @@ class Evidence:
         self.spent = sum(result.flops for result in ordered)
         known = [result for result in ordered if result.job.size in settings.sizes]
         self.rungs = measure_rungs(settings, known)
-        # A job that was too costly tells what its size costs, and is otherwise as if it had never run.
-        self.results = [self._judged(result, known) for result in known if result.status != TOO_COSTLY]
+        self.results = [self._judged(result, known) for result in known if not _only_shows_a_limit(result)]
         self.jobs = [result.job for result in self.results]
-        self.has_begun = bool(ordered)
+        self.has_begun, self.data_limit = bool(ordered), data_limit(known)
         self.working = working_rungs(list(self.rungs.values()), self.results)
 
     def _judged(self, result: Result, others: Sequence[Result]) -> Result:
         """Count a run that finished with a useless loss as one that diverged."""
-        job, last = result.job, result.job.budgets[-1]
+        job, last = result.job, _last_budget(result)
         loss = result.losses.get(last, inf)
         lesser = [
             [each for budget, each in sorted(other.losses.items()) if budget <= last and 0 < each < inf]
@@ -73,6 +81,8 @@ class Evidence:
         cells: dict[tuple[Any, int], dict[tuple[float, ...], float]] = {}
         for result in self.results:
             for budget in result.job.budgets if result.job.role == TUNE else ():
+                if budget > (result.ran_out_at or inf):
+                    break
                 loss = result.losses.get(budget, inf) if result.status == FINISHED else inf
                 cells.setdefault((result.job.size, budget), {})[(result.job.lr,)] = loss if loss > 0 else inf
         return {
@@ -196,17 +206,17 @@ class Evidence:
         leeway = _RATIO_LEEWAY if len(self.tuned_sizes) > 2 else 1
         return min(max(ratio, USUAL_RATIO / leeway), USUAL_RATIO * leeway)
 
-    def compute_of(self, job: Job) -> float:
+    def compute_of(self, result: Result) -> float:
         """Give the FLOPs of a job's last point."""
-        return self.rungs[job.size].flops_per_token * job.budgets[-1]
+        return self.rungs[result.job.size].flops_per_token * _last_budget(result)
 
     @cached_property
     def largest_run(self) -> float:
         """The FLOPs of the largest run that finished."""
-        return max((self.compute_of(each.job) for each in self.results if each.status == FINISHED), default=0)
+        return max((self.compute_of(each) for each in self.results if each.status == FINISHED), default=0)
 
     @cached_property
     def is_checked(self) -> bool:
         """Whether the largest run that finished was a check."""
-        checks = [each.job for each in self.results if each.status == FINISHED and each.job.role == CHECK]
-        return any(self.compute_of(job) >= self.largest_run for job in checks)
+        checks = [each for each in self.results if each.status == FINISHED and each.job.role == CHECK]
+        return any(self.compute_of(each) >= self.largest_run for each in checks)

@@ -96,6 +96,7 @@ class Result:
         flops: All that it spent, with any attempts that failed.
         params, flops_per_token: What the callback counted, if it got so far.
         losses: The annealed loss at each budget that was reached.
+        ran_out_at: The tokens after which its data ended, if that was before its last budget.
     """
 
     job: Job
@@ -104,3 +105,9 @@ class Result:
     params: float | None = None
     flops_per_token: float | None = None
     losses: Mapping[int, float] = field(default_factory=dict)
+    ran_out_at: float | None = None
+
+
+def data_limit(results: Iterable[Result]) -> float | None:
+    """Give the tokens after which the data ends, if a job has come that far."""
+    return min((result.ran_out_at for result in results if result.ran_out_at), default=None)

@@ -135,6 +135,11 @@ def _why_it_ends(evidence: Evidence) -> str:
     if evidence.fit is None and len(evidence.tuned_cells) < _POINTS_FOR_A_LAW:
         if len(evidence.working) < len(evidence.rungs):
             return "too few sizes could be trained to fit a law"
+        if evidence.data_limit and left > _MUCH_LEFT * evidence.settings.flops:
+            return (
+                f"the data runs out after {evidence.data_limit:,.0f} tokens, too soon for these sizes; "
+                "give more data, and its size as max_tokens"
+            )
         return "the budget ran out before there were enough runs to fit a law; raise flops to go on"
     if evidence.fit is None:
         return "the runs give no law, since their loss does not fall with size and tokens"

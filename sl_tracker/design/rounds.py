@@ -63,7 +63,10 @@ class Tuning:
         """The trials that the sweeps still need, as far as they can be afforded."""
         allocation, jobs = self.allocation, []
         for number, (rung, trial) in enumerate(self._sweeps):
-            budget, steps = trial.budgets[-1], [tokens // trial.tokens_per_step for tokens in trial.budgets]
+            lengths = [tokens // trial.tokens_per_step for tokens in trial.budgets]
+            # The first trials may have shown that the data ends before their last budget.
+            steps = [each for each in lengths if each <= rung.most_steps] or lengths
+            budget = steps[-1] * trial.tokens_per_step
             sweep = allocation.evidence.sweeps.get((rung.size, budget), Sweep(rung.params, budget, {}))
             pending = [(job.lr,) for job in allocation.pending if job.role == TUNE and job.size == rung.size]
             # Everything rests on the first sweep, so it may take what was set aside for the check.

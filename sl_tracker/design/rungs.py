@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import floor, inf, log, log2
 from typing import Any
 
-from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED, TUNE, Job, Result, trunk_tokens
+from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED, TUNE, Job, Result, data_limit, trunk_tokens
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.planning.schedule import FEWEST_STEPS, fewest_steps, warmup_for
 
@@ -97,6 +97,7 @@ def measure_rungs(settings: StudySettings, results: Sequence[Result]) -> dict[An
         for result in results
         if result.params and result.flops_per_token
     }
+    most_tokens = settings.max_tokens or data_limit(results) or inf
     rungs = {}
     for size, count in rough.items():
         params, flops_per_token, margin = count, 6 * count, _GUESSED_MARGIN
@@ -108,13 +109,16 @@ def measure_rungs(settings: StudySettings, results: Sequence[Result]) -> dict[An
                 # A parameter's cost rises with size where embeddings, which cost nothing, lose their share.
                 rise = flops_per_token / (measured[others[0]][1] * count / rough[others[0]])
                 flops_per_token *= max(rise, 1)
-        # A size that trains but crashed in a long run may have run out of data, or of time.
+        # A size that trains but crashed in a long run may have run out of memory, or of time.
         crashes = [
             result.job.steps // 2
             for result in results
-            if result.job.size == size and result.status == CRASHED and result.job.role != TUNE
+            if result.job.size == size
+            and result.status == CRASHED
+            and result.job.role != TUNE
+            and not result.ran_out_at
         ]
-        most_steps = min([(settings.max_tokens or inf) / settings.tokens_per_step, *crashes])
+        most_steps = min([most_tokens / settings.tokens_per_step, *crashes])
         rungs[size] = Rung(settings, size, params, flops_per_token, margin, most_steps)
     return rungs
 

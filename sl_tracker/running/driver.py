@@ -103,9 +103,9 @@ class Driver:
             if self._is_finished():
                 return self._final or self._publish(None)
             # Jobs that still run may yet show that the training does work.
-            if history.always_fails and not history.live:
-                self._halt("every job fails, so the study has stopped")
-            elif not history.always_fails:
+            if history.fault and not history.live:
+                self._halt(history.fault)
+            elif not history.fault:
                 self._launch_or_finish()
             if len(self._journal.entries) == known:
                 return None
@@ -226,7 +226,7 @@ class Driver:
                 raise TooFewPoints("no job has finished")
             published = self._publish(decision)
         except TooFewPoints as error:
-            self._halt(f"the study has ended without a law, since {error} and {reason}")
+            self._halt(f"the study has ended without a law, since {reason} ({str(error).rstrip('.')})")
         else:
             if self._append({"event": FINISH, "settings": self._digest(), "reason": reason}):
                 self._final = published
@@ -289,7 +289,7 @@ class Driver:
         return is_written
 
     def _read_history(self) -> History:
-        return History(self._journal.entries, self._settings.flops, self._settings.sizes)
+        return History(self._journal.entries, self._settings.flops, self._settings.sizes, self._digest())
 
     def _digest(self) -> str:
         return digest(repr(self._settings))

@@ -8,6 +8,7 @@ from pathlib import Path
 from sl_tracker.credentials import redact
 from sl_tracker.design.jobs import CRASHED, DIVERGED, FINISHED
 from sl_tracker.errors import SlTrackerError
+from sl_tracker.points.sizes import format_size
 from sl_tracker.running.history import INTERRUPTED, Attempt, Ending
 from sl_tracker.running.launched_job import INTERRUPTED_EXIT, Report
 from sl_tracker.running.training import exit_codes, log_of, spool_of
@@ -23,6 +24,7 @@ _NO_POINT = (
     "It ended without recording a point. Train inside ScalingRun(..., job=job) or with a ScalingCallback, "
     "and leave the experiment, the store and the budgets to the job. A command must wait for its job to end."
 )
+_RAN_OUT = "Its data ran out after {} tokens, so no later job is longer unless max_tokens says otherwise."
 
 
 def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) -> Ending:
@@ -47,10 +49,17 @@ def find_ending(attempt: Attempt, journal: Journal, uri: str, has_died: bool) ->
         status, reason = FINISHED, _problems(points)
     else:
         status, reason = CRASHED, _with_log(_problems(points) or _NO_POINT, attempt, uri)
+    # A loop over a loader simply ends with its data, and one that calls `next` raises StopIteration.
+    has_no_more_data = set(codes.values()) == {0} or reason.endswith("\nStopIteration")
+    is_short = len(losses) < len(job.budgets) and 0 < report.tokens <= job.budgets[-1] - job.tokens_per_step
+    ran_out_at = report.tokens if has_no_more_data and is_short and status in (FINISHED, CRASHED) else None
+    if ran_out_at:
+        found = _RAN_OUT.format(format_size(ran_out_at))
+        status, reason = (FINISHED, found) if losses else (CRASHED, f"{reason}\n{found}")
     if codes != {0: 0}:
         journal.end_trunk(job.id)
     counts = report.params, report.flops_per_token
-    return Ending(status, report.flops, report.kept_flops, *counts, losses, reason)
+    return Ending(status, report.flops, report.kept_flops, *counts, losses, reason, ran_out_at)
 
 
 def _failed_ranks(codes: dict[int, int]) -> dict[int, int]:

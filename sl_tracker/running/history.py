@@ -22,6 +22,7 @@ class Ending:
     """How an attempt ended. `status` is one of those of a `Result`, or "interrupted".
 
     `losses` pairs each budget with its loss, and `reason` holds the end of the log after a crash.
+    `ran_out_at` is the tokens after which the job's data ended, if that was before its last budget.
     """
 
     status: str
@@ -31,6 +32,7 @@ class Ending:
     flops_per_token: float | None = None
     losses: Sequence[tuple[int, float]] = ()
     reason: str = ""
+    ran_out_at: float | None = None
 
 
 @dataclass
@@ -42,7 +44,8 @@ class Attempt:
         allowance: The FLOPs that are reserved for it, and that the callback holds it to.
         handle: How its launcher knows it.
         driver: The process that launched it, and `time` is when, in seconds.
-        forgiven: Whether it was among the crashes that halted the study. Those are tried anew.
+        forgiven: Whether it crashed before the study halted, or before it ended and was given other
+            settings. The cause may have been mended since, so such a job is tried anew.
     """
 
     number: int
@@ -85,7 +88,9 @@ class JobHistory:
 
     @property
     def crashes(self) -> int:
-        return sum(attempt.status == CRASHED and not attempt.forgiven for attempt in self.attempts)
+        """Data that ran out would do so again, so that takes all the tries."""
+        crashed = [each.ending for each in self.attempts if each.status == CRASHED and not each.forgiven]
+        return sum(_TRIES if ending and ending.ran_out_at else 1 for ending in crashed)
 
     @property
     def is_unfinished(self) -> bool:
@@ -102,11 +107,12 @@ class JobHistory:
         measured = next((each for each in reversed(self.endings) if each.flops_per_token), self.endings[-1])
         losses = {budget: loss for ending in self.endings for budget, loss in ending.losses}
         status = TOO_COSTLY if self.last.status == INTERRUPTED else self.last.status
-        return Result(self.last.job, status, self.spent, measured.params, measured.flops_per_token, losses)
+        counts = measured.params, measured.flops_per_token
+        return Result(self.last.job, status, self.spent, *counts, losses, self.endings[-1].ran_out_at)
 
 
 class History:
-    """A study as its journal tells it, under a budget of `flops`.
+    """A study as its journal tells it, under a budget of `flops` and settings with this `digest`.
 
     Attributes:
         live: The attempts that have not been seen to end.
@@ -116,13 +122,19 @@ class History:
         finish: The last entry, if it says that the study is over.
     """
 
-    def __init__(self, entries: Sequence[Mapping[str, Any]], flops: float, sizes: Iterable[Any]) -> None:
+    def __init__(
+        self, entries: Sequence[Mapping[str, Any]], flops: float, sizes: Iterable[Any], digest: str
+    ) -> None:
         self.attempts: dict[int, Attempt] = {}
         self.jobs: dict[str, JobHistory] = defaultdict(JobHistory)
         self.crashes_in_a_row: list[Attempt] = []
         self._sizes = list(sizes)
         for number, entry in enumerate(entries):
             self._read(number, dict(entry))
+            if entry["event"] == FINISH and (number + 1 < len(entries) or entry["settings"] != digest):
+                self._forgive(
+                    each for each in self.attempts.values() if each.ending and not each.ending.ran_out_at
+                )
         self.finish = entries[-1] if entries and entries[-1]["event"] == FINISH else None
         self.live = [attempt for attempt in self.attempts.values() if attempt.ending is None]
         self.spent = sum(each.spent for each in self.jobs.values())
@@ -155,6 +167,21 @@ class History:
             return bool(failed) and len(crashed) > 1
         return len(failed) >= _FAILURES_IN_A_ROW and any(size in working for size in failed)
 
+    @property
+    def fault(self) -> str:
+        """Why no further job is worth launching, or "" if there is no such reason."""
+        size_of: dict[float, Any] = {}
+        for result in self.results:
+            if (
+                result.params
+                and (first := size_of.setdefault(result.params, result.job.size)) != result.job.size
+            ):
+                return (
+                    f"the sizes {first} and {result.job.size} both have {result.params:,.0f} parameters. "
+                    "Build the model from job.size, and give the study a new name"
+                )
+        return "every job fails, so the study has stopped" if self.always_fails else ""
+
     def _read(self, number: int, entry: dict[str, Any]) -> None:
         event = entry.pop("event")
         if event == LAUNCH:
@@ -169,9 +196,12 @@ class History:
             elif _worked(attempt.ending):
                 self.crashes_in_a_row = []
         elif event == HALT:
-            for attempt in self.crashes_in_a_row:
-                attempt.forgiven = True
-            self.crashes_in_a_row = []
+            self._forgive(self.crashes_in_a_row)
+
+    def _forgive(self, attempts: Iterable[Attempt]) -> None:
+        for attempt in attempts:
+            attempt.forgiven = True
+        self.crashes_in_a_row = []
 
 
 def _worked(ending: Ending) -> bool:

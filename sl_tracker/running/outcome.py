@@ -1,7 +1,7 @@
 """What `run_study` returns."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,11 @@ import pandas as pd
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.outcomes import Outcome
-from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, Job
+from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, Job, data_limit
 from sl_tracker.design.study_settings import StudySettings
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.result import Fit
+from sl_tracker.planning.launch import describe_launch
 from sl_tracker.planning.plans import Plan
 from sl_tracker.points.sizes import format_size
 from sl_tracker.running.history import History
@@ -39,6 +40,7 @@ class StudyResult:
         outcome: The published analysis, with its `report`, `run_id` and `model_uri`.
         outline: After a dry run, all the jobs that the budget would buy if the rate were right and the law
             a usual one.
+        max_tokens: The most that a job could read, as it was given or as the jobs found it.
     """
 
     flops: float
@@ -48,6 +50,7 @@ class StudyResult:
     check: dict[str, Any] | None = None
     outcome: Outcome | None = None
     outline: pd.DataFrame | None = None
+    max_tokens: float | None = None
 
     @property
     def fit(self) -> Fit:
@@ -87,9 +90,23 @@ class StudyResult:
             f"The job {row['id']} (size {row['size']}, lr {row['lr']:.3g}) crashed. {row['reason']}"
             for row in self.failures.to_dict("records")
         ]
-        return "\n\n".join([*failures, f"{summary}\n{self._checked()}", str(self.outcome)])
+        return "\n\n".join(
+            [*failures, "\n".join([summary, self._checked(), *self._about_the_plan()]), str(self.outcome)]
+        )
 
     __repr__ = __str__
+
+    def _about_the_plan(self) -> Iterator[str]:
+        if (plan := self.plan) is None:
+            return
+        if plan.launch:
+            yield f"To launch the plan below: {describe_launch(vars(plan.launch), plan.unit)}."
+        if self.max_tokens and plan.tokens > self.max_tokens:
+            corpus = format_size(self.max_tokens)
+            yield (
+                f"The plan assumes {format_size(plan.tokens)} fresh {plan.unit}, and no job could read "
+                f"more than {corpus}. If that is all your data, plan with --unique-tokens {corpus}."
+            )
 
     def _checked(self) -> str:
         if (check := self.check) is None:
@@ -124,7 +141,10 @@ def ended_study(history: History, published: Outcome, settings: StudySettings) -
         )
     assert history.finish is not None and published.analysis is not None
     check, reason = _check(history, published.analysis.ledger), history.finish["reason"]
-    return StudyResult(settings.flops, history.spent, pd.DataFrame(rows), reason, check, published)
+    data = settings.max_tokens or data_limit(history.results)
+    return StudyResult(
+        settings.flops, history.spent, pd.DataFrame(rows), reason, check, published, None, data
+    )
 
 
 def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> StudyResult:
@@ -137,8 +157,10 @@ def dry_run_of(first: Sequence[Job], whole: Sequence[Job], flops: float) -> Stud
         return pd.DataFrame([_job_row(job) | {"status": "planned"} for job in jobs])
 
     summary = (
-        f"Nothing was launched. What would start now costs {cost(first)} FLOPs. Later jobs depend on the "
-        f"results: expect about {pluralize(len(whole), 'job')}, and {cost(whole)} of {format_flops(flops)}."
+        f"Nothing was launched. A new study starts with the above, for {cost(first)} FLOPs. Later jobs "
+        f"depend on the results: expect about {pluralize(len(whole), 'job')}, and {cost(whole)} of "
+        f"{format_flops(flops)}.\nA dry run does not look in MLflow. A study that has begun there goes on, "
+        "and repeats nothing."
     )
     return StudyResult(flops, 0.0, table(first), summary, outline=table(whole))
 

@@ -73,4 +73,5 @@ class Progress:
 def forecast_of(fit: Fit, params: float, tokens: float, inputs: Mapping[str, float] | None = None) -> str:
     row = fit.predict(params=[params], tokens=[tokens], at=inputs).iloc[0]
     loss = with_interval(format_number, row["loss"], row["low"], row["high"])
-    return f"forecast {loss} for {format_size(params)} parameters and {format_size(tokens)} tokens"
+    run = f"{format_size(params)} parameters and {format_size(tokens)} tokens"
+    return f"forecast {loss} for {run}{', a bet' if row['bet'] else ''}"

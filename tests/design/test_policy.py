@@ -244,6 +244,21 @@ def test_no_job_is_longer_than_the_corpus_or_costlier_than_the_target():
     assert max(result.flops for result in simulation.results) <= 1e16
 
 
+@pytest.mark.parametrize("steps", [5000, 25_000])
+def test_data_that_runs_out_limits_the_later_jobs_and_is_not_taken_for_a_divergence(steps):
+    simulation, decision = run(World(data=steps * 16_384))
+    assert sum(bool(result.ran_out_at) for result in simulation.results) == 1
+    assert not [reason for reason in decision.left_out.values() if "diverged" in reason]
+    assert all(rate_error(simulation, result) > 0.6 for result in finished(simulation, LADDER))
+    assert steps > 20_000 or finished(simulation, CHECK)
+
+
+def test_data_too_short_for_any_law_ends_the_first_sweep_at_its_rate_and_is_named():
+    simulation, decision = run(World(data=600 * 16_384))
+    assert 1 / 1.5 < rate_error(simulation, finished(simulation, LADDER)[0]) < 1.5
+    assert "data runs out after 9,830,400 tokens" in decision.stop
+
+
 def test_a_budget_too_small_for_any_study_is_refused_with_one_that_works():
     with pytest.raises(InputError, match=r"too small.* at least (\S+) to") as refusal:
         decide(settings(flops=1e13), [], [], 1)

@@ -220,6 +220,17 @@ def test_a_size_that_always_crashes_does_not_stop_the_study(monkeypatch):
     assert Counter(result.status for result in world.run().results) == {"finished": 7, "crashed": 3}
 
 
+def test_a_size_that_was_mended_is_tried_anew_once_the_budget_is_raised(monkeypatch):
+    world = World(monkeypatch, lambda job, tries: "crashes" if job.size == 16 else "finishes")
+    world.run()
+    world.fate = lambda job, tries: "finishes"
+    assert Counter(result.status for result in world.run().results) == {"finished": 7, "crashed": 3}
+
+    world.flops *= 2
+
+    assert Counter(result.status for result in world.run().results) == {"finished": 10}
+
+
 @pytest.mark.parametrize(("slots", "most"), [(1, 3), (2, 4)])
 def test_training_that_always_fails_stops_the_study_which_goes_on_once_it_is_mended(slots, most, monkeypatch):
     world = World(monkeypatch, lambda job, tries: "crashes")

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -74,6 +75,31 @@ def test_each_way_for_a_job_to_end_is_told_apart_and_paid_for(run_jobs, store, m
     progress = capsys.readouterr().err
     assert "ValueError: the real cause" in progress and "spent " in progress and "running 16" in progress
     assert not list(Path("sl-tracker-jobs").glob("*/*/checkpoint"))
+
+
+def test_data_that_runs_out_is_named_and_not_retried_and_the_points_before_it_stay(run_jobs):
+    def train(job):
+        def in_loop(run):
+            if run.tokens >= job.budgets[0] + (1 if job.seed else -1) * 5 * BATCH:
+                next(iter([]))
+
+        toy.train(job, in_loop)
+
+    runs = run_jobs(train, [job_of(seed=1), job_of(seed=0)]).runs
+
+    assert runs[["status", "attempts"]].to_numpy().tolist() == [["finished", 1], ["crashed", 1]]
+    assert runs["reason"].str.contains("data ran out after .* max_tokens").all()
+
+
+def test_a_function_that_ignores_the_size_stops_the_study_at_the_second_size(run_jobs):
+    def train(job):
+        note("starts.txt", job.size)
+        with patch.object(toy, "build", lambda _, build=toy.build: build(8)):
+            toy.train(job)
+
+    with pytest.raises(SlTrackerError, match=r"sizes 8 and 16 both have \d+ parameters.*job\.size"):
+        run_jobs(train, [job_of(8), job_of(16), job_of(32)], workers=1)
+    assert notes("starts.txt") == ["8", "16"]
 
 
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])

@@ -142,6 +142,7 @@ def test_a_study_file_names_its_function_from_its_own_folder(cli, store, monkeyp
         ("lr = 3e-3", "lr = 3e-3\ntrain = 'a:b'", "both train and command"),
         ("lr = 3e-3", "lr = 3e-3\nfolder = 3", "folder takes text"),
         ("lr = 3e-3", "lr = 3e-3\nslurm = 3", "slurm takes a mapping"),
+        ('384 = "18M"', '384 = "18M"\ntarget_flops = 1e19', "target_flops stands below"),
         ("{size}", "{width}", "unknown placeholder"),
     ],
 )
