@@ -105,7 +105,9 @@ class Analysis:
     @cached_property
     def inputs(self) -> FixedInputs | None:
         """The further inputs as the plan chose them, if the law has any."""
-        return FixedInputs(self.fit, self.fit.effects, self.plan) if self.fit.effects and self.plan else None
+        if not (self.fit.effects and self.plan):
+            return None
+        return FixedInputs(self.fit, self.fit.effects, self.plan, bool(self.request.max_total_params))
 
     @cached_property
     def scale_fit(self) -> Fit:

@@ -27,6 +27,7 @@ class FixedInputs:
     fit: Fit
     effects: Effects
     plan: Plan
+    is_capped: bool = False
 
     @property
     def _surface(self) -> SurfaceAt:
@@ -55,7 +56,12 @@ class FixedInputs:
 
     @property
     def trials(self) -> pd.DataFrame:
-        """The runs of `suggest` that try other inputs. There are none if it has no answer."""
+        """The runs of `suggest` that try other inputs. There are none if it has no answer.
+
+        Nor are there under a cap on total parameters, since they would seek sparsities that it rules out.
+        """
+        if self.is_capped:
+            return pd.DataFrame()
         with suppress(InputError):
             runs = suggest(self.fit, target_params=self.plan.params, target_tokens=self.plan.tokens).runs
             return runs[runs["run"].str.startswith(TRIAL)]

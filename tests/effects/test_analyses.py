@@ -67,12 +67,12 @@ def test_refit_scores_new_inputs_and_the_model_takes_them(store, cli, monkeypatc
             Experts(0).runs,
             ["--input", "experts", "--max-total-params", "20B"],
             ["Dense equal", 'id="isoflop"'],
-            ["helps and harms", 'id="lab"'],
+            ["helps and harms", "What to try next", 'id="lab"'],
         ),
         (
             Mixing(0, sizes=[1e8], ratios=[20]).runs,
             ["--mixture", *DOMAINS, "--losses", "loss_*"],
-            ["helps and harms"],
+            ["helps and harms", "What to try next"],
             ['id="surface"', 'id="scores"'],
         ),
     ],
@@ -81,7 +81,7 @@ def test_the_report_has_only_the_sections_that_have_data(runs, flags, present, a
     runs.to_csv("runs.csv", index=False)
     assert cli("fit", "--csv", "runs.csv", *flags, "--draws", 50, "--out", "analysis").code == 0
     page = (tmp_path / "analysis/report.html").read_text()
-    assert all(text in page for text in ['id="inputs"', "What to try next", *present])
+    assert all(text in page for text in ['id="inputs"', *present])
     assert not any(text in page for text in absent)
     assert (tmp_path / "analysis/figures/input_1.png").exists()
 
