@@ -36,7 +36,7 @@ class PairAnswers:
             self._multiplier = budgets / self._ours.flops_for(self._theirs.loss[:, self._at])
         cells = runs_of(pair.baseline, pair.study).pivot_table(["loss", "flops"], "cell", "side").dropna()
         # These hold each matched N and D, the largest first.
-        self._matched_flops = cells["flops"].mean(axis=1).to_numpy() if len(cells) else np.empty(0)
+        self._matched_flops = cells["flops"][1].to_numpy() if len(cells) else np.empty(0)
         self._matched_ratios = (cells["loss"][1] / cells["loss"][0]).to_numpy() if len(cells) else np.empty(0)
         self.table = self._by_budget()
 

@@ -52,12 +52,14 @@ class Reliability:
 
     Attributes:
         parts: What each of `IntervalConstants` multiplies, to give a share of the progress.
+        promised: That progress, in log loss, at `_PROBE_REACH`.
         scatter, growth: The log loss scatters by `scatter` at the frontier, and by `growth` times
             `misfit_growth` more above it.
         skew: The doubt in the log of the best size, which includes the distance from a rival's.
     """
 
     parts: Mapping[str, float]
+    promised: float
     scatter: float
     growth: float
     skew: float
@@ -86,12 +88,14 @@ class Reliability:
             "rival": float(abs(own - other)[middle]) / promised,
         }
         skew = math.hypot(_SKEW * min(scatter / _EXACT, 1), _SPLITS[own.argmin()] - _SPLITS[other.argmin()])
-        return cls(parts, scatter, growth, skew, float(np.exp(fitted.min())))
+        return cls(parts, promised, scatter, growth, skew, float(np.exp(fitted.min())))
 
     def perturbations(self, constants: IntervalConstants, count: int, random: np.random.Generator) -> Array:
         """Draw the perturbations for a surface with `count` draws."""
         gain = math.hypot(*(getattr(constants, name) * part for name, part in self.parts.items()))
-        spreads = [self.scatter, gain, self.growth, self.skew]
+        # A law that promises little may be further from its rival than any gain could take it.
+        beyond_gain = max(constants.rival * self.parts["rival"] - _MOST_GAIN / 2, 0) * self.promised / 2
+        spreads = [math.hypot(self.scatter, beyond_gain), gain, self.growth, self.skew]
         shape = (count, len(PERTURBATIONS))
         drawn = (spreads * mirrored_normals(*shape, random) * student_scales(shape, random)).clip(-2, 2).T
         # The factor on the progress is symmetric about 1, so that intervals are centred on the forecast.

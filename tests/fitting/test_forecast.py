@@ -184,3 +184,8 @@ def test_priors_let_go_of_a_real_vision_ladder():
     assert fit.holdout_error < 0.06
     larger = fit.predict(54_730, 256_000).iloc[0]
     assert larger["low"] < 0.0179 < larger["high"]
+
+
+def test_a_named_law_that_flattens_far_too_soon_still_holds_the_truth(published_data):
+    scores = score_law(splits(published_data, ["delphi"]), "chinchilla")
+    assert (scores["error"] > 0.1).all() and (scores["inside 95%"] == 1).all()
