@@ -119,7 +119,7 @@ class Regression:
             # falsely.
             start = random.choice(self.form.starts(), len(weights))
         # The slowest draws are those in the tails, so stopping sooner would narrow the intervals.
-        return solve(problem, start, weights, steps=60, tolerance=2e-4)[0]
+        return solve(problem, start, weights, steps=60, tolerance=2e-3, is_rough=True)[0]
 
     def _influence(self) -> tuple[Array, Array]:
         """Give the first and second derivatives of each point's loss function in its log residual."""

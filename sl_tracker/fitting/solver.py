@@ -70,9 +70,18 @@ class Problem:
 
 
 def solve(
-    problem: Objective, start: Array, weights: Array, *, steps: int = 200, tolerance: float = 1e-9
+    problem: Objective,
+    start: Array,
+    weights: Array,
+    *,
+    steps: int = 200,
+    tolerance: float = 1e-9,
+    is_rough: bool = False,
 ) -> tuple[Array, Array]:
-    """Find the minimiser and the minimum for each row of `start` (batch, p) and `weights` (batch, n)."""
+    """Find the minimiser and the minimum for each row of `start` (batch, p) and `weights` (batch, n).
+
+    A rough solution takes its last, short step on trust, and does not wait for the slowest row in 300.
+    """
     theta = np.clip(start, problem.low, problem.high).astype(float)
     active = np.arange(len(theta))
     damping = np.full(len(theta), _FIRST_DAMPING)
@@ -86,10 +95,12 @@ def solve(
             # as in a curved valley, understates what is left.
             least = tolerance * np.where(damping[active] > _FIRST_DAMPING, _DAMPED_SHARE, 1)
             promising = -(step * gradient[active]).sum(axis=1) > least * value[active]
-            active, step = active[promising], step[promising]
-            if not active.size:
-                break
             trial = np.clip(theta[active] + step, problem.low, problem.high)
+            if is_rough:
+                theta[active[~promising]] = trial[~promising]
+            active, trial = active[promising], trial[promising]
+            if active.size <= is_rough * len(theta) // 300:
+                break
             new_value, new_gradient, new_hessian = _quadratic(problem, trial, weights, active)
             better = (new_value < value[active]) & np.isfinite(new_hessian).all(axis=(1, 2))
             moved = active[better]

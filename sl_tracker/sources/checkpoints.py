@@ -74,6 +74,8 @@ def _saved_on_the_way(points: pd.DataFrame) -> np.ndarray:
     """Give a reason to each row that is named like a checkpoint, if its run has a later row."""
     reasons = np.full(len(points), "", dtype=object)
     for name in points.select_dtypes(["object", "string"]):
+        if not re.search("checkpoint|ckpt|step|iter", str(points[name].tolist()).lower()):
+            continue
         texts = cell_texts(points[name])
         is_saved = np.array([bool(_SAVED_AT.search(text[-80:])) for text in texts])
         if is_saved.any() and not re.fullmatch(POSITION.pattern, " ".join(words_of(str(name)))):
