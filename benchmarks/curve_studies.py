@@ -1,8 +1,12 @@
 """The published loss curves, each with the learning rates that its authors describe."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
+from sl_tracker.curves.fitting import fit_split_curves
+from sl_tracker.curves.running import follow
 from sl_tracker.curves.schedules import Schedule
 from sl_tracker.curves.table import Curve
 
@@ -101,3 +105,29 @@ def trunks_with_smaller_runs(curves, gap, fewest_sizes=3):
         branches = [each for each in curves if each.trunk == trunk.run != each.run]
         if len({each.params for each in smaller}) >= fewest_sizes:
             yield trunk, sorted(branches, key=lambda each: each.steps[-1]), smaller
+
+
+def laws_of_smaller_runs(curves, gap, constants, fewest_sizes=3):
+    """Give each trunk with its branches and the law of the runs that are `gap` times smaller."""
+    laws = {}
+    for trunk, branches, smaller in trunks_with_smaller_runs(curves, gap, fewest_sizes):
+        if len(smaller) not in laws:
+            laws[len(smaller)] = fit_split_curves(smaller, constants)
+        yield trunk, branches, laws[len(smaller)]
+
+
+def part_way(trunk, branch, share):
+    """Give the trunk after that share of the steps to a branch's end, with that end as its plan."""
+    return replace(trunk.take(trunk.steps <= share * branch.steps[-1]), schedule=branch.schedule)
+
+
+def spoiled(trunk, onset, excess):
+    """Raise a trunk's losses from the evaluation numbered `onset` on."""
+    return replace(trunk, loss=trunk.loss * np.where(np.arange(len(trunk.loss)) >= onset, 1 + excess, 1))
+
+
+def evaluations_until_caught(law, trunk, onset, excess):
+    """Count the first spoiled evaluation as one. None means that the run ends unnoticed."""
+    rows = follow(law, spoiled(trunk, onset, excess)).evaluations.iloc[onset:]
+    flagged = np.flatnonzero(rows["off_track"] & (rows["loss"] > rows["high"]))
+    return int(flagged[0]) + 1 if flagged.size else None

@@ -54,6 +54,7 @@ class Analysis:
         alerts: Findings from outside the fit, such as drift.
         curves, ledger, watch: The trunks' evaluations, the record of earlier forecasts, and the running
             trunks with their expected bands. Each is empty where there is no such data.
+        watch_ahead: The running trunks' expected curves, from their latest evaluations to their ends.
         curve_law: The law of the study's whole curves, which gives the plan its expected curve.
     """
 
@@ -65,6 +66,7 @@ class Analysis:
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)
     ledger: pd.DataFrame = field(default_factory=pd.DataFrame)
     watch: pd.DataFrame = field(default_factory=pd.DataFrame)
+    watch_ahead: pd.DataFrame = field(default_factory=pd.DataFrame)
     title: str = ""
     ui: MlflowUi = field(default_factory=MlflowUi)
     curve_law: CurveLaw | None = None
@@ -202,6 +204,7 @@ class Analysis:
             "scores": self.scores.forecasts,
             "ledger": self.ledger,
             "watch": self.watch,
+            "watch_ahead": self.watch_ahead,
         }
         if self.plan:
             tables |= {"expected_curve": self.plan.curve, "decays": self.plan.decays}

@@ -1,4 +1,7 @@
-"""The ledger scores each new point against the analysis published before it, and so detects drift."""
+"""The ledger scores each new point against the analysis published before it, and so detects drift.
+
+It also scores what was forecast for a trunk while it ran. Those entries have `tokens_so_far`.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -21,11 +24,14 @@ _COLUMNS = [
     *_OF_POINT,
     *("forecast", "low", "high", "error", "inside", "reach_flops", "analysis_id", "published_at"),
 ]
+_TRUNK_COLUMNS = [*_COLUMNS, "tokens_so_far"]
 
 # The share of points that a true 95% interval misses.
 _MISS_RATE = 0.05
 # Sizes that are this close, as a share, may be one size that was rounded.
 _SAME_SIZE = 0.05
+# A point is the end that a trunk was forecast for if their tokens are this close, as a share.
+SAME_TOKENS = 0.02
 _SCALES = 10.0 ** np.arange(1, 9)
 
 DRIFT_OF_POINTS, DRIFT_OF_OPTIMUM = "drift of points", "drift of the optimum"
@@ -35,6 +41,17 @@ class Publication(NamedTuple):
     analysis_id: str
     published_at: float
     optimum_drifted: bool = False
+
+
+class TrunkForecast(NamedTuple):
+    """The annealed loss that a running trunk was to reach after `tokens`. `made_at` is in seconds."""
+
+    made_at: float
+    tokens_so_far: float
+    tokens: float
+    loss: float
+    low: float
+    high: float
 
 
 class History(NamedTuple):
@@ -79,6 +96,40 @@ def _rounds_to(exact: np.ndarray | float, rounded: np.ndarray | float) -> np.nda
 
 def empty_ledger() -> pd.DataFrame:
     return pd.DataFrame(columns=_COLUMNS)
+
+
+def of_laws(ledger: pd.DataFrame) -> pd.DataFrame:
+    """Select the entries that were forecast from a point's size and tokens alone."""
+    return ledger.loc[~_is_of_trunk(ledger), _COLUMNS] if len(ledger) else ledger
+
+
+def of_trunks(ledger: pd.DataFrame) -> pd.DataFrame:
+    """Select the entries that were forecast from part of a trunk's own curve."""
+    return ledger[_is_of_trunk(ledger)]
+
+
+def _is_of_trunk(ledger: pd.DataFrame) -> pd.Series:
+    return ledger.reindex(columns=["tokens_so_far"])["tokens_so_far"].notna()
+
+
+def new_trunk_entries(
+    points: pd.DataFrame, forecasts: Mapping[str, Sequence[TrunkForecast]], ledger: pd.DataFrame
+) -> pd.DataFrame:
+    """Score each forecast whose point has arrived. `forecasts` are keyed by the trunk's `run`."""
+    if not forecasts:
+        return empty_ledger()
+    rows, entries = usable(points), []
+    rows = rows[rows["run"].isin(forecasts) & ~rows["run_id"].isin(of_trunks(ledger)["run_id"])]
+    for point in rows[_OF_POINT].to_dict("records"):
+        entries += [
+            point
+            | {"forecast": made.loss, "low": made.low, "high": made.high}
+            | {"error": made.loss / point["loss"] - 1, "inside": made.low <= point["loss"] <= made.high}
+            | {"analysis_id": "", "published_at": made.made_at, "tokens_so_far": made.tokens_so_far}
+            for made in forecasts[point["run"]]
+            if np.isfinite(made.loss) and abs(made.tokens / point["tokens"] - 1) <= SAME_TOKENS
+        ]
+    return pd.DataFrame(entries, columns=_TRUNK_COLUMNS)
 
 
 def new_entries(points: pd.DataFrame, history: History) -> pd.DataFrame:
@@ -161,14 +212,19 @@ def join_ledgers(*ledgers: pd.DataFrame) -> pd.DataFrame:
 def track_record(ledger: pd.DataFrame) -> str:
     if ledger.empty:
         return "No point has arrived since the first analysis, so no forecast has been scored yet."
-    return (
-        f"Forecasts made before the point existed: {ledger['inside'].sum():,} of {len(ledger):,} held within "
-        f"the 95% interval, with a mean error of {ledger['error'].abs().mean():.1%}."
+    kinds = {"before the point existed": of_laws(ledger), "while its trunk ran": of_trunks(ledger)}
+    return " ".join(
+        f"Forecasts made {when}: {rows['inside'].sum():,} of {len(rows):,} held within the 95% interval, "
+        f"with a mean error of {rows['error'].abs().mean():.1%}."
+        for when, rows in kinds.items()
+        if len(rows)
     )
 
 
 def write_ledger(ledger: pd.DataFrame, path: Path) -> None:
-    path.write_text(json.dumps({"format": _FORMAT, "entries": to_plain(ledger)}), encoding="utf-8")
+    # The trunks' entries stand apart, so that a release that does not know them cannot count them as drift.
+    kinds = {"entries": to_plain(of_laws(ledger)), "trunk_entries": to_plain(of_trunks(ledger))}
+    path.write_text(json.dumps({"format": _FORMAT, **kinds}), encoding="utf-8")
 
 
 def read_ledger(path: Path) -> pd.DataFrame:
@@ -176,8 +232,12 @@ def read_ledger(path: Path) -> pd.DataFrame:
         stored = json.loads(path.read_bytes())
         version = stored["format"]
         if version == _FORMAT:
-            return pd.DataFrame(
-                [[entry[name] for name in _COLUMNS] for entry in stored["entries"]], columns=_COLUMNS
+            kinds = (stored["entries"], _COLUMNS), (stored.get("trunk_entries", []), _TRUNK_COLUMNS)
+            return join_ledgers(
+                *(
+                    pd.DataFrame([[entry[name] for name in names] for entry in entries], columns=names)
+                    for entries, names in kinds
+                )
             )
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path.name} is damaged ({error!r})") from None

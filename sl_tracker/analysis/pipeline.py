@@ -6,7 +6,15 @@ from typing import Protocol
 
 from sl_tracker.analysis.analysis import Analysis
 from sl_tracker.analysis.forecasts import target_flops
-from sl_tracker.analysis.ledger import empty_ledger, join_ledgers, new_entries, standing_drift
+from sl_tracker.analysis.ledger import (
+    empty_ledger,
+    join_ledgers,
+    new_entries,
+    new_trunk_entries,
+    of_laws,
+    of_trunks,
+    standing_drift,
+)
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.outcomes import ANALYZED, FAILED, WAITING, Outcome
 from sl_tracker.analysis.study import Study
@@ -30,11 +38,13 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
     """Fit one study, score earlier forecasts of its new points, and work out all that is said of it."""
     fit = fit_study(study.points_to_fit(options.settings), options.settings)
     flops = target_flops(fit, options.flops, options.plan)
-    previous, ledger, alerts = None, empty_ledger(), study.watch.alerts
+    previous, ledger, scored, alerts = None, empty_ledger(), empty_ledger(), study.watch.alerts
     if history := study.history:
+        scored, history = of_trunks(history.ledger), history._replace(ledger=of_laws(history.ledger))
         entries = new_entries(without_estimates(fit.points), history)
         previous, ledger = history.latest_fit(), join_ledgers(history.ledger, entries)
         alerts += standing_drift(ledger, study.points, fit, history, flops)
+    ledger = join_ledgers(ledger, scored, new_trunk_entries(study.points, study.trunk_forecasts, scored))
     return Analysis(
         fit,
         budget=flops,
@@ -44,6 +54,7 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
         curves=study.curves,
         ledger=ledger,
         watch=study.watch.table,
+        watch_ahead=study.watch.futures,
         title=study.title,
         ui=study.ui,
         curve_law=study.curve_law,

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import pandas as pd
 
-from sl_tracker.analysis.ledger import History
+from sl_tracker.analysis.ledger import History, TrunkForecast
 from sl_tracker.analysis.options import AnalysisOptions
 from sl_tracker.analysis.watch import Watch
 from sl_tracker.curves.estimates import add_estimates, wants_estimates
@@ -79,6 +79,11 @@ class Study:
     def watch(self) -> Watch:
         """Where the running trunks stand."""
         return Watch({})
+
+    @cached_property
+    def trunk_forecasts(self) -> dict[str, list[TrunkForecast]]:
+        """What was forecast for each trunk while it ran, by its `run`."""
+        return {}
 
     @cached_property
     def history(self) -> History | None:

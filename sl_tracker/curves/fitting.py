@@ -24,12 +24,14 @@ from sl_tracker.points.table import one_study
 from sl_tracker.sources.reading import Reading
 from sl_tracker.sources.tables import TableSource
 
-FEWEST_EVALUATIONS = 8
+_FEWEST_EVALUATIONS = 8
 # Neighbouring evaluations are pooled into cells, and a group of runs has about this many. The cost of a
 # group is cubic in its cells, so a large study is split into several.
 _GROUP_CELLS = 600
 # A cell spans between these lengths of a curve, where a unit is a factor of e in steps or a third of a decay.
 _CELL_LENGTHS = np.geomspace(0.05, 0.5, 11)
+# A curve whose rate goes up and down all the time is shortened to this length.
+_LONGEST = 30
 # This many of a cell's evaluations are enough to average their noise.
 _POOLED = 9
 # A run whose log loss is typically this far from the first, robust fit does not belong with the others.
@@ -56,7 +58,7 @@ def fit_curves(
         curves: A row for each evaluation, with `run`, `params`, `step`, `tokens` and `loss`. The decay
             branches of a trunk share its `run`, and each has a label in `branch`. The path of such a table,
             or of logs, serves too.
-        schedules: For each run, or each pair of run and branch, the learning rate of every update or a
+        schedules: For each run, the learning rate of every update or a
             `Schedule`. The others take theirs from the column `lr`, which is interpolated between rows.
         study: Which to fit, if the column `study` has several.
 
@@ -68,11 +70,12 @@ def fit_curves(
         InputError: A column or a run's learning rates are missing or wrong.
 
     Example:
-        >>> import pandas as pd
-        >>> law = sl_tracker.fit_curves(pd.read_csv("ladder_curves.csv"))
+        >>> law = sl_tracker.fit_curves("ladder_curves.csv")
     """
     curves = Reading(curves).curves if isinstance(curves, str | os.PathLike) else curves
-    return fit_split_curves(split_curves(one_study(check_curves(curves), study), schedules))
+    return fit_split_curves(
+        split_curves(one_study(check_curves(curves).assign(left_out=""), study), schedules)
+    )
 
 
 def fit_split_curves(curves: Sequence[Curve], constants: CurveConstants = LEARNT) -> CurveLaw:
@@ -99,6 +102,7 @@ def fit_split_curves(curves: Sequence[Curve], constants: CurveConstants = LEARNT
 
     # A cell is its middle evaluation with the median of the cell's misses, which a spike does not move.
     pooled = misses.groupby(cell).median().to_numpy() - misses.to_numpy()[middles]
+    # A median averages noise less well than a mean.
     counts = np.maximum(np.bincount(cell) / 1.3, 1)
     cells = _Cells(at.take(middles)._replace(pooled=counts), evaluations.log_loss[middles] + pooled)
     theta, spreads, groups, theta_covariance = fitter.refine(theta, _grouped(cells), constants)
@@ -117,8 +121,8 @@ def _sound_curves(curves: Sequence[Curve]) -> tuple[list[Curve], dict[str, str]]
         if kept.steps[-1] < curve.steps[-1]:
             left_out[key] = f"it diverged after step {kept.steps[-1]:,}"
         sound.append(kept)
-    if (count := sum(len(curve.steps) for curve in sound)) < FEWEST_EVALUATIONS:
-        raise TooFewPoints(f"a curve law needs {FEWEST_EVALUATIONS} evaluations, and there are {count}")
+    if (count := sum(len(curve.steps) for curve in sound)) < _FEWEST_EVALUATIONS:
+        raise TooFewPoints(f"a curve law needs {_FEWEST_EVALUATIONS} evaluations, and there are {count}")
     return sound, left_out
 
 
@@ -156,15 +160,18 @@ def _lengths_to_the_end(curve: Curve) -> Array:
     schedule: Schedule = curve.schedule
     moved = np.cumsum(np.abs(np.diff(np.sqrt(schedule.at(curve.steps) / schedule.peak), prepend=0)))
     length = np.log(curve.steps) + 3 * moved
-    return np.asarray(length[-1] - length)
+    return np.asarray((length[-1] - length) * _LONGEST / max(length[-1] - length[0], _LONGEST))
 
 
 def _grouped(cells: _Cells) -> list[_Cells]:
     """Deal the runs out in order of size, so that each group has the whole range of sizes."""
-    runs, first = np.unique(cells.at.run, return_index=True)
-    count = min(-(-len(cells.log_loss) // _GROUP_CELLS), len(runs))
+    # A trunk with very many branches is dealt out in parts.
+    part = pd.Series(cells.at.run).groupby(cells.at.run).cumcount().to_numpy() // _GROUP_CELLS
+    unit = number_groups(cells.at.run, part)
+    first = np.unique(unit, return_index=True)[1]
+    count = min(-(-len(unit) // _GROUP_CELLS), len(first))
     group = np.argsort(np.argsort(-cells.at.size[first], kind="stable")) % count
-    return [cells.take(group[cells.at.run] == each) for each in range(count)]
+    return [cells.take(group[unit] == each) for each in range(count)]
 
 
 @dataclass(frozen=True)

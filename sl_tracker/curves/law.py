@@ -1,6 +1,6 @@
 """`CurveLaw`: forecasts of the loss at any step of a run, with intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,23 +10,25 @@ from numpy.typing import ArrayLike
 
 from sl_tracker.curves.constants import CurveConstants
 from sl_tracker.curves.form import Coefficients, Form, Parts, Positions
-from sl_tracker.curves.residuals import kernels
+from sl_tracker.curves.residuals import kernels, untested
 from sl_tracker.curves.schedules import Schedule
 from sl_tracker.curves.table import Curve
 from sl_tracker.errors import InputError
 from sl_tracker.limits import DEFAULT_LEVEL, MAX_SIZE
-from sl_tracker.numerics import Array, t_multiplier
+from sl_tracker.numerics import Array, evenly_spaced, t_multiplier
 from sl_tracker.points.sizes import format_size
 
 # The spreads are themselves estimates, so intervals are Student's t.
-FREEDOM = 8
+_FREEDOM = 8
 _DEFAULT_STEPS = 200
-# Forecasts are made in blocks of this many steps, which bounds their memory.
-_BLOCK = 128
+# The process is worked out at up to twice this many steps, in blocks that bound its memory.
+_ANCHORS, _BLOCK = 500, 128
+# The form is worked out in longer blocks. Each passes over the whole schedule, so their number is bounded.
+_LONG_BLOCK, _MOST_LONG_BLOCKS = 20_000, 50
 # A rate has decayed once it is this far below its peak.
 DECAYED = 0.2
 # Sizes whose logs are this close are one size that was rounded.
-_SAME_SIZE = 0.03
+_SAME_SIZE, _ROUNDING = 0.03, 0.002
 # The best peak rate falls as a power of N, which lies within this of the power that the study shows.
 _RATE_LEEWAY = 0.35
 # Nothing is said of a peak rate that is this many times beyond those of the study.
@@ -74,7 +76,7 @@ class CurveLaw:
 
     Attributes:
         curves: The curves that were fitted.
-        left_out: The reason for each run or branch that was not fitted, or not to its end.
+        left_out: The reason for each run that was not fitted, or not to its end.
     """
 
     curves: Sequence[Curve]
@@ -144,17 +146,14 @@ class CurveLaw:
             >>> wsd = sl_tracker.Schedule.standard(20_000, peak=law.peak_rate(5e7), warmup=128)
             >>> curve = law.predict(params=5e7, schedule=wsd, steps=[10_000, 20_000])
         """
-        schedule, multiplier = Schedule.of(schedule), _multiplier(level)
+        schedule, deviations = Schedule.of(schedule), multiplier(level)
         params = self._size(params, run)
         chosen = _checked_steps(steps, schedule)
-        tokens = chosen * self._tokens_per_step(params, run, tokens_per_step)
-        at = self.positions(params, schedule, chosen, tokens, run)
-        mean, variance = np.empty((2, len(chosen)))
-        for first in range(0, len(chosen), _BLOCK):
-            block = slice(first, first + _BLOCK)
-            mean[block], covariance = self.joint(at.take(block))
-            variance[block] = covariance.diagonal()
-        margin = multiplier * np.sqrt(variance.clip(0))
+        batch = self._tokens_per_step(params, run, tokens_per_step)
+        mean, spread = self._along(
+            lambda some: self.positions(params, schedule, some, some * batch, run), chosen
+        )
+        tokens, margin = chosen * batch, deviations * spread
         losses = {"loss": np.exp(mean), "low": np.exp(mean - margin), "high": np.exp(mean + margin)}
         return pd.DataFrame({"step": chosen, "tokens": tokens, **losses})
 
@@ -178,7 +177,7 @@ class CurveLaw:
             tokens = last * self._tokens_per_step(params, None, tokens_per_step)
             ends.append(self.positions(params, each, last, tokens))
         (mean, covariance), signs = self.joint(Positions.join(ends)), np.array([1, -1])
-        margin = _multiplier(level) * np.sqrt(max(signs @ covariance @ signs, 0))
+        margin = multiplier(level) * np.sqrt(max(signs @ covariance @ signs, 0))
         change, low, high = np.expm1(signs @ mean + np.array([0, -margin, margin]))
         return float(change), float(low), float(high)
 
@@ -224,9 +223,30 @@ class CurveLaw:
             @ group.whiten.T
         )
         own = np.tensordot(variances, kernels(at, parts, at, parts, self.constants), 1)
+        own += untested(at, parts, self.form.progress)
         slopes = slopes - shared @ group.slopes
         covariance = own - shared @ shared.T + slopes @ self.theta_covariance @ slopes.T
         return parts.log_loss + shared @ group.residuals, covariance
+
+    def _along(self, place: Callable[[np.ndarray], Positions], steps: np.ndarray) -> tuple[Array, Array]:
+        """Give the mean and the standard deviation of the log loss at each step.
+
+        The form is worked out at every step. The process is far dearer and changes slowly, so between very
+        many steps it is interpolated.
+        """
+        ordered, order = np.unique(steps, return_inverse=True)
+        early = np.geomspace(1, len(ordered), _ANCHORS).astype(int) - 1
+        anchors = ordered[np.union1d(early, evenly_spaced(len(ordered), _ANCHORS))]
+        at, (corrections, spreads) = place(anchors), np.empty((2, len(anchors)))
+        for first in range(0, len(anchors), _BLOCK):
+            rows = slice(first, first + _BLOCK)
+            block = at.take(rows)
+            mean, covariance = self.joint(block)
+            corrections[rows] = mean - self.form.parts(self.theta, block).log_loss
+            spreads[rows] = np.sqrt(covariance.diagonal().clip(0))
+        pieces = np.array_split(ordered, min(1 + len(ordered) // _LONG_BLOCK, _MOST_LONG_BLOCKS))
+        form = np.concatenate([self.form.parts(self.theta, place(some)).log_loss for some in pieces])
+        return form[order] + np.interp(steps, anchors, corrections), np.interp(steps, anchors, spreads)
 
     def _curve_of(self, run: str) -> Curve:
         if not (found := [curve for curve in self.curves if curve.run == str(run)]):
@@ -240,8 +260,10 @@ class CurveLaw:
         if params is None and len(sizes) > 1:
             raise InputError("the curves have several sizes, so give `params`")
         size = sizes[0] if params is None else _positive("params", params)
-        if len(sizes) == 1 and abs(np.log(size / sizes[0])) < _SAME_SIZE:
-            return sizes[0]
+        nearest = min(sizes, key=lambda each: abs(np.log(size / each)))
+        # Among several sizes, two that are close may be different shapes.
+        if abs(np.log(size / nearest)) < (_SAME_SIZE if len(sizes) == 1 else _ROUNDING):
+            return nearest
         if run is not None:
             raise InputError(f"run {run!r} has {format_size(sizes[0])} parameters, not {format_size(size)}")
         return size
@@ -264,10 +286,11 @@ def _positive(name: str, value: float) -> float:
     return float(value)
 
 
-def _multiplier(level: float) -> float:
+def multiplier(level: float = DEFAULT_LEVEL) -> float:
+    """Give the standard deviations that an interval extends on either side."""
     if not (isinstance(level, float | np.floating) and 0 < level < 1):
         raise InputError(f"level must be between 0 and 1, such as 0.8, not {level!r}")
-    return t_multiplier(FREEDOM, level)
+    return t_multiplier(_FREEDOM, level)
 
 
 def _checked_steps(steps: ArrayLike | None, schedule: Schedule) -> np.ndarray:

@@ -111,6 +111,12 @@ class Schedule:
         """Give the rate at those steps."""
         return np.asarray(np.interp(np.asarray(steps, float), self.steps, self.rates))
 
+    def fallen(self, steps: ArrayLike) -> Array:
+        """Give how far the rate at those steps is below its highest so far, as a share."""
+        before = np.searchsorted(self.steps, np.asarray(steps), side="right").clip(1) - 1
+        rates, highest = self.at(steps), np.maximum.accumulate(self.rates)[before]
+        return np.asarray(np.maximum(highest - rates, 0) / np.maximum(highest, 1e-300))
+
     def __repr__(self) -> str:
         return f"<Schedule: {self.length:,} steps, peak {self.peak:.3g}, last rate {self.rates[-1]:.3g}>"
 

@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.curves.form import Positions
-from sl_tracker.curves.law import FREEDOM, CurveLaw
+from sl_tracker.curves.law import CurveLaw, multiplier
 from sl_tracker.curves.schedules import Schedule, Shape
 from sl_tracker.curves.usual_schedule import UsualSchedule, steps_at_peak
 from sl_tracker.errors import InputError
 from sl_tracker.fitting.fitted_law import FittedLaw
-from sl_tracker.numerics import t_multiplier
 from sl_tracker.planning.launch import Launch
 from sl_tracker.planning.plans import Plan, describe_decay
 from sl_tracker.planning.request import SCHEDULE_KEYWORDS, PlanRequest
@@ -77,7 +76,7 @@ def _with_curve(plan: Plan, fit: FittedLaw, request: PlanRequest, law: CurveLaw)
     )
     variance = covariance.diagonal()[:-1] + covariance[-1, -1] - 2 * covariance[-1, :-1]
     margin, loss = (
-        t_multiplier(FREEDOM, plan.level) * np.sqrt(variance.clip(0)),
+        multiplier(plan.level) * np.sqrt(variance.clip(0)),
         plan.loss * np.exp(mean[:-1] - mean[-1]),
     )
     below, above = (

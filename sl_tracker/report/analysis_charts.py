@@ -78,7 +78,7 @@ def charts_of(analysis: Analysis) -> dict[str, Chart]:
         trunks = [rows for _, rows in analysis.watch.groupby("run") if (rows["low"] < rows["high"]).any()]
         trunks.sort(key=lambda rows: (rows["off_track"].iloc[-1], rows["params"].iloc[-1]), reverse=True)
         for number, rows in enumerate(trunks[:_MOST_OF_A_KIND], start=1):
-            charts[f"on_track_{number}"] = _on_track_chart(fit, rows)
+            charts[f"on_track_{number}"] = _on_track_chart(fit, rows, analysis.watch_ahead)
     return charts | _of_scores(analysis)
 
 
@@ -272,20 +272,27 @@ def _trunks_chart(analysis: Analysis) -> Chart:
     return Chart(title, x, y, layers, scale, caption)
 
 
-def _on_track_chart(fit: FittedLaw, rows: pd.DataFrame) -> Chart:
-    """Chart one running trunk, from its rows of the watch table."""
+def _on_track_chart(fit: FittedLaw, rows: pd.DataFrame, futures: pd.DataFrame) -> Chart:
+    """Chart one running trunk, from its rows of the watch table and the curves that are still to come."""
     known, off = rows.dropna(subset=["low", "high"]), rows[rows["off_track"]]
-    shown = rows[rows["tokens"] >= known["tokens"].min() / 2]
+    ahead = (
+        futures[futures["run"] == rows["run"].iloc[-1]].dropna(subset="loss") if len(futures) else known[:0]
+    )
+    # The first forecasts are so wide that they would flatten the rest.
+    shown = known[known["tokens"] >= known["tokens"].max() / 20]
     layers: list[Layer] = [
-        band(known["tokens"], known["low"], known["high"], "Expected from smaller trunks"),
+        band(known["tokens"], known["low"], known["high"], "Expected"),
         Line(rows["tokens"], rows["expected"], color=BLUE, width=1, dash="dash"),
         Line(rows["tokens"], rows["loss"], "This trunk", INK),
         Dots(rows["tokens"][-1:], rows["loss"][-1:], "", INK, rows=rows[-1:]),
     ]
     if len(off):
         layers.append(Dots(off["tokens"], off["loss"], "Off track", ORANGE, rows=off))
-    x = axis_of(fit, "tokens", shown["tokens"])
-    y = axis_of(fit, "loss", shown["loss"], known["low"], known["high"])
+    if len(ahead):
+        layers.insert(0, band(ahead["tokens"], ahead["low"], ahead["high"]))
+        layers.append(Line(ahead["tokens"], ahead["loss"], "Still to come", BLUE))
+    x = axis_of(fit, "tokens", shown["tokens"], ahead["tokens"])
+    y = axis_of(fit, "loss", shown["loss"], shown["low"], shown["expected"], ahead["low"])
     return Chart(f"Is {shorten(str(rows['name'].iloc[-1]), 40)} on track?", x, y, layers)
 
 

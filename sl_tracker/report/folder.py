@@ -28,6 +28,7 @@ _OCCASIONAL = (
             "next_runs",
             "ledger",
             "watch",
+            "watch_ahead",
             "scores",
             "domain_effects",
             "extrapolations",

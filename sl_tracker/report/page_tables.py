@@ -216,10 +216,14 @@ def _coefficients(fit: FittedLaw) -> PageTable:
 def _ledger(analysis: Analysis) -> PageTable:
     def published(row: TableRow) -> Cell:
         day = f"{pd.Timestamp(row['published_at'], unit='s'):%Y-%m-%d}"
+        if row.get("tokens_so_far", 0) > 0:
+            return Cell(day, f"after {format_size(row['tokens_so_far'])} tokens of its trunk")
         return Cell(day, url=link_to(analysis.ui, row, "analysis_id"))
 
     return PageTable.of(
-        analysis.ledger[::-1],
+        analysis.ledger.sort_values("published_at", kind="stable")[::-1]
+        if len(analysis.ledger)
+        else analysis.ledger,
         {
             "Run": _run_name(analysis.ui),
             "Forecast": _metric(analysis.fit, "forecast"),
@@ -251,6 +255,7 @@ def _watch(analysis: Analysis) -> PageTable:
             "D so far": _value("tokens"),
             "Loss": _value("loss", format_number),
             "Expected": _with_interval("expected", format_number, ends=""),
+            "Final loss, annealed": _with_interval("final", format_number),
         },
     )
 

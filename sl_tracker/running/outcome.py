@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from sl_tracker.analysis.analysis import Analysis
+from sl_tracker.analysis.ledger import of_laws
 from sl_tracker.analysis.outcomes import Outcome
 from sl_tracker.design.jobs import CHECK, CRASHED, FINISHED, Job, data_limit
 from sl_tracker.design.study_settings import StudySettings
@@ -140,7 +141,7 @@ def ended_study(history: History, published: Outcome, settings: StudySettings) -
             | {"reason": each.endings[-1].reason, "folder": each.last.folder}
         )
     assert history.finish is not None and published.analysis is not None
-    check, reason = _check(history, published.analysis.ledger), history.finish["reason"]
+    check, reason = _check(history, of_laws(published.analysis.ledger)), history.finish["reason"]
     data = settings.max_tokens or data_limit(history.results)
     return StudyResult(
         settings.flops, history.spent, pd.DataFrame(rows), reason, check, published, None, data

@@ -27,6 +27,7 @@ POINT = "point"
 ANALYSIS = "analysis"
 OVERVIEW = "overview"
 JOURNAL = "journal"
+FORECAST = "forecast"
 
 # Tags that users set. On a trunk they apply to its branches.
 LEFT_OUT = "sl.left_out"
@@ -44,6 +45,7 @@ EVALUATED_TOKENS = "evaluated_tokens"
 SCHEDULE = "schedule"
 FORK = "fork"
 FIT_METRIC = "sl/fit/"
+FORECAST_METRIC = "sl/forecast/"
 
 # Params of an analysis.
 NUMBER = "sl.number"
@@ -79,6 +81,10 @@ PASSED, FAILED = "passed", "failed"
 WATCH = "sl.watch"
 OFF_TRACK = "sl.off_track"
 WATCHED = "sl.watched"
+
+# Tags of the run that shows a trunk's expected curve: that trunk's run, and its forecasts so far as JSON.
+FORECAST_OF = "sl.forecast_of"
+FORECASTS = "sl.forecasts"
 
 # A tag of an overview: a digest of the analyses that it shows.
 SHOWN = "sl.shown"

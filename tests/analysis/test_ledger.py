@@ -95,3 +95,22 @@ def test_the_optimum_drifts_only_beyond_its_earlier_interval(points, fits):
     assert drift_of_optimum(before, sl_tracker.fit(points, draws=50).optimum(1e17)) == []
     moved = sl_tracker.Fit.published("hoffmann").optimum(1e22)
     assert [alert.serious for alert in drift_of_optimum(before, moved)] == [True]
+
+
+def test_a_trunks_forecasts_are_scored_once_against_the_point_that_they_were_for(points, fits, tmp_path):
+    last = points.iloc[-1]
+    made = [
+        ledgers.TrunkForecast(1.0, 1e6, last["tokens"] * 3, 0.5, 0.4, 0.6),
+        ledgers.TrunkForecast(2.0, 2e6, last["tokens"], last["loss"] * 1.1, last["loss"] * 1.05, 9.0),
+        ledgers.TrunkForecast(3.0, 4e6, last["tokens"] * 1.001, last["loss"], 0.1, 9.0),
+    ]
+    scored = ledgers.new_trunk_entries(points, {last["run"]: made}, empty_ledger())
+    assert scored[["tokens_so_far", "inside"]].to_numpy().tolist() == [[2e6, False], [4e6, True]]
+    assert scored["error"].tolist() == pytest.approx([0.1, 0])
+
+    of_laws = new_entries(points, History(EARLIER, empty_ledger(), fits.get))
+    ledgers.write_ledger(ledgers.join_ledgers(of_laws, scored), tmp_path / "ledger.json")
+    assert len(json.loads((tmp_path / "ledger.json").read_text())["entries"]) == len(of_laws)
+    stored = ledgers.read_ledger(tmp_path / "ledger.json")
+    assert ledgers.new_trunk_entries(points, {last["run"]: made}, stored).empty
+    assert "while its trunk ran: 1 of 2 held" in ledgers.track_record(stored)

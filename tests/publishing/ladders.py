@@ -38,7 +38,7 @@ class Trunk:
                     "kind": "metrics",
                     "time": now(),
                     "step": int(at / 1e6),
-                    "metrics": {"tokens": at, "loss": x},
+                    "metrics": {"tokens": at, "loss": x, "lr": 0.001},
                 }
                 for at, x in losses.items()
             ]
@@ -55,8 +55,23 @@ class Trunk:
                 "loss": loss,
             }
             self._send(
-                kind="point", budget=int(tokens), step=1, metrics=metrics, facts=self.facts, problem=""
+                kind="point",
+                budget=int(tokens),
+                step=int(tokens / 1e6),
+                metrics=metrics,
+                facts=self.facts,
+                problem="",
             )
+        return self
+
+    def plan(self, budgets=BUDGETS):
+        """Say, as the callback does, that each of these budgets ends in a decay."""
+        facts = {
+            "budgets": " ".join(f"{each:.0f}" for each in budgets),
+            "decay": "0.2",
+            "decay_shape": "sqrt",
+        }
+        self._send(kind="facts", facts=facts)
         return self
 
     def end(self):
@@ -65,7 +80,7 @@ class Trunk:
 
 
 def log_ladder(store, sizes=SIZES, **facts):
-    return [Trunk(store, params, **facts).evaluate(EVALUATIONS).branch().end() for params in sizes]
+    return [Trunk(store, params, **facts).plan().evaluate(EVALUATIONS).branch().end() for params in sizes]
 
 
 def current(store, model=None):

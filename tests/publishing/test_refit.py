@@ -4,8 +4,10 @@ import json
 import math
 from pathlib import Path
 
+import pytest
 from mlflow import MlflowClient
 
+import sl_tracker
 from sl_tracker.tracking.reading import tracked_study
 from tests.publishing.ladders import (
     BUDGETS,
@@ -156,15 +158,33 @@ def test_a_running_trunk_is_watched_without_a_new_analysis_each_time(ladder, ref
     assert len(analysis_ids(ladder)) == 3
 
 
-def test_the_final_decay_of_smaller_trunks_is_no_yardstick(store, refit):
-    for params in SIZES:
-        trunk = Trunk(store, params, lr="0.001", decay="0.2")
-        trunk.evaluate(EVALUATIONS[:12]).evaluate(EVALUATIONS[12:], 0.94).end()
-        store.client.log_metric(trunk.run_id, "sl/trunk/lr", 0)
-    big = Trunk(store, 3e9)
-    for evaluations, status in ((EVALUATIONS[:12], "on track"), (EVALUATIONS[12:], "not judged")):
-        big.evaluate(evaluations)
-        assert [found["name"] for found in refit(store).json["watch"]] == [status]
+def test_a_trunks_final_loss_is_forecast_beside_its_curve_and_scored_in_the_ledger(ladder, refit):
+    big, budget, widths = Trunk(ladder, 3e9, name="big"), 2e10, []
+    big.plan([budget])
+    longer = [5e8 * step for step in range(1, 31)]
+    for part in (longer[:4], longer[4:12], longer[12:13], longer[13:]):
+        big.evaluate(part)
+        (status,) = refit(ladder).json["watch"]
+        assert (status["name"], "annealed, after 20B tokens" in status["finding"]) == ("on track", True)
+        (shown,) = (run for run in ladder.runs("forecast") if run.info.lifecycle_stage == "active")
+        widths.append(
+            shown.data.metrics["sl/forecast/final_high"] - shown.data.metrics["sl/forecast/final_low"]
+        )
+    # One more evaluation is no reason for a new forecast.
+    assert widths[0] > widths[1] == widths[2] > widths[3]
+    curve = {
+        each.step: each.value for each in ladder.client.get_metric_history(shown.info.run_id, "sl/trunk/loss")
+    }
+    assert (shown.info.run_name, max(curve)) == ("expected: big", 20_000)
+    assert curve[10_000] == pytest.approx(1.04 * true_loss(3e9, 1e10), rel=0.005)
+    assert len(ladder.points()) == len(SIZES) * len(BUDGETS) + 1
+
+    big.branch([budget]).end()
+    for _ in range(2):
+        ledger = sl_tracker.analyze(ladder.experiment, tracking_uri=ladder.uri, draws=50).only.analysis.ledger
+        assert ledger["tokens_so_far"].fillna(0).tolist() == [0, 2e9, 6e9, 1.5e10]
+        assert ledger["inside"].all()
+    assert ledger["forecast"].iloc[-1] == pytest.approx(true_loss(3e9, budget), rel=0.005)
 
 
 def test_trunks_are_watched_before_there_is_a_law(store, refit):

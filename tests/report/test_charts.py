@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import sl_tracker
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.watch import Watch, expected_band
+from sl_tracker.analysis.watch import Watch
+from sl_tracker.points.curves import check_curves
 from sl_tracker.points.sizes import format_size
 from sl_tracker.report.analysis_charts import charts_of
 from sl_tracker.report.chart import Axis, Dots, Line, Note, plain_tick, power_of_ten
@@ -77,17 +78,19 @@ def test_every_branch_hangs_below_its_trunk(charts):
     assert (below < above).all()
 
 
-def test_a_running_trunk_is_shown_against_its_band(ladder_fit, ladder_analysis):
-    curves = ladder_analysis.curves.query("phase == 'trunk'").assign(name=lambda rows: rows["run"])
-    largest = curves[curves["params"] == curves["params"].max()]
-    drifting = largest.assign(loss=largest["loss"] * np.where(largest["tokens"] > 4e7, 1.1, 1))
-    smallest = curves[curves["params"] == curves["params"].min()]
-    watch = Watch({"a": expected_band(drifting, curves), "b": expected_band(smallest, curves)}).table
-    analysis = Analysis(ladder_fit, watch=watch)
+def test_a_running_trunk_is_shown_against_its_band(ladder_fit, ladder_csv):
+    table = pd.read_csv(ladder_csv.with_name("ladder_curves.csv")).query("phase != 'cosine'")
+    is_largest = table["params"] == table["params"].max()
+    table = table[~is_largest | ((table["phase"] == "trunk") & (table["tokens"] < 1e8))]
+    table.loc[is_largest & (table["tokens"] > 4e7), "loss"] *= 1.1
+    curves = check_curves(table.assign(running=is_largest, name=table["run"], run_id=table["run"]))
+    curves["plan"] = "1:0.00175 9830:0.00175 12288:0"
+    watch = Watch.of(curves, ladder_fit.points, None, set(curves["run_id"]))
+    analysis = Analysis(ladder_fit, watch=watch.table, watch_ahead=watch.futures)
     charts = charts_of(analysis)
     assert min(layer(charts["on_track_1"], "Off track").x) > 4e7
-    assert "on_track_2" not in charts
-    assert re.search("Running now.*d384.*off track.*d32.*not judged", html_of(analysis), re.DOTALL)
+    assert max(layer(charts["on_track_1"], "Still to come").x) == 12288 * 16384
+    assert re.search("Running now.*d384.*off track", html_of(analysis), re.DOTALL)
 
 
 def test_of_too_many_points_the_largest_and_the_worst_are_drawn():

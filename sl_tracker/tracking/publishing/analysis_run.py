@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from sl_tracker.analysis.analysis import Analysis
-from sl_tracker.analysis.ledger import track_record
+from sl_tracker.analysis.ledger import of_laws, track_record
 from sl_tracker.points.table import without_estimates
 from sl_tracker.report.folder import REPORT_FILE
 from sl_tracker.tracking import keys
@@ -117,7 +117,7 @@ def _values(analysis: Analysis) -> dict[str, float]:
         "points": len(fit.sample),
         "left_out": len(fit.points) - len(fit.sample),
     }
-    if len(ledger := analysis.ledger):
+    if len(ledger := of_laws(analysis.ledger)):
         values |= {"ledger/inside": ledger["inside"].mean(), "ledger/error": ledger["error"].abs().mean()}
     if analysis.optimum:
         values |= {f"optimum/{name}": value for name, value in asdict(analysis.optimum).items()}

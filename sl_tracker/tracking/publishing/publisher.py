@@ -29,6 +29,7 @@ from sl_tracker.tracking.client import end_run, files_of
 from sl_tracker.tracking.mlflow_internals import local_path
 from sl_tracker.tracking.publishing.analysis_run import create_draft, fill_run, watch_tags
 from sl_tracker.tracking.publishing.descriptions import caveat_of
+from sl_tracker.tracking.publishing.expected_curves import publish_expected_curves
 from sl_tracker.tracking.publishing.front_page import link_experiments, publish_overview
 from sl_tracker.tracking.publishing.registration import move_alias, register, update_description
 from sl_tracker.tracking.publishing.saved_model import MODEL_FOLDER, save_model
@@ -108,6 +109,8 @@ class MlflowOutput:
         lineage, outcomes = self._lineage, dict(analyzed)
         all_series = lineage.stored | self._written
         with lineage.experiments.connect() as client:
+            for name in (name for name, outcome in analyzed.items() if outcome.watch):
+                publish_expected_curves(client, self._studies[name])
             for key in lineage.stored:
                 all_series[key] = self._review(client, all_series[key], analyzed, outcomes)
             every = list(all_series.values())

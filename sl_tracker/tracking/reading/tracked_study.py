@@ -7,7 +7,7 @@ from functools import cache, cached_property
 import pandas as pd
 from mlflow.entities import Run
 
-from sl_tracker.analysis.ledger import DRIFT_OF_OPTIMUM, History, Publication, read_ledger
+from sl_tracker.analysis.ledger import DRIFT_OF_OPTIMUM, History, Publication, TrunkForecast, read_ledger
 from sl_tracker.analysis.study import Study
 from sl_tracker.analysis.watch import Watch
 from sl_tracker.errors import SlTrackerError
@@ -22,6 +22,7 @@ from sl_tracker.tracking.reading.histories import MOST_CURVES, read_histories
 from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.series import Series
 from sl_tracker.tracking.reading.trunk_curves import read_curves
+from sl_tracker.tracking.reading.trunk_forecasts import forecast_runs, forecasts_in
 from sl_tracker.version import __version__
 
 LEDGER_FILE = "ledger.json"
@@ -45,14 +46,24 @@ class TrackedStudy(Study):
 
     @cached_property
     def watch(self) -> Watch:
-        if self._options.settings.input_names:
-            # Trunks with other inputs say nothing of where this one should be.
+        settings = self._options.settings
+        # Trunks with other inputs say nothing of where this one should be, and a score is no loss.
+        if (
+            settings.input_names
+            or settings.higher_is_better
+            or not self.trunks_digest
+            or self.histories.empty
+        ):
             return Watch({})
-        return (
-            Watch.of(self.curves, self._judged_points)
-            if self.trunks_digest and len(self.curves)
-            else Watch({})
-        )
+        trunk_ids = [row["run_id"] for row in self.experiments.trunk_rows]
+        return Watch.of(self.histories, self.points, self.curve_law, trunk_ids)
+
+    @cached_property
+    def trunk_forecasts(self) -> dict[str, list[TrunkForecast]]:
+        # The ledger of another metric has no place for forecasts of the loss.
+        runs = forecast_runs(self.lineage) if self._options.settings.loss_name == "loss" else {}
+        trunks = (row for row in self.experiments.trunk_rows if row["run_id"] in runs)
+        return {row["run"]: forecasts_in(runs[row["run_id"]]) for row in trunks}
 
     @cached_property
     def history(self) -> History | None:

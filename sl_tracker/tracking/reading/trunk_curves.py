@@ -4,12 +4,10 @@ import math
 
 import pandas as pd
 from mlflow import MlflowClient
-from mlflow.entities import Run
 
 from sl_tracker.numerics import evenly_spaced
 from sl_tracker.points.exclusions import NOT_ANNEALED
 from sl_tracker.progress import progress
-from sl_tracker.sources.formulas import to_float
 from sl_tracker.sources.records import Row
 from sl_tracker.sources.runs import rows_to_frame, study_of_trunks
 from sl_tracker.tracking import keys
@@ -19,14 +17,12 @@ from sl_tracker.tracking.reading.run_rows import exclusion_by_user
 _MOST_TRUNKS = 24
 _MOST_EVALUATIONS = 500
 _LOSS, _TOKENS = keys.TRUNK_METRIC + "loss", keys.TRUNK_METRIC + keys.EVALUATED_TOKENS
-# A trunk whose rate is below this share of its peak has begun to decay.
-_DECAYED = 0.9
 
 
 def read_curves(
     experiments: Experiments, study: str | None = None, limit: int = _MOST_TRUNKS
 ) -> pd.DataFrame:
-    """Give rows like those of the points table, with `step`, `running` and `steady_until`.
+    """Give rows like those of the points table, with `step` and `running`.
 
     Each trunk costs two requests, so at most `limit` are read: the running ones, then others across the
     sizes.
@@ -47,7 +43,7 @@ def read_curves(
             and study in (None, name)
             and not exclusion_by_user(run, None)
         ):
-            state = {"running": run.info.status == "RUNNING", "steady_until": _steady_until(run)}
+            state = {"running": run.info.status == "RUNNING"}
             candidates.append(trunk | {"study": name, "params": size} | state)
     with experiments.connect() as client:
         chosen = progress(_choose(candidates, limit), "Reading curves")
@@ -89,17 +85,3 @@ def _history(client: MlflowClient, run_id: str, key: str) -> dict[int, float]:
     """
     entries = sorted(client.get_metric_history(run_id, key), key=lambda entry: entry.timestamp)
     return {entry.step: entry.value for entry in entries}
-
-
-def _steady_until(trunk: Run) -> float:
-    """Give the tokens seen at the full rate.
-
-    Decay lowers the loss, so it would make a steady trunk look bad.
-    """
-    metrics, params = trunk.data.metrics, trunk.data.params
-    peak = to_float(params.get(keys.FACT + "lr"))
-    if not metrics.get(keys.TRUNK_METRIC + "lr", math.nan) < _DECAYED * peak:
-        return math.inf
-    # With a schedule of the user's own there is no telling where the decay began.
-    decay = to_float(params.get(keys.FACT + "decay", "1"))
-    return float((1 - decay) * metrics[keys.TRUNK_METRIC + keys.EVALUATED_TOKENS])
