@@ -105,6 +105,13 @@ def _error_rates(folder: Path) -> Iterator[Case]:
                 yield from (("error rates", split) for split in split_at(file, study, rows, (3, 10)))
 
 
+def random_law(random: np.random.Generator) -> Callable:
+    """A law of any domain, in N and D over the smallest run's."""
+    alpha, beta = np.exp(random.uniform(np.log(0.12), np.log(0.8), 2))
+    floor, k, balance = random.choice([0, 0.2, 1, 3]), random.choice([1, 1, 0.5]), random.lognormal(0, 0.5)
+    return lambda n, d: floor + ((balance * n**-alpha) ** (1 / k) + d ** (-beta / k)) ** k
+
+
 def _simulated(random: np.random.Generator) -> Iterator[Case]:
     def study(
         name: str, law: Callable, noise: Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -117,15 +124,6 @@ def _simulated(random: np.random.Generator) -> Iterator[Case]:
         yield "simulated", Split("simulated", name, 10, known, simulated_runs(2e7 * n, 1e9 * d, law(n, d)))
         yield "simulated sizes", known_law_case(name, lambda n, d: law(n / 2e7, d / 1e9), known)
 
-    def coupled() -> Callable:
-        alpha, beta = np.exp(random.uniform(np.log(0.12), np.log(0.8), 2))
-        floor, k, balance = (
-            random.choice([0, 0.2, 1, 3]),
-            random.choice([1, 1, 0.5]),
-            random.lognormal(0, 0.5),
-        )
-        return lambda n, d: floor + ((balance * n**-alpha) ** (1 / k) + d ** (-beta / k)) ** k
-
     def even(size: float) -> Callable:
         return lambda n, d: random.normal(0, size, len(n))
 
@@ -137,7 +135,7 @@ def _simulated(random: np.random.Generator) -> Iterator[Case]:
 
     for _ in range(8):
         for noise in (even(0.002), even(0.01), by_trunk, larger_when_short):
-            yield from study("true form", coupled(), noise)
+            yield from study("true form", random_law(random), noise)
     wrong_forms = (
         lambda n, d: 0.6 * n**-0.08 + 0.25 * n**-0.2 * d ** (-0.55 * n**-0.1),
         lambda n, d: 1.2 + 1.05 * n**-0.2 + 0.95 * d**-0.2 + 0.2 * d**-0.8 + 0.15 * n**-0.8,
