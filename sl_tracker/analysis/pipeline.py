@@ -51,7 +51,7 @@ def analyze_study(study: Study, options: AnalysisOptions) -> Analysis:
         request=options.plan,
         previous=previous,
         alerts=alerts,
-        curves=study.curves,
+        curves=study.histories,
         ledger=ledger,
         watch=study.watch.table,
         watch_ahead=study.watch.futures,

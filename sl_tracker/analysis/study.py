@@ -55,11 +55,6 @@ class Study:
     ui: MlflowUi = field(default_factory=MlflowUi)
 
     @cached_property
-    def curves(self) -> pd.DataFrame:
-        """The trunks' own evaluations, which are not annealed."""
-        return pd.DataFrame()
-
-    @cached_property
     def histories(self) -> pd.DataFrame:
         """The study's rows of the curves table."""
         return no_curves()
@@ -101,11 +96,6 @@ class FileStudy(Study):
     @cached_property
     def histories(self) -> pd.DataFrame:
         return self._reading.curves_of(self.name)
-
-    @cached_property
-    def curves(self) -> pd.DataFrame:
-        # A table's own evaluations are among its points.
-        return self.histories if self._reading.logs else pd.DataFrame()
 
 
 def studies_of_table(file: str, options: AnalysisOptions, runs: str | None = None) -> list[Study]:

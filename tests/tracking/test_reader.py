@@ -7,7 +7,7 @@ from sl_tracker.points.exclusions import IN_PROGRESS, NOT_BEST_SETTING
 from sl_tracker.points.table import one_study
 from sl_tracker.tracking import keys
 from sl_tracker.tracking.reading.experiments import Experiments, load_points
-from sl_tracker.tracking.reading.trunk_curves import read_curves
+from sl_tracker.tracking.reading.histories import read_histories
 from sl_tracker.tracking.spool.destination import Destination
 from sl_tracker.tracking.spool.files import Header
 from tests.flaky_proxy import FlakyProxy
@@ -161,7 +161,7 @@ def test_runs_come_by_pages_with_no_request_for_each(server, served_store, monke
 
 
 def curves_of(store, **options):
-    return read_curves(Experiments.read(store.experiment, store.uri, None, False), **options)
+    return read_histories(Experiments.read(store.experiment, store.uri, None, False), **options)
 
 
 def test_curves_hold_the_later_value_of_a_step_that_a_resumed_trunk_repeated(store):
@@ -170,11 +170,10 @@ def test_curves_hold_the_later_value_of_a_step_that_a_resumed_trunk_repeated(sto
 
     curves = curves_of(store)
 
-    assert curves[["run", "step", "tokens", "flops", "loss"]].to_numpy().tolist() == [
-        ["a", 10, 1000, 7e9, 4.0],
-        ["a", 20, 2000, 14e9, 1.5],
+    assert curves[["run", "step", "tokens", "loss"]].to_numpy().tolist() == [
+        ["a", 10, 1000, 4.0],
+        ["a", 20, 2000, 1.5],
     ]
-    assert set(curves["left_out"]) == {"not annealed"}
     assert not curves["annealed"].any()
 
 

@@ -21,7 +21,6 @@ from sl_tracker.tracking import keys
 from sl_tracker.tracking.reading.histories import MOST_CURVES, read_histories
 from sl_tracker.tracking.reading.lineage import Lineage
 from sl_tracker.tracking.reading.series import Series
-from sl_tracker.tracking.reading.trunk_curves import read_curves
 from sl_tracker.tracking.reading.trunk_forecasts import forecast_runs, forecasts_in
 from sl_tracker.version import __version__
 
@@ -35,10 +34,6 @@ class TrackedStudy(Study):
     def __init__(self, name: str, points: pd.DataFrame, lineage: Lineage) -> None:
         super().__init__(name, points, lineage.title, lineage.ui)
         self.lineage, self.experiments, self._options = lineage, lineage.experiments, lineage.options
-
-    @cached_property
-    def curves(self) -> pd.DataFrame:
-        return read_curves(self.experiments, self.name)
 
     @cached_property
     def histories(self) -> pd.DataFrame:
