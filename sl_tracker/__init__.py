@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from sl_tracker.comparison.comparison import Comparison
     from sl_tracker.curves.estimates import with_estimates
     from sl_tracker.curves.fitting import fit_curves
-    from sl_tracker.curves.law import CurveLaw
+    from sl_tracker.curves.law import Change, CurveLaw
     from sl_tracker.curves.schedules import Schedule
     from sl_tracker.design.jobs import Job
     from sl_tracker.design.suggest import suggest
@@ -48,7 +48,7 @@ _NAMES_BY_MODULE = {
     "comparison.comparison": ["Comparison"],
     "curves.estimates": ["with_estimates"],
     "curves.fitting": ["fit_curves"],
-    "curves.law": ["CurveLaw"],
+    "curves.law": ["Change", "CurveLaw"],
     "curves.schedules": ["Schedule"],
     "design.jobs": ["Job"],
     "design.suggest": ["suggest"],
@@ -75,12 +75,12 @@ _NAMES_BY_MODULE = {
 }
 
 __all__ = [
-    "Analysis", "Cluster", "Comparison", "CurveLaw", "DenseModel", "Diagnostic", "Fit", "FitSettings",
-    "Forecast", "Impossible", "InputError", "Job", "MatchedModel", "Optimum", "Outcome", "Outcomes", "Plan",
-    "Repetition", "Sampling", "SamplingComparison", "Schedule", "ScoreCurve", "ScoreForecast",
-    "SlTrackerError", "StudyResult", "Suggestion", "TooFewPoints", "TunedSetting", "Verdict", "add_law",
-    "analyze", "compare", "current_job", "fit", "fit_curves", "fit_sampling", "fit_score", "load_curves",
-    "load_points", "plan", "read_points", "run_study", "suggest", "with_estimates",
+    "Analysis", "Change", "Cluster", "Comparison", "CurveLaw", "DenseModel", "Diagnostic", "Fit",
+    "FitSettings", "Forecast", "Impossible", "InputError", "Job", "MatchedModel", "Optimum", "Outcome",
+    "Outcomes", "Plan", "Repetition", "Sampling", "SamplingComparison", "Schedule", "ScoreCurve",
+    "ScoreForecast", "SlTrackerError", "StudyResult", "Suggestion", "TooFewPoints", "TunedSetting", "Verdict",
+    "add_law", "analyze", "compare", "current_job", "fit", "fit_curves", "fit_sampling", "fit_score",
+    "load_curves", "load_points", "plan", "read_points", "run_study", "suggest", "with_estimates",
 ]  # fmt: skip
 
 

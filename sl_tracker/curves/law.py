@@ -16,7 +16,7 @@ from sl_tracker.curves.table import Curve
 from sl_tracker.errors import InputError
 from sl_tracker.limits import DEFAULT_LEVEL, MAX_SIZE
 from sl_tracker.numerics import Array, evenly_spaced, t_multiplier
-from sl_tracker.points.sizes import format_size
+from sl_tracker.points.sizes import format_size, parse_size
 
 # The spreads are themselves estimates, so intervals are Student's t.
 _FREEDOM = 8
@@ -33,6 +33,8 @@ _SAME_SIZE, _ROUNDING = 0.03, 0.002
 _RATE_LEEWAY = 0.35
 # Nothing is said of a peak rate that is this many times beyond those of the study.
 _FURTHEST_PEAK = 4
+# Nor of a batch this many times the largest, in a run with fewer steps than any of the study.
+_LARGEST_BATCH = 4
 _NEW_RUN = -1
 
 
@@ -53,6 +55,14 @@ class PeakRates(NamedTuple):
 
     def excess(self, params: float, peak: float) -> float:
         return float(np.log(peak) - self.intercept - self.slope * np.log(params))
+
+
+class Change(NamedTuple):
+    """A change in the loss, as a share of it, with its interval."""
+
+    change: float
+    low: float
+    high: float
 
 
 class Group(NamedTuple):
@@ -116,10 +126,10 @@ class CurveLaw:
     def predict(
         self,
         *,
-        params: float | None = None,
+        params: float | str | None = None,
         schedule: Schedule | ArrayLike,
         steps: ArrayLike | None = None,
-        tokens_per_step: float | None = None,
+        tokens_per_step: float | str | None = None,
         run: str | None = None,
         level: float = DEFAULT_LEVEL,
     ) -> pd.DataFrame:
@@ -160,12 +170,12 @@ class CurveLaw:
     def difference(
         self,
         *,
-        params: float | None = None,
+        params: float | str | None = None,
         schedule: Schedule | ArrayLike,
         baseline: Schedule | ArrayLike,
-        tokens_per_step: float | None = None,
+        tokens_per_step: float | str | None = None,
         level: float = DEFAULT_LEVEL,
-    ) -> tuple[float, float, float]:
+    ) -> Change:
         """Give the change in a run's final loss from taking `schedule` in place of `baseline`.
 
         The result is a share, with the low and high ends of its interval. A gain is negative. What is
@@ -179,7 +189,7 @@ class CurveLaw:
         (mean, covariance), signs = self.joint(Positions.join(ends)), np.array([1, -1])
         margin = multiplier(level) * np.sqrt(max(signs @ covariance @ signs, 0))
         change, low, high = np.expm1(signs @ mean + np.array([0, -margin, margin]))
-        return float(change), float(low), float(high)
+        return Change(float(change), float(low), float(high))
 
     def positions(
         self, params: float, schedule: Schedule, steps: np.ndarray, tokens: Array, run: str | None = None
@@ -200,6 +210,15 @@ class CurveLaw:
             raise InputError(
                 f"this schedule peaks at {schedule.peak:.3g}, and the curves suggest "
                 f"{self.peak_rate(params):.3g} at this size; they cannot tell what so different a rate does"
+            )
+        # The law knows nothing of the batch, and a larger one does no harm only if the steps are still many.
+        batch, fewest = tokens[-1] / steps[-1], min(curve.steps[-1] for curve in self.curves)
+        largest = max(curve.tokens[-1] / curve.steps[-1] for curve in self.curves)
+        if batch > _LARGEST_BATCH * largest and schedule.length < fewest:
+            raise InputError(
+                f"this run takes {schedule.length:,} steps of {format_size(batch)} tokens, and the curves "
+                f"take {fewest:,} steps or more of at most {format_size(largest)}; they cannot tell what so "
+                "few, large steps do. A schedule needs one rate for every step"
             )
         number = _NEW_RUN if run is None else self.trunk_numbers[self._curve_of(run).trunk]
         at = Positions.of(schedule, steps, tokens, run=number, size=size, peak=peak)
@@ -255,7 +274,7 @@ class CurveLaw:
             )
         return found[0]
 
-    def _size(self, params: float | None, run: str | None) -> float:
+    def _size(self, params: float | str | None, run: str | None) -> float:
         sizes = self.sizes if run is None else [self._curve_of(run).params]
         if params is None and len(sizes) > 1:
             raise InputError("the curves have several sizes, so give `params`")
@@ -268,7 +287,7 @@ class CurveLaw:
             raise InputError(f"run {run!r} has {format_size(sizes[0])} parameters, not {format_size(size)}")
         return size
 
-    def _tokens_per_step(self, params: float, run: str | None, given: float | None) -> float:
+    def _tokens_per_step(self, params: float, run: str | None, given: float | str | None) -> float:
         if given is not None:
             return _positive("tokens_per_step", given)
         curves = self.curves if run is None else [self._curve_of(run)]
@@ -280,7 +299,8 @@ class CurveLaw:
         return f"<CurveLaw: {len(self.curves):,} curves of {sizes} parameters>"
 
 
-def _positive(name: str, value: float) -> float:
+def _positive(name: str, value: float | str) -> float:
+    value = parse_size(value) if isinstance(value, str) else value
     if not (isinstance(value, int | float | np.number) and 1 <= value <= MAX_SIZE):
         raise InputError(f"{name} must be one number from 1 to {MAX_SIZE:g}, not {value!r}")
     return float(value)

@@ -81,6 +81,8 @@ class Schedule:
             raise InputError(
                 f"need 0 <= warmup < steps and a decay from 0 to 1, not {warmup}, {steps} and {decay}"
             )
+        if warmup % 1:
+            raise InputError(f"warmup is a whole number of steps and not a share of them, so not {warmup}")
         trunk = cls([0, warmup, steps], [0, peak, peak]) if warmup else cls([steps], [peak])
         start = max(steps - round(decay * steps), warmup)
         return trunk.annealed(start, steps, shape=shape, floor=floor) if start < steps else trunk

@@ -76,4 +76,9 @@ def _checked(curve: Curve) -> Curve:
             f"the run {curve.run!r} has two losses at step {curve.steps[differs][0]:,}; give each seed a "
             "`run` of its own, and label decay branches in a column `branch`"
         )
+    if np.ptp(curve.steps) and (np.diff(curve.tokens[~is_repeat]) <= 0).all():
+        raise InputError(
+            f"the tokens of the run {curve.run!r} do not grow with its steps; `tokens` is the total seen "
+            "so far, and not the tokens in a step or in the whole run"
+        )
     return curve.take(~is_repeat)

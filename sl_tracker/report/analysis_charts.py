@@ -274,7 +274,10 @@ def _trunks_chart(analysis: Analysis) -> Chart:
 
 def _on_track_chart(fit: FittedLaw, rows: pd.DataFrame, futures: pd.DataFrame) -> Chart:
     """Chart one running trunk, from its rows of the watch table and the curves that are still to come."""
-    known, off = rows.dropna(subset=["low", "high"]), rows[rows["off_track"]]
+    known, off = (
+        rows.dropna(subset=["low", "high"]),
+        rows[rows["off_track"] & ~(rows["loss"] <= rows["high"])],
+    )
     ahead = (
         futures[futures["run"] == rows["run"].iloc[-1]].dropna(subset="loss") if len(futures) else known[:0]
     )

@@ -221,3 +221,15 @@ def test_published_schedules_are_forecast(published_data, file, study, most):
     law = fit_split_curves([each for each in curves if each.run in fitted])
     error, _, _, held, _ = misses(law, [each for each in curves if each.run not in fitted]).mean(axis=0)
     assert error < most and held > 0.9
+
+
+def test_mistakes_that_would_give_a_plausible_curve_are_refused(ladder_csv):
+    curves = sl_tracker.load_curves(ladder_csv.with_name("ladder_curves.csv"))
+    law = sl_tracker.fit_curves(curves)
+    few = Schedule.standard(16, peak=law.peak_rate(1e7))
+    with pytest.raises(InputError, match="so few, large steps"):
+        law.predict(params="10M", schedule=few, tokens_per_step="12M")
+    with pytest.raises(InputError, match="total seen so far"):
+        sl_tracker.fit_curves(curves.assign(tokens=16_384))
+    with pytest.raises(InputError, match="whole number of steps"):
+        Schedule.standard(1000, warmup=0.05)
