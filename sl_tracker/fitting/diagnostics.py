@@ -18,10 +18,12 @@ from sl_tracker.points.origins import header_of
 from sl_tracker.points.sizes import format_size
 from sl_tracker.sources.checkpoints import possible_checkpoints
 from sl_tracker.sources.headers import column_flag
-from sl_tracker.wording import format_change
+from sl_tracker.wording import format_change, format_ratio
 
 # Two exponents that differ by this much put the best size a factor of 1.6 apart at 100 times the compute.
 _ALLOCATION_GAP = 0.1
+# Levels that all lie within about a factor of two cannot show a power law.
+_LEAST_SPAN = 1.9
 
 # Effects on the loss smaller than these change no decision.
 _NOTABLE_MISFIT = 0.002
@@ -84,16 +86,17 @@ def diagnose(
 def _few_levels(sample: Sample, law: Law) -> Iterator[Diagnostic]:
     for column, _, word in law.scales:
         count = group_close_values(sample.inputs[column]).max() + 1
-        if count < 4:
+        advice = f"Train at least four {word}s, each about twice the last."
+        span = sample.inputs[column].max() / sample.inputs[column].min()
+        if count > 2 and span < _LEAST_SPAN:
+            finding = f"The {word}s span only {format_ratio(span)}, so any quirk of one passes for a trend."
+            yield Diagnostic(f"few_{column}", True, finding, advice)
+        elif count < 4:
             effect = (
                 "cannot show how the gain from it fades" if count < 3 else "leave none over to test its curve"
             )
-            yield Diagnostic(
-                f"few_{column}",
-                bool(count < 3),
-                f"There are only {count} {word}s, which {effect}.",
-                f"Train at least four {word}s, each about twice the last.",
-            )
+            finding = f"There are only {count} {word}s, which {effect}."
+            yield Diagnostic(f"few_{column}", bool(count < 3), finding, advice)
 
 
 def _few_points(sample: Sample, free: int) -> Iterator[Diagnostic]:

@@ -105,3 +105,11 @@ def test_reading_a_fit_fits_nothing_again(ladder_csv, monkeypatch):
     monkeypatch.delattr("sl_tracker.fitting.regression.solve")
     assert fit.diagnostics
     assert all(str(found) in str(fit) for found in fit.diagnostics)
+
+
+@pytest.mark.parametrize("column", ["params", "tokens"])
+def test_levels_that_lie_close_together_fail_the_checks(column):
+    points = grid(noise=0.002)
+    close = points.assign(**{column: points[column].min() ** 0.9 * points[column] ** 0.1})
+    assert found(close)[f"few_{column}"].serious
+    assert f"few_{column}" not in found(points)
