@@ -11,6 +11,12 @@ from sl_tracker.points.schema import REQUIRED
 
 # The origins of sizes that no column gave.
 DERIVED = {"params": "FLOPs / 6D", "tokens": "FLOPs / 6N", "flops": "6ND"}
+# In the origin of D, this stands for the default X axis of a chart in Weights & Biases.
+CHART_STEP = "wandb Step"
+_AXIS_NOTE = (
+    " The charts' \"Step\" was taken for the optimizer's step. Unless your code passes step= to wandb.log, "
+    "it counts calls, and D is wrong."
+)
 _SYMBOLS = {"params": "N", "tokens": "D", "flops": "FLOPs", "loss": "loss"}
 _KEY = "sl_tracker.columns"
 _HEADERS_KEY = "sl_tracker.headers"
@@ -49,4 +55,5 @@ def describe_origins(origins: Mapping[str, str]) -> str:
     if len(parts) < 2:
         return ""
     absent = "".join(f" No column gave {_SYMBOLS[name]}." for name in REQUIRED if name not in origins)
-    return f"Read {', '.join(parts[:-1])} and {parts[-1]}.{absent}"
+    axis = _AXIS_NOTE if CHART_STEP in origins.get("tokens", "") else ""
+    return f"Read {', '.join(parts[:-1])} and {parts[-1]}.{absent}{axis}"

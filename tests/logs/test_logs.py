@@ -74,7 +74,8 @@ def test_a_ladder_gives_its_curves_and_its_final_losses(ladder):
 def test_the_commands_fit_logs(ladder, cli):
     answer = cli("predict", "--logs", ladder, "--params", "1.6M", "--tokens", BATCH * 1500, "--json").json
     assert answer["loss"] == pytest.approx(Run(1_600_000, 1500).loss(1500), rel=0.005)
-    assert answer["columns"]["tokens"] == "step*batch_tokens"
+    is_chart = any(ladder.glob("wandb*"))
+    assert answer["columns"]["tokens"] == ("wandb Step" if is_chart else "step") + "*batch_tokens"
     assert sl_tracker.fit_curves(ladder).sizes == [2e5, 8e5, 3.2e6]
 
 
@@ -118,6 +119,9 @@ def test_missing_sizes_get_a_table_that_works_once_it_is_filled_in(ladder):
             "logs", runs=table.assign(batch_tokens=table["batch_tokens"].where(table["run"] != "n800k-500"))
         )
     assert_is(load_curves("logs", runs=table), RUN)
+    with pytest.raises(InputError, match="as runs= to load_curves or read_points"):
+        sl_tracker.fit_curves("logs")
+    assert len(sl_tracker.fit_curves(load_curves("logs", runs=table)).sizes) == 3
 
 
 def test_a_restart_replaces_the_steps_that_it_repeats(write):
@@ -279,6 +283,73 @@ def test_a_chart_against_anything_but_optimizer_steps_is_refused():
         Path("calls", f"{key[:2]}.csv").write_text("\n".join([f'"Step","a - {key}"', *lines]))
     with pytest.raises(InputError, match="counts calls of wandb"):
         load_curves("calls", columns=SIZES)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("keys", [["val/loss"], ["val/loss", "lr"]])
+def test_a_chart_with_one_call_for_each_evaluation_is_refused(first, keys):
+    rows = pd.DataFrame(RUN.entries()).pivot(index=0, columns=1, values=2).dropna()[keys].add_prefix("a - ")
+    rows.set_axis(range(first, first + len(rows))).to_csv("calls.csv", index_label="Step")
+    for sizes in (SIZES, {"params": "200k", "tokens": "step*4096"}):
+        with pytest.raises(InputError, match="counts calls of wandb"):
+            read_points("calls.csv", columns=sizes, runs=pd.DataFrame({"run": ["a"], "max_steps": [500]}))
+    rows.to_csv("mended.csv", index_label="global_step")
+    assert read_points("mended.csv", columns=SIZES)["tokens"].item() == BATCH * RUN.steps
+
+
+@pytest.mark.parametrize("axis", ["Step", "train/global_step"])
+@pytest.mark.parametrize("columns", [[], ["--column", f"tokens=step*{BATCH}"]])
+def test_an_answer_says_when_it_rests_on_the_default_axis_of_a_chart(cli, axis, columns):
+    Path("logs").mkdir()
+    for key in ("val/loss", "lr"):
+        to_chart(Path("logs", f"{key[:2]}.csv"), LADDER, key, axis)
+    to_run_table(Path("logs/runs.csv"))
+    answer = cli("predict", "--logs", "logs", *columns, "--params", "1M", "--tokens", "4M", "--draws", 50)
+    assert "Read N from" in answer.out
+    assert ("passes step= to wandb.log" in answer.out) == (axis == "Step")
+
+
+def test_steps_that_count_evaluations_are_refused_until_their_tokens_are_given():
+    to_tensorboard(Path("a"), [(step // 50, key, x) for step, key, x in RUN.entries() if step % 50 == 0])
+    with pytest.raises(InputError, match="may count evaluations or epochs"):
+        read_points("a", columns=SIZES)
+    point = read_points("a", columns=SIZES | {"tokens": f"step*50*{BATCH}"})
+    assert point["tokens"].item() == BATCH * RUN.steps
+
+
+def test_a_long_run_may_log_its_loss_at_every_step():
+    run = LADDER[-1]
+    to_tensorboard(Path("a"), [(step, "val/loss", run.loss(step)) for step in range(1, run.steps + 1)])
+    assert read_points("a", columns=SIZES)["tokens"].item() == BATCH * run.steps
+
+
+@pytest.mark.parametrize("batch", [BATCH, 100_003])
+@pytest.mark.parametrize("kind", ["tensorboard", "lightning", "wandb"])
+def test_steps_that_count_tokens_are_refused_in_every_kind_of_log(kind, batch):
+    Path("a").mkdir()
+    if kind == "wandb":
+        for key in ("val/loss", "lr"):
+            to_chart(Path("a", f"{key[:2]}.csv"), [RUN], key, scale=batch)
+    else:
+        entries = [(step * batch, key, x) for step, key, x in RUN.entries()]
+        (to_tensorboard if kind == "tensorboard" else to_lightning)(Path("a"), entries)
+    with pytest.raises(InputError, match="seem to count tokens"):
+        read_points("a", columns=SIZES)
+    point = read_points("a", columns=SIZES | {"tokens": "step"}).iloc[0]
+    assert (point["tokens"], point["left_out"]) == (batch * RUN.steps, "")
+
+
+def test_a_run_with_no_rate_gives_a_point_only_if_something_shows_that_it_ended(write):
+    write(Path("a"), (each for each in RUN.entries() if each[1] != "lr"))
+
+    def reason(columns=SIZES, **row):
+        runs = pd.DataFrame([{"run": "a", "study": "web"} | row])
+        return read_points("a", columns=columns, runs=runs)["left_out"].item()
+
+    assert re.search("no learning rate and no max_steps.*--column annealed=1", reason())
+    assert not load_curves("a", columns=SIZES)["annealed"].any()
+    assert "stopped at step 500 of 800" in reason(max_steps=800)
+    assert reason(max_steps=500) == reason(annealed=1) == reason(SIZES | {"annealed": "1"}) == ""
 
 
 def test_a_table_of_results_called_metrics_csv_is_still_a_table(ladder_csv):

@@ -17,6 +17,7 @@ from sl_tracker.sources.file_formats import read_bytes
 from sl_tracker.sources.formulas import as_number
 from sl_tracker.sources.headers import match_header
 from sl_tracker.sources.logs import formats
+from sl_tracker.sources.logs.axes import with_optimizer_steps
 from sl_tracker.sources.logs.formats import LIGHTNING_SETTINGS, Log
 
 TRAINER_STATE, LIGHTNING_LOG = "trainer_state.json", "metrics.csv"
@@ -68,7 +69,7 @@ def read_logs(paths: Sequence[Path]) -> dict[str, Log]:
         log.settings = _settings_in(log.path) | log.settings
     logs = _join_attempts([log for log in folders.values() if log.histories])
     logs = _with_trainer_states(logs, [file for file in files if file.suffix == ".json"])
-    named = _names(logs, paths) | {str(name): _checked_axis(log) for name, log in charts.items()}
+    named = _names(logs, paths) | {str(name): with_optimizer_steps(log) for name, log in charts.items()}
     if not named:
         raise InputError(
             f"{', '.join(map(str, paths))} holds no logs that can be read: no TensorBoard event file, whole "
@@ -228,35 +229,6 @@ def _names(logs: Sequence[Log], roots: Sequence[Path]) -> dict[str, Log]:
                 else full
             ] = log
     return named
-
-
-def _checked_axis(log: Log) -> Log:
-    """Weights & Biases' own "Step" counts calls of `wandb.log`, unless the training code sets it."""
-    counter = next((key for key in ("train/global_step", "trainer/global_step") if key in log.histories), "")
-    if not log.has_own_axis and counter:
-        steps = log.histories.pop(counter)
-        for key, history in log.histories.items():
-            done = steps.at(history.steps).round() + (counter == "trainer/global_step")
-            log.histories[key] = history.of(zip(done, history.values, strict=True))
-    elif not log.has_own_axis and _counts_calls(log):
-        raise InputError(
-            f'the charts of {str(log.path)!r} are against "Step", which counts calls of wandb.log there; set '
-            "their X axis to the optimizer's step, such as train/global_step, and export them again"
-        )
-    return log
-
-
-def _counts_calls(log: Log) -> bool:
-    """A counter of calls leaves no number out, and gives each evaluation a number that no other entry has."""
-    sparse, *_, dense = sorted((each.steps for each in log.histories.values()), key=len) + [np.array([])] * (
-        len(log.histories) < 2
-    )
-    both = np.union1d(sparse, dense)
-    return (
-        1 < len(sparse) <= len(dense)
-        and len(both) == len(sparse) + len(dense)
-        and np.median(np.diff(both)) <= 2
-    )
 
 
 def _in_natural_order(path: Path) -> list[tuple[str, int]]:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sl_tracker.points.exclusions import unfinished_status
-from sl_tracker.points.origins import with_origins
+from sl_tracker.points.origins import CHART_STEP, origins_of, with_origins
 from sl_tracker.points.schedules import schedule_text
 from sl_tracker.points.schema import words_of
 from sl_tracker.sources.cells import parse_flag
@@ -27,6 +27,7 @@ from sl_tracker.sources.histories import (
     rate_key,
     whole_schedule,
 )
+from sl_tracker.sources.logs.axes import check_axis
 from sl_tracker.sources.logs.folders import read_logs
 from sl_tracker.sources.logs.formats import Log
 from sl_tracker.sources.logs.run_table import RUN_TABLE, incomplete_runs, read_run_table, row_for
@@ -68,12 +69,14 @@ class LoggedRuns:
         table, logs = {} if runs is None else read_run_table(runs), read_logs(paths)
         chosen, ignored = split_choices(columns)
         mapping = {"params": "params", "tokens": "tokens"} | _validation_loss(logs, ignored) | chosen
-        records, origins = {}, dict[str, dict[str, None]]()
+        records, origins, by_batch = {}, dict[str, dict[str, None]](), set()
         names: dict[Log | None, str] = {log: name for name, log in logs.items()}
         for name, log in logs.items():
             given = row_for(name, log, table)
             known = {"name": name, "run": given.get("trunk") or names.get(log.trunk, name)}
             records[name], found = _record(known, log, given, mapping)
+            if "tokens" not in chosen and found.get("tokens", "").startswith(f"{LAST_STEP}*"):
+                by_batch.add(name)
             for column, origin in found.items():
                 origins.setdefault(column, {})[origin] = None
         absent = [size for size in ("params", "tokens") if size not in (*origins, *chosen)]
@@ -85,10 +88,19 @@ class LoggedRuns:
         _require_sizes(records, mapping, Path(os.path.commonpath([each.absolute() for each in folders])))
         wanted = dict.fromkeys(ignored) | mapping
         rows, _, used = point_rows([], [], list(records.values()), wanted, higher_is_better)
+        for (name, log), row in zip(logs.items(), rows, strict=True):
+            run = records[name]
+            steps = evaluations(used.get("loss", "loss"), log.history, run.number).steps
+            if len(steps) and not run.excluded:
+                batch = row.get("tokens", math.nan) / max(steps[-1], 1)
+                check_axis(name, log, steps, batch, is_assumed=name in by_batch)
         points = rows_to_points(rows, used, higher_is_better).drop(columns=["run_id", "experiment_id"])
         points = with_origins(
             points, {k: " or ".join(found) for k, found in origins.items() if k not in chosen}
         )
+        if not all(log.has_own_axis for log in logs.values()):
+            origin = origins_of(points).get("tokens", "")
+            with_origins(points, {"tokens": re.sub(rf"\b{LAST_STEP}\b", CHART_STEP, origin)})
         return cls(logs, records, rows, used, points)
 
     @cached_property
@@ -219,6 +231,8 @@ def _unfinished_schedule(run: RunRecord, rates: History, end: float) -> str:
     share = float(rates.at(end) / rates.values.max()) if len(rates.steps) else math.nan
     if run.last_step < NEAR_THE_END * planned and not share < _SPENT:
         return f"it stopped at step {run.last_step:,} of {planned:,.0f}"
+    if math.isnan(planned) and not len(rates.steps):
+        return "it logged no learning rate and no max_steps, so nothing shows that it ended a decay"
     has_ended = end >= planned and share < 1 - _SPENT
     return f"its learning rate ended at {share:.0%} of the peak" if share > _DECAYED and not has_ended else ""
 

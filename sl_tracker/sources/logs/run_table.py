@@ -78,6 +78,7 @@ def incomplete_runs(sizes: pd.DataFrame, folder: Path | None) -> InputError:
     return InputError(
         f"the logs do not give {what} for {len(lacking):,} of {len(sizes):,} runs. Fill in this table, "
         f"where batch_tokens is the tokens in one optimizer step, over all devices:\n\n"
-        f"{text.getvalue().replace(chr(13), '')}{more}\n{place} with --run-table (runs= in Python). "
+        f"{text.getvalue().replace(chr(13), '')}{more}\n{place} with --run-table. "
+        "In Python, pass it as runs= to load_curves or read_points, and fit the table that they give. "
         "A formula over the logs' settings works too, as in --column 'batch_tokens=batch_size*1024*8'"
     )
