@@ -22,6 +22,8 @@ _STEPS = 200
 _DECAYS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0)
 # The launch's rate is used for the curve if it is within this factor of the one that the curves suggest.
 _SAME_RATE = 2
+# A list of rates may miss the plan's tokens by this share, since people round their steps.
+_SAME_TOKENS = 0.05
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def _with_curve(plan: Plan, fit: FittedLaw, request: PlanRequest, law: CurveLaw)
         plan.params, own, np.array([own.length]), np.array([own.length * launch.tokens_per_step])
     )
     steps = np.unique(np.ceil(np.linspace(0, choice.schedule.length, _STEPS + 1)[1:]).astype(int))
+    # The loss falls so fast in the warm-up that the curves say next to nothing of it.
+    steps = steps[steps >= _warmup_of(choice.schedule)]
     tokens = steps * choice.tokens_per_step
     mean, covariance = law.joint(
         Positions.join([law.positions(plan.params, choice.schedule, steps, tokens), end])
@@ -97,8 +101,14 @@ def _with_curve(plan: Plan, fit: FittedLaw, request: PlanRequest, law: CurveLaw)
 def _chosen(request: PlanRequest, launch: Launch, peak: float, usual: UsualSchedule) -> _Choice:
     if request.schedule is not None and request.schedule not in SCHEDULES:
         schedule = Schedule(*corners_of(request.schedule))
-        batch = request.tokens_per_step or launch.steps * launch.tokens_per_step / schedule.length
+        planned = launch.steps * launch.tokens_per_step
+        batch = request.tokens_per_step or planned / schedule.length
         words = f"your {schedule.length:,} rates, at {format_size(batch)} tokens a step"
+        if abs(batch * schedule.length / planned - 1) > _SAME_TOKENS:
+            raise InputError(
+                f"{words}, cover {format_size(batch * schedule.length)} tokens, and the plan has "
+                f"{format_size(planned)}; give {planned / batch:,.0f} rates, or plan for their tokens"
+            )
         return _Choice(schedule, words, batch, None, usual.shape)
     shape: Shape = request.decay_shape or usual.shape
     decay, name = request.decay or usual.decay, request.decay_shape or "the study's own"
@@ -115,10 +125,14 @@ def _chosen(request: PlanRequest, launch: Launch, peak: float, usual: UsualSched
     return _Choice(schedule, words, launch.tokens_per_step, decay, shape, floor)
 
 
+def _warmup_of(schedule: Schedule) -> int:
+    return min(steps_at_peak(schedule)[0], schedule.length // 2)
+
+
 def _other_decays(law: CurveLaw, plan: Plan, choice: _Choice) -> pd.DataFrame:
     """Give each length of decay's change in the final loss, as a share, against the chosen schedule."""
     rows, chosen = [], choice.schedule
-    warmup = min(steps_at_peak(chosen)[0], chosen.length // 2)
+    warmup = _warmup_of(chosen)
     for decay in sorted({*_DECAYS, choice.decay or 1.0}):
         other = Schedule.standard(
             chosen.length,

@@ -241,7 +241,9 @@ def _curve_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     end = plan.curve.iloc[-1]
     final = with_interval("{:.4g}".format, end["loss"], end["low"], end["high"], plan.level)
     yield "schedule", f"{plan.schedule}; it ends at {final}"
-    stages = plan.curve.iloc[[int(share * (len(plan.curve) - 1)) for share in _STAGES]]
+    stages = plan.curve.iloc[
+        sorted({plan.curve["step"].searchsorted(share * end["step"]) for share in _STAGES})
+    ]
     losses = (f"{loss:.4g} at step {step:,.0f}" for step, loss in stages[["step", "loss"]].to_numpy())
     yield "on the way", ", ".join(losses)
     best = plan.decays.sort_values("change").iloc[0]

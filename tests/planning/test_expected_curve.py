@@ -1,5 +1,6 @@
 """The planned run's expected curve, in Python, on the command line and in the report."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,15 @@ def test_a_list_of_rates_gives_the_curve_of_the_schedule_that_it_spells_out(plan
         )
 
 
+@pytest.mark.parametrize("warmup", [128, 1500])
+def test_the_curve_begins_where_the_warm_up_ends(plan, warmup):
+    planned = plan(tokens_per_step=65_536, warmup_steps=warmup)
+    first, steps = planned.curve.iloc[0], planned.launch.steps
+    assert 0.98 * warmup <= first["step"] <= warmup + steps / 200 + 1
+    assert (planned.curve["high"] < 4 * planned.curve["low"]).all()
+    assert f"at step {math.ceil(steps / 2):,}" in str(planned)
+
+
 def test_a_constant_rate_ends_above_the_plan(plan):
     planned = plan(schedule=[0.0016] * 5000, tokens_per_step=None)
     assert planned.curve["tokens"].iloc[-1] == pytest.approx(planned.tokens, rel=0.001)
@@ -82,7 +92,10 @@ def test_a_constant_rate_ends_above_the_plan(plan):
     [
         ({"schedule": "cosin"}, "one of wsd, cosine, linear"),
         ({"schedule": [0.1, -1]}, "0 or more"),
-        ({"schedule": [1.0] * 1000}, "cannot tell what so different a rate does"),
+        ({"schedule": [0.0016] * 5000}, "cover 81.9M tokens, and the plan has"),
+        ({"schedule": [0.0016] * 100_000}, "cover 1.64B tokens, and the plan has"),
+        ({"schedule": [0.0016] * 19 + [0], "tokens_per_step": None}, "one rate for every step"),
+        ({"schedule": [1.0] * 10_000, "tokens_per_step": None}, "cannot tell what so different a rate does"),
         ({"schedule": "cosine", "decay": 0.2}, "decay describes a WSD schedule"),
         ({"decay": 20}, "share between 0 and 1"),
         ({"decay_shape": "cubic"}, "there is no decay_shape"),
