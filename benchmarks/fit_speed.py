@@ -18,6 +18,7 @@ from benchmarks.timing import print_table, seconds
 
 LAWS = ("chinchilla", "default")
 DRAWS = 1000
+ROUNDS = 5
 
 
 def simulated_study(count: int) -> pd.DataFrame:
@@ -46,8 +47,14 @@ def peak_megabytes(points: pd.DataFrame) -> float:
 
 def main(folder: Path) -> None:
     points = read_file(folder, "chinchilla")
-    peer = min(answer["seconds"][0] for answer in peer_forecasts([(points, points[:1])] * 3, DRAWS))
-    ours = {law: seconds(partial(forecast, points, law), 7) for law in LAWS}
+    # The two sides take turns, so that a spell in which the machine is slow does not fall on one of them.
+    rounds = [
+        {"peer": min(answer["seconds"][0] for answer in peer_forecasts([(points, points[:1])] * 2, DRAWS))}
+        | {law: seconds(partial(forecast, points, law), 7) for law in LAWS}
+        for _ in range(ROUNDS)
+    ]
+    ours = pd.DataFrame(rounds).min().to_dict()
+    peer = ours.pop("peer")
     rows = [(f"sl_tracker, {law}", f"{time:.3f} s", f"{peer / time:.1f}×") for law, time in ours.items()]
     print_table(
         ("240 points, 1,000 draws", "Time", "Faster than the peer"), [("peer", f"{peer:.2f} s", ""), *rows]
