@@ -1,6 +1,7 @@
 """Logs as the loggers of PyTorch, Lightning and Weights & Biases write them."""
 
 import io
+import json
 import re
 import shutil
 from pathlib import Path
@@ -413,3 +414,11 @@ def test_an_analysis_of_imported_logs_has_estimates_and_an_expected_curve(store,
             "plan", "--experiment", "ladder", "--tracking-uri", store.uri, "--flops", 1e15, "--draws", 50
         ).out
     )
+
+
+def test_the_log_of_one_run_is_said_to_be_too_little_for_a_law(tmp_path):
+    history = [{"step": 100 * at, "eval_loss": 6 - at / 2} for at in (1, 2, 3)]
+    file = tmp_path / "trainer_state.json"
+    file.write_text(json.dumps({"global_step": 300, "log_history": history}))
+    with pytest.raises(InputError, match="the log of one run"):
+        sl_tracker.fit(file)

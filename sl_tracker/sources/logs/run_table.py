@@ -75,10 +75,12 @@ def incomplete_runs(sizes: pd.DataFrame, folder: Path | None) -> InputError:
     )
     more = f"and so on for {len(shown) - _MOST_SHOWN:,} more runs\n" if len(shown) > _MOST_SHOWN else ""
     place = f"Save it as {folder / RUN_TABLE}, or name it" if folder else "Name it"
+    alone = ". This is the log of one run; to fit a law, name a folder with the logs of several sizes"
     return InputError(
         f"the logs do not give {what} for {len(lacking):,} of {len(sizes):,} runs. Fill in this table, "
         f"where batch_tokens is the tokens in one optimizer step, over all devices:\n\n"
         f"{text.getvalue().replace(chr(13), '')}{more}\n{place} with --run-table. "
         "In Python, pass it as runs= to load_curves or read_points, and fit the table that they give. "
         "A formula over the logs' settings works too, as in --column 'batch_tokens=batch_size*1024*8'"
+        + (alone if len(sizes) == 1 else "")
     )
