@@ -45,22 +45,6 @@ class Followed(NamedTuple):
     future: pd.DataFrame
 
 
-class _Belief:
-    """A normal distribution of log losses, which is conditioned on them one at a time."""
-
-    def __init__(self, mean: Array, covariance: Array) -> None:
-        self.mean, self.covariance = mean, covariance
-
-    @property
-    def spread(self) -> Array:
-        return np.asarray(np.sqrt(self.covariance.diagonal().clip(0)))
-
-    def see(self, row: int, value: float) -> None:
-        gain = self.covariance[row] / (self.covariance[row, row] + 1e-10)
-        self.mean = self.mean + gain * (value - self.mean[row])
-        self.covariance -= np.outer(gain, self.covariance[row])
-
-
 def follow(law: CurveLaw, trunk: Curve, branches: Sequence[Curve] = ()) -> Followed:
     """Follow a trunk that the law was not fitted to. Its schedule should go on to its planned end.
 
